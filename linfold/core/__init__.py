@@ -1,0 +1,1 @@
+"""The mathematics. Knows no data file format, Prefect or MLflow."""

@@ -1,0 +1,83 @@
+"""Some rows, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from linfold.core.types import Array, Floats, Ints
+
+BLOCK_BYTES = 16 << 20
+"""Sources aim for blocks of this size: large enough to hide Python's overhead, small beside any budget."""
+
+_ROW_FIELDS = (
+    "dense",
+    "codes",
+    "sparse",
+    "labels",
+    "target",
+    "weight",
+    "offset",
+    "part",
+    "ordinal",
+    "records",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """`n` rows, with the columns that a `Layout` names."""
+
+    dense: Array
+    """(n, d) numbers of any real type and memory order; may be a view of the caller's array."""
+    codes: Ints | None = None
+    """(n, c) int32 level codes."""
+    sparse: csr_array | None = None
+    """(n, s) with sorted, distinct column indices in each row."""
+    labels: Ints | None = None
+    """(n,) int32 indices into the layout's classes."""
+    target: Floats | None = None
+    """(n, t) numeric targets, or 0 and 1 for each of several labels."""
+    weight: Floats | None = None
+    offset: Floats | None = None
+    part: Ints | None = None
+    """(n,) int32: which fold of the split each row is in, or its test part. Absent means part 0."""
+    ordinal: Ints | None = None
+    """(n,) each row's position among all the rows of its part and class; see `Rows.numbered`."""
+    source: str = ""
+    records: Ints | None = None
+    """(n,) record numbers within `source`, from 0. With it they are the row ids that messages cite."""
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def __getitem__(self, rows: slice | Array) -> Block:
+        return replace(self, **{name: values[rows] for name, values in self._columns().items()})
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: values for name in _ROW_FIELDS if (values := getattr(self, name)) is not None}
+
+    @property
+    def nbytes(self) -> int:
+        columns = self._columns()
+        sparse = columns.pop("sparse", None)
+        arrays = [*columns.values(), *(() if sparse is None else (sparse.data, sparse.indices))]
+        return sum(array.nbytes for array in arrays)
+
+    def cells(self, strata: int) -> Ints:
+        """Each row's cell: its part × `strata` + its class."""
+        cells = np.zeros(len(self), np.int32) if self.labels is None else self.labels
+        return cells if self.part is None else self.part * np.int32(strata) + cells
+
+    @staticmethod
+    def stack(blocks: Sequence[Block]) -> Block:
+        """The rows of several blocks with the same fields, in order."""
+        stacked = {
+            name: (vstack if name == "sparse" else np.concatenate)([getattr(block, name) for block in blocks])
+            for name in blocks[0]._columns()
+        }
+        return replace(blocks[0], **stacked)

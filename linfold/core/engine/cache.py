@@ -1,0 +1,144 @@
+"""Keeps partitions that are costly to read: in memory, then on scratch disk, or on a cluster's workers."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from threading import Lock, RLock
+from typing import IO, Any, Generic, Protocol, TypeVar
+
+import dask
+import numpy as np
+from dask.sizeof import sizeof
+
+from linfold.core.engine.partition import Partition
+from linfold.core.engine.resources import cluster, memory_limit, scratch_directory
+from linfold.errors import ScratchError
+
+CACHE_SHARE = 0.5
+"""Of the memory limit, shared by all caches; the rest is for blocks in flight and summaries."""
+
+
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+T = TypeVar("T", bound=Sized)
+
+
+def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
+    """The same partitions, read from their source once. The space is freed with the last reference.
+
+    Locally the first pass fills the cache as it goes. On a cluster Dask holds each partition with its
+    lineage, so a lost worker costs only time.
+    """
+    if cluster() is not None:
+        held = [dask.delayed(_Loader(p.read), name="hold", pure=False)(*p.inputs) for p in partitions]
+        return [Partition(iter, (value,)) for value in dask.persist(*held)]
+    store = _Store()
+    return [p if p.in_memory else Partition(_Kept(p, store), in_memory=True) for p in partitions]
+
+
+class _Held(list[T]):
+    """A partition on a worker. Dask places and spills it by its size."""
+
+
+@sizeof.register(_Held)
+def _held_bytes(held: _Held[Any]) -> int:
+    return sum(item.nbytes for item in held)
+
+
+class _Loader(Generic[T]):
+    def __init__(self, read: Callable[..., Iterable[T]]) -> None:
+        self.read = read
+
+    def __call__(self, *inputs: Any) -> _Held[T]:
+        return _Held(self.read(*inputs))
+
+
+class _Kept(Generic[T]):
+    """Reads through to the source until one reading has run to the end."""
+
+    def __init__(self, source: Partition[T], store: _Store) -> None:
+        self.source = source
+        self.store = store
+        self.fetchers: list[Callable[[], T]] | None = None
+
+    def __call__(self) -> Iterator[T]:
+        if self.fetchers is not None:
+            yield from (fetch() for fetch in self.fetchers)
+            return
+        fetchers = []
+        inputs = dask.compute(*self.source.inputs, scheduler="sync") if self.source.inputs else ()
+        for item in self.source.read(*inputs):
+            fetchers.append(self.store.put(item))
+            yield item
+        self.fetchers = fetchers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, (self.source, _Store())  # another process reads the source for itself
+
+
+class _Store:
+    """Items in memory while the process's share lasts, and their raw buffers in one file after that.
+
+    The file has no name, so the system reclaims it however the process ends.
+    """
+
+    resident = 0
+    accounts = RLock()  # re-entrant, since a finaliser may run at any allocation
+
+    def __init__(self) -> None:
+        self.budget = CACHE_SHARE * memory_limit()
+        self.directory = scratch_directory()
+        self.lock = Lock()
+        self.file: IO[bytes] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Store, ()
+
+    def put(self, item: T) -> Callable[[], T]:
+        def fetch() -> T:
+            return item
+
+        if self._reserve(item.nbytes, self.budget):
+            weakref.finalize(fetch, self._reserve, -item.nbytes, np.inf)
+            return fetch
+        buffers: list[pickle.PickleBuffer] = []
+        skeleton = pickle.dumps(item, protocol=5, buffer_callback=buffers.append)  # stays in memory
+        return partial(self._load, skeleton, [self._write(buffer.raw()) for buffer in buffers])
+
+    @staticmethod
+    def _reserve(nbytes: int, budget: float) -> bool:
+        with _Store.accounts:
+            fits = _Store.resident + nbytes <= budget
+            _Store.resident += nbytes if fits else 0
+            return fits
+
+    def _write(self, data: memoryview) -> tuple[int, int]:
+        try:
+            with self.lock:
+                if self.file is None:
+                    self.file = tempfile.TemporaryFile(dir=self.directory)  # noqa: SIM115
+                    weakref.finalize(self, self.file.raw.close)
+                start = self.file.tell()
+                self.file.write(data)
+                self.file.flush()
+        except OSError as error:
+            raise ScratchError(
+                f"Cannot write to the scratch directory {self.directory or tempfile.gettempdir()}: "
+                f"{error.strerror}. Free some space, or point --scratch at a larger disk."
+            ) from None
+        return start, data.nbytes
+
+    def _load(self, skeleton: bytes, extents: list[tuple[int, int]]) -> Any:
+        buffers = [np.empty(size, np.uint8) for _, size in extents]
+        for buffer, (start, _) in zip(buffers, extents, strict=True):
+            assert self.file is not None
+            os.preadv(self.file.fileno(), [buffer.data], start)
+        return pickle.loads(skeleton, buffers=buffers)

@@ -1,0 +1,181 @@
+"""Runs a function over partitions on whichever Dask scheduler is active.
+
+Each call is one pass, which meters record under its `purpose`. Work that does not scan the data (a held
+sample, say) passes `purpose=None`.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial, reduce
+from itertools import count, takewhile
+from threading import Event, Lock
+from typing import Any, Generic, TypeVar
+from uuid import uuid4
+
+import dask
+import dask.threaded
+from dask.base import get_scheduler
+from dask.delayed import Delayed
+from dask.task_spec import DataNode, List, Task, TaskRef
+from threadpoolctl import ThreadpoolController
+
+from linfold.core.engine.meter import begin_pass
+from linfold.core.engine.partition import Partition
+from linfold.core.engine.resources import cluster, parallelism
+from linfold.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+FAN_IN = 4
+
+
+def fold(
+    partitions: Sequence[Partition[T]], summarize: Callable[[T], R], purpose: str | None, local: bool = False
+) -> R:
+    """The sum of `summarize` over every item, merged in a fixed tree so that rounding is reproducible.
+
+    `local` keeps the work off any cluster, for items that the driver holds.
+    """
+    total = _run(partitions, partial(_summarize_all, summarize), _add_all, purpose, local)
+    if total is None:
+        raise InputError("The data has no rows.")
+    return total  # type: ignore[no-any-return]
+
+
+def each(
+    partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None
+) -> list[R]:
+    """`consume(items)` for each partition, in order. The results must be small."""
+    return _run(partitions, partial(_as_list, consume), _add_all, purpose, local=False) or []
+
+
+def stream(partitions: Sequence[Partition[T]], purpose: str | None) -> Iterator[T]:
+    """Every item, in order, on the driver. Holds the items of one wave of partitions at a time."""
+    report = begin_pass(purpose, len(partitions))
+    wave = parallelism()
+    for start in range(0, len(partitions), wave):
+        for items in each(partitions[start : start + wave], list, None):
+            yield from items
+        report(min(start + wave, len(partitions)))
+
+
+def _summarize_all(summarize: Callable[[T], Any], items: Iterable[T]) -> Any:
+    return _add_all(map(summarize, items))
+
+
+def _as_list(consume: Callable[[Iterable[T]], R], items: Iterable[T]) -> list[R]:
+    return [consume(items)]
+
+
+def _add_all(summaries: Iterable[Any]) -> Any:
+    """The sum, where None stands for a partition without items."""
+    return reduce(lambda a, b: b if a is None else a if b is None else a + b, summaries, None)
+
+
+def _run(
+    partitions: Sequence[Partition[T]],
+    consume: Callable[[Iterable[T]], Any],
+    merge: Callable[[Iterable[Any]], Any],
+    purpose: str | None,
+    local: bool,
+) -> Any:
+    report = begin_pass(purpose, len(partitions))
+    scheduler = dask.threaded.get if local else get_scheduler() or dask.threaded.get
+    watch = _Watch(report) if scheduler is dask.threaded.get else None
+    work = _Work(consume, watch)
+    try:
+        if len(partitions) == 1 and not partitions[0].inputs and (local or cluster() is None):
+            return work(0, partitions[0].read)  # a graph would cost more than a small fit
+        total = scheduler(*_tree(partitions, work, merge)) if partitions else None
+    except InputError as error:
+        # Tasks fail in any order, but the message should cite the first bad row.
+        _run(partitions[: getattr(error, "partition", 0)], consume, merge, None, local)
+        raise
+    finally:
+        if watch is not None:
+            watch.stopped.set()
+    report(len(partitions))
+    return total
+
+
+def _tree(
+    partitions: Sequence[Partition[T]], work: "_Work[T]", merge: Callable[[Iterable[Any]], Any]
+) -> tuple[dict[Any, Any], Any]:
+    """A Dask graph that consumes each partition and merges neighbours, and the key of its root."""
+    token = uuid4().hex
+    graph = input_graph(partitions)
+    shared = f"work-{token}"
+    graph[shared] = DataNode(shared, work)
+    level: list[Any] = [(f"summarize-{token}", index) for index in range(len(partitions))]
+    for key, partition in zip(level, partitions, strict=True):
+        inputs = (TaskRef(value.key) for value in partition.inputs)
+        graph[key] = Task(key, _Work.__call__, TaskRef(shared), key[1], partition.read, *inputs)
+    names = ((f"merge-{token}", index) for index in count())
+    while len(level) > 1:
+        groups = [level[start : start + FAN_IN] for start in range(0, len(level), FAN_IN)]
+        level = [next(names) for _ in groups]
+        for key, group in zip(level, groups, strict=True):
+            graph[key] = Task(key, merge, List(*map(TaskRef, group)))
+    return graph, level[0]
+
+
+def input_graph(partitions: Sequence[Partition[T]]) -> dict[Any, Any]:
+    """The tasks that compute the partitions' delayed inputs."""
+    inputs: list[Delayed] = [value for partition in partitions for value in partition.inputs]
+    graphs = {id(value.dask): value.dask for value in inputs}  # chunks of one collection share a graph
+    return {key: task for graph in graphs.values() for key, task in graph.items()}
+
+
+@dataclass
+class _Watch:
+    """Lets threads report progress, and stop between items once the driver has been interrupted."""
+
+    report: Callable[[int], None]
+    stopped: Event = field(default_factory=Event)
+    finished: Iterator[int] = field(default_factory=lambda: count(1))
+
+
+@dataclass(frozen=True, eq=False)
+class _Work(Generic[T]):
+    consume: Callable[[Iterable[T]], Any]
+    watch: _Watch | None
+
+    def __call__(self, index: int, read: Callable[..., Iterable[T]], *inputs: Any) -> Any:
+        watch = self.watch
+        try:
+            with _one_blas_thread():
+                if watch is None:
+                    return self.consume(read(*inputs))
+                result = self.consume(takewhile(lambda _: not watch.stopped.is_set(), read(*inputs)))
+        except InputError as error:
+            error.partition = index  # type: ignore[attr-defined]
+            raise
+        if not watch.stopped.is_set():
+            watch.report(next(watch.finished))
+        return result
+
+
+_blas_lock = Lock()
+_blas_limits: list[Any] = []
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  SciPy brings its own BLAS, which must be loaded to be found
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """Tasks already fill the cores. The limit is process-wide, so the last task out lifts it."""
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if (limit := _blas_limits.pop()) is not None:
+                limit.restore_original_limits()

@@ -1,0 +1,39 @@
+"""The unit of work: a recipe for reading some of the data, again and again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+@dataclass(frozen=True, eq=False)
+class Partition(Generic[T]):
+    """`read(*inputs)` yields this partition's items one at a time, in the task that consumes them."""
+
+    read: Callable[..., Iterable[T]]
+    inputs: tuple[Any, ...] = ()
+    """`dask.delayed` values, such as the chunks of a Dask array, which Dask computes first."""
+    in_memory: bool = False
+    """The items already live in this process, so keeping a copy would gain nothing."""
+
+    @staticmethod
+    def of(*items: U) -> Partition[U]:
+        return Partition(partial(iter, items), in_memory=True)
+
+    def then(self, step: Callable[[Iterable[T]], Iterable[U]]) -> Partition[U]:
+        """Pass the stream of items through `step`, which may carry state from one item to the next."""
+        return replace(self, read=partial(_chain, self.read, step))  # type: ignore[arg-type, return-value]
+
+    def map(self, function: Callable[[T], U]) -> Partition[U]:
+        return self.then(partial(map, function))
+
+
+def _chain(
+    read: Callable[..., Iterable[T]], step: Callable[[Iterable[T]], Iterable[U]], *inputs: Any
+) -> Iterable[U]:
+    return step(read(*inputs))

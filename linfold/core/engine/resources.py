@@ -1,0 +1,57 @@
+"""What a fit may use: memory, scratch disk, cores and a cluster. Settings live in Dask's configuration."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import dask.config
+from dask.system import CPU_COUNT
+from dask.utils import parse_bytes
+
+DEFAULT_MEMORY_SHARE = 0.4
+
+
+@contextmanager
+def limits(memory: int | str | None = None, scratch: str | None = None) -> Iterator[None]:
+    """Bound the working memory for data in this process (such as "512MB"), and say where the rest goes."""
+    settings = {"linfold.memory-limit": memory, "linfold.scratch": scratch}
+    with dask.config.set({key: value for key, value in settings.items() if value is not None}):
+        yield
+
+
+def memory_limit() -> int:
+    limit = dask.config.get("linfold.memory-limit", None)
+    return int(DEFAULT_MEMORY_SHARE * _machine_memory()) if limit is None else parse_bytes(limit)
+
+
+@cache
+def _machine_memory() -> int:
+    from distributed.system import MEMORY_LIMIT  # knows cgroups, but is slow to import
+
+    return MEMORY_LIMIT
+
+
+def scratch_directory() -> str | None:
+    directory: str | None = dask.config.get("linfold.scratch", None)
+    return directory
+
+
+def cluster() -> Any:
+    """The `distributed.Client` that Dask would compute on, or None."""
+    if "distributed" not in sys.modules:
+        return None
+    from dask.base import get_scheduler
+
+    return getattr(get_scheduler(), "__self__", None)
+
+
+def local_threads() -> int:
+    return int(dask.config.get("num_workers", None) or CPU_COUNT)
+
+
+def parallelism() -> int:
+    """How many tasks run at once."""
+    client = cluster()
+    return local_threads() if client is None else max(sum(client.nthreads().values()), 1)

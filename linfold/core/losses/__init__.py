@@ -1,0 +1,1 @@
+"""Per-row losses and their derivatives. None of them sees the features."""

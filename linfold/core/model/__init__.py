@@ -1,0 +1,1 @@
+"""The fitted value and its file format."""

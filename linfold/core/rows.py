@@ -1,0 +1,91 @@
+"""Lazy, re-readable blocks, with what is known about them without reading."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.engine import Partition
+from linfold.core.layout import Layout
+from linfold.core.selection.split import Split, count_off
+from linfold.core.types import Ints, Mask
+
+S = TypeVar("S")
+
+SMALLEST_PARTITION_BYTES = 1 << 20
+PARTITIONS_PER_THREAD = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    partitions: tuple[Partition[Block], ...]
+    layout: Layout
+    census: Ints
+    """(partitions, parts, classes): exactly how many rows each partition has in each cell."""
+    split: Split = field(default_factory=Split)
+    is_sample: bool = False
+    """These rows are a small copy on the driver, so reading them is no pass over the data."""
+
+    @staticmethod
+    def of(
+        block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None
+    ) -> Rows:
+        """Rows in memory, cut into views for the threads. Their parts, if any, are already dealt."""
+        split = split or Split()
+        parts = split.parts if block.part is None else max(split.parts, int(block.part.max(initial=0)) + 1)
+        if partition_rows is None:
+            pieces = min(
+                block.nbytes // SMALLEST_PARTITION_BYTES, PARTITIONS_PER_THREAD * engine.parallelism()
+            )
+            partition_rows = max(-(-len(block) // max(pieces, 1)), 1)
+        # A view costs no memory, so blocks can be larger than those that a source decodes.
+        block_rows = max(4 * BLOCK_BYTES * len(block) // max(block.nbytes, 1), 1)
+        partitions, census = [], []
+        for start in range(0, max(len(block), 1), partition_rows):
+            piece = block[start : start + partition_rows]
+            views = (piece[at : at + block_rows] for at in range(0, len(piece), block_rows))
+            partitions.append(Partition.of(*(views if len(piece) > block_rows else [piece])))
+            census.append(np.bincount(piece.cells(layout.strata), minlength=parts * layout.strata))
+        return Rows(tuple(partitions), layout, np.reshape(census, (-1, parts, layout.strata)), split)
+
+    @property
+    def counts(self) -> Ints:
+        """(parts, classes) rows in each cell."""
+        return self.census.sum(axis=0)  # type: ignore[no-any-return]
+
+    def fold(self, summarize: Callable[[Block], S], purpose: str) -> S:
+        """One pass: the sum of the summaries of all blocks that have rows."""
+        partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
+        return engine.fold(partitions, summarize, None if self.is_sample else purpose, local=self.is_sample)
+
+    def map(self, function: Callable[[Block], Block]) -> Rows:
+        """Change each block's columns, keeping its rows."""
+        return replace(self, partitions=tuple(partition.map(function) for partition in self.partitions))
+
+    def holding(self, cells: Mask) -> Rows:
+        """Only the partitions with rows in any of the (parts, classes) `cells`."""
+        keep = (self.census * cells).any(axis=(1, 2))
+        partitions = tuple(partition for partition, kept in zip(self.partitions, keep, strict=True) if kept)
+        return replace(self, partitions=partitions, census=self.census[keep])
+
+    def cached(self) -> Rows:
+        """For fits that make many passes."""
+        return self if self.is_sample else replace(self, partitions=tuple(engine.cache(self.partitions)))
+
+    def numbered(self) -> Rows:
+        """With every row's `ordinal`, on which samplers base their choices."""
+        before = np.cumsum(self.census, axis=0) - self.census
+        steps = (partial(_number, seen) for seen in before)
+        return replace(self, partitions=tuple(map(Partition.then, self.partitions, steps)))
+
+
+def _number(before: Ints, blocks: Iterable[Block]) -> Iterator[Block]:
+    seen = before.flatten()
+    for block in blocks:
+        yield replace(block, ordinal=count_off(block.cells(before.shape[1]), seen))

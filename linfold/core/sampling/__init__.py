@@ -1,0 +1,1 @@
+"""Rebalancing the classes of the training rows."""

@@ -1,0 +1,1 @@
+"""Small immutable values with an associative `+`, to which workers reduce rows."""

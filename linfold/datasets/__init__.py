@@ -1,0 +1,1 @@
+"""Sources, schemas, sample and synthetic data; yields Rows."""

@@ -1,0 +1,21 @@
+"""The failures that linfold explains in one line."""
+
+
+class LinfoldError(Exception):
+    """A failure whose message names the cause and the remedy; the command prints no traceback."""
+
+
+class InputError(LinfoldError, ValueError):
+    """The data or the options are wrong; the command exits with status 2."""
+
+
+class SeparationError(InputError):
+    """The likelihood has no maximum, because some terms predict some rows perfectly."""
+
+
+class ConvergenceError(LinfoldError):
+    """A solver ran out of passes before it reached the optimum."""
+
+
+class ScratchError(LinfoldError):
+    """The scratch disk is full or cannot be written."""
