@@ -1,0 +1,291 @@
+"""The job: the one definition behind the options, the TOML keys, the tracked parameters and the reference."""
+
+import csv
+import tomllib
+import warnings
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
+
+from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
+from linfold.credentials import conceal
+from linfold.errors import InputError
+
+T = TypeVar("T")
+
+# The name it "shadows" is ABCMeta.register, which a job has no use for.
+warnings.filterwarnings("ignore", 'Field name "register" in "Job"')
+
+CODE_NAMES = ("dense", "sparse", "exhaustive")
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in next(csv.reader([value], skipinitialspace=True), [])]
+    return _as_list(value)
+
+
+def _split_pairs(value: Any) -> Any:
+    """A table from `KEY=VALUE` texts."""
+    if isinstance(value, Mapping):
+        return {_as_label(key): item for key, item in value.items()}
+    pairs = [str(text).rpartition("=") for text in _split_commas(value)]
+    if not all(key for key, _, _ in pairs):
+        raise ValueError("expected LABEL=NUMBER,...")
+    return {key.strip(): item for key, _, item in pairs}
+
+
+def _split_orders(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = [str(text).partition("=") for text in _as_list(value)]
+    if not all(levels for _, _, levels in pairs):
+        raise ValueError("expected COLUMN=LOWEST,...,HIGHEST")
+    return {column.strip(): levels for column, _, levels in pairs}
+
+
+def _as_label(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Several = Annotated[tuple[T, ...], BeforeValidator(_split_commas)]
+Names = Several[str]
+Label = Annotated[str, BeforeValidator(_as_label)]
+Location = Annotated[str, BeforeValidator(_as_text), PlainSerializer(conceal, when_used="json")]
+"""A path, address or URL. Its credentials stay in this process: any JSON made from a job masks them."""
+Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list)]
+Orders = Annotated[dict[str, Several[Label]], BeforeValidator(_split_orders)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+PerClass = Annotated[dict[str, Positive], BeforeValidator(_split_pairs)]
+Metric = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+
+DATA, MODEL, IMBALANCE, VALIDATION, RUNNING = GROUPS = ("Data", "Model", "Imbalance", "Validation", "Running")
+
+
+def option(group: str, syntax: str, meaning: str, otherwise: str = "", default: Any = None) -> Any:
+    """A field with its line of help; `otherwise` words the default where the value cannot."""
+    extra: dict[str, Any] = {"group": group, "syntax": syntax, "otherwise": otherwise}
+    return Field(default, description=meaning, json_schema_extra=extra)
+
+
+def flag(name: str) -> str:
+    """How the command line spells the option that changes a field."""
+    if name == "data":
+        return "DATA"
+    negated = name in Job.model_fields and Job.model_fields[name].default is True
+    return f"--{'no-' * negated}{name.replace('_', '-')}"
+
+
+class Job(BaseModel):
+    """What to train on which data, and where to keep the result. None means that the option was not given."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    # fmt: off
+    data: Locations = option(DATA, "DATA...", "files, folders, globs or fsspec URLs", default=())
+    target: Names = option(DATA, "A[,B]", "the label column; several give multi-label or multi-output", "", ())
+    target_file: Location | None = option(DATA, "PATH", "labels for an array source (.npy, Zarr)")
+    features: Names | None = option(
+        DATA, "A,B", "the columns to use", "all but other roles, timestamps and identifier-like text"
+    )
+    drop: Names | None = option(DATA, "A,B", "columns to leave out")
+    categorical: Names | None = option(DATA, "A,B", "numeric columns that are levels", "text columns")
+    ordinal: Orders | None = option(DATA, "A=S,M,L", "ordered levels as one number; repeat for each column")
+    min_level_count: Count | None = option(DATA, "N", "pool levels with fewer training rows", "no pooling")
+    max_levels: Count | None = option(DATA, "N", "pool all but a column's commonest levels", "no pooling")
+    weight: str | None = option(DATA, "COLUMN", "row weights")
+    offset: str | None = option(DATA, "COLUMN", "added to the linear predictor")
+    exposure: str | None = option(DATA, "COLUMN", "its logarithm is added to the linear predictor")
+    missing: Literal["impute", "drop", "error"] = option(
+        DATA, "", "missing features; impute is the training mean plus an indicator", default="impute"
+    )
+    columns: Names | None = option(DATA, "A,B", "the column names of a text file with no header")
+    delimiter: str | None = option(DATA, "CHARACTER", "between the fields of a text file", "detected")
+    decimal: Literal[".", ","] | None = option(DATA, "MARK", "the decimal mark, . or ,", "detected")
+    encoding: str | None = option(DATA, "NAME", "the encoding of a text file", "detected")
+    skip_rows: Annotated[int, Field(ge=0)] | None = option(DATA, "N", "lines before the header", "detected")
+    na_values: Several[Label] | None = option(DATA, "A,B", "further spellings of a missing value")
+    degree: Count = option(DATA, "N", "polynomial terms of the numeric columns", default=1)
+
+    model: Several[Kind] | None = option(MODEL, "", "several are compared", "chosen from the target")
+    family: FamilyName | None = option(MODEL, "", "glm: the distribution", "gaussian; poisson with an exposure")
+    link: LinkName | None = option(MODEL, "", "glm: the link", "identity, logit, and log for other families")
+    power: float | None = option(
+        MODEL, "P", "Tweedie's variance power, or the negative binomial's dispersion", "1.5; 1"
+    )
+    alpha: Literal["auto"] | Several[NonNegative] | None = option(
+        MODEL, "A[,B]|auto", "the penalty; cross-validation picks among several",
+        "0, but 1 / total weight for logistic",
+    )
+    l1_ratio: Share | None = option(MODEL, "R", "the lasso's share of the penalty", "0")
+    standardize: bool = option(
+        MODEL, "", "penalise raw coefficients, not those of unit-variance columns", default=True
+    )
+    intercept: bool = option(MODEL, "", "fit through the origin", default=True)
+    solver: SolverName | None = option(MODEL, "", "glm and logistic", "auto")
+    robust: bool = option(MODEL, "", "sandwich standard errors in the coefficient table", default=False)
+    shrinkage: Literal["auto"] | Share | None = option(
+        MODEL, "F|auto", "lda and anomaly: shrink the covariance; auto is Ledoit-Wolf", "none"
+    )
+    multiclass: Several[Multiclass] | None = option(MODEL, "", "several are compared", "native")
+    code: Location | None = option(
+        MODEL, "dense|sparse|exhaustive|FILE", "ecoc: the code; a file has a row of -1, 0, 1 for each class",
+        "sparse",
+    )
+    code_size: Positive | None = option(MODEL, "F", "ecoc: columns per class of a random code")
+    decode: Decoding | None = option(MODEL, "", "ovo, ovr and ecoc: the distance to a code word")
+    normal: Label | None = option(MODEL, "LABEL", "anomaly: learn from these rows only", "all rows")
+    contamination: Annotated[float, Field(gt=0, lt=1)] | None = option(
+        MODEL, "F", "anomaly: the share of normal rows to flag", "0.01"
+    )
+
+    resample: Several[Resample] | None = option(IMBALANCE, "", "several are compared", "none")
+    ratio: Annotated[float, Field(gt=0, le=1)] | None = option(
+        IMBALANCE, "R", "minority over majority after resampling", "1"
+    )
+    neighbors: Count | None = option(IMBALANCE, "K", "SMOTE's neighbours", "5")
+    members: Count | None = option(IMBALANCE, "N", "the size of an easy-ensemble", "10")
+    class_weight: PerClass | None = option(IMBALANCE, "LABEL=W,...", "weights of the named classes", "1")
+    priors: PerClass | None = option(
+        IMBALANCE, "LABEL=P,...", "the class shares that probabilities reflect", "the training rows'"
+    )
+    positive: Label | None = option(
+        IMBALANCE, "LABEL", "the positive class of two", "the true-like label, else the rarer one"
+    )
+    threshold: Share | Metric | None = option(
+        IMBALANCE, "P|prior|METRIC", "a probability, the class share, or a metric to maximise",
+        "the rebalanced model's own decision",
+    )
+    costs: Location | None = option(IMBALANCE, "FILE", "a cost matrix: rows are true classes, columns predicted")
+
+    test_size: Annotated[float, Field(ge=0, lt=1)] | None = option(
+        VALIDATION, "F", "the share of rows held out; 0 for none", "0.2, stratified for classes"
+    )
+    test: Locations | None = option(VALIDATION, "DATA", "separate test data; repeat for several")
+    cv: Annotated[int, Field(ge=2)] | None = option(VALIDATION, "K", "folds", "5 to pick a penalty, else none")
+    group: str | None = option(VALIDATION, "COLUMN", "keep each group on one side of every split")
+    time: str | None = option(VALIDATION, "COLUMN", "hold out the latest rows")
+    metric: Metric | None = option(
+        VALIDATION, "NAME", "picks among candidates and judges a promotion",
+        "balanced_accuracy for classes, else deviance (rmse across families)",
+    )
+    refit: bool = option(VALIDATION, "", "after scoring, publish a fit on all rows", default=False)
+    seed: Annotated[int, Field(ge=0)] = option(VALIDATION, "N", "for every random choice", default=0)
+
+    scheduler: Location | None = option(RUNNING, "ADDRESS", "an existing Dask cluster", "Dask's threads")
+    workers: Count | None = option(RUNNING, "N", "a local Dask cluster of N processes")
+    memory_limit: Annotated[Label, Field(pattern=r"(?i)^\d+(\.\d+)? ?([kmgt]i?)?b?$")] | None = option(
+        RUNNING, "SIZE", "working memory for data in each process, such as 512MB", "a share of the machine's"
+    )
+    scratch: Location | None = option(RUNNING, "DIR", "where data past that limit goes", "the temporary folder")
+    experiment: Annotated[str, Field(min_length=1)] = option(
+        RUNNING, "NAME", "the MLflow experiment", default="linfold"
+    )
+    register: Annotated[str, Field(pattern=r"^[^/:@]+$")] | None = option(
+        RUNNING, "NAME", "add the model to MLflow's registry under this name"
+    )
+    promote: bool = option(RUNNING, "", "move the champion alias to it if it is better", default=False)
+    save: Location | None = option(RUNNING, "PATH", "keep a local copy of the model")
+    # fmt: on
+
+    @model_validator(mode="after")
+    def _check_options_agree(self) -> Self:
+        if not self.data:
+            raise ValueError("No data is given. Name a file, folder, glob or URL.")
+        for one, other in _EXCLUSIVE:
+            if getattr(self, one) and getattr(self, other):
+                raise ValueError(f"{flag(one)} and {flag(other)} cannot be used together. Give one.")
+        if self.threshold is not None and self.costs:
+            raise ValueError("--threshold and --costs cannot be used together. Give one.")
+        if self.promote and not self.register:
+            raise ValueError("--promote needs --register NAME.")
+        if self.promote and not self.test and self.test_size == 0:
+            raise ValueError("--promote needs test rows to judge by. Give --test, or a --test-size above 0.")
+        return self
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Self:
+        """The job with these options, or an error that names the first wrong one."""
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            raise InputError(_explain(error, options)) from None
+
+    @classmethod
+    def from_file(cls, path: str | Path, **overrides: Any) -> Self:
+        """The job in a TOML file, whose relative paths start at the file's folder."""
+        try:
+            keys = tomllib.loads(Path(path).read_text("utf-8-sig"))
+        except OSError as error:
+            raise InputError(f"Cannot read the job file {path}: {error.strerror}.") from None
+        except ValueError as error:
+            raise InputError(f"The job file {path} is not TOML in UTF-8: {error}.") from None
+        options = _anchored({key.replace("-", "_"): value for key, value in keys.items()}, Path(path).parent)
+        for pair in _EXCLUSIVE:
+            for overridden, rival in (pair, pair[::-1]):
+                if overridden in overrides:
+                    options.pop(rival, None)
+        return cls.of(options | overrides)
+
+    def options(self) -> dict[str, Any]:
+        """The options that have a value, as JSON values without credentials, with absolute paths."""
+        return _anchored(self.model_dump(mode="json", exclude_none=True), Path.cwd())
+
+    def __repr__(self) -> str:
+        given = self.model_dump(mode="json", exclude_defaults=True)
+        return f"Job({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+    __str__ = __repr__
+
+
+_EXCLUSIVE = [("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
+_PATHS = ("data", "target_file", "code", "costs", "test", "scratch", "save")
+
+
+def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        is_path = isinstance(value, str) and "://" not in value
+        return str(folder.absolute() / Path(value).expanduser()) if is_path else value
+
+    named_code = options.get("code") in CODE_NAMES
+    paths = [name for name in _PATHS if name in options and not (name == "code" and named_code)]
+    return options | {name: anchor(options[name]) for name in paths}
+
+
+def _explain(error: ValidationError, options: Mapping[str, Any]) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return first["msg"].removeprefix("Value error, ")
+    name = str(first["loc"][0])
+    if first["type"] == "extra_forbidden":
+        nearest = get_close_matches(name, Job.model_fields, n=1)
+        return f"A job has no key {name!r}. " + (
+            f"Did you mean {nearest[0]!r}?" if nearest else "The keys are the options of `linfold train`."
+        )
+    reasons = (e["msg"].removeprefix("Value error, ") for e in error.errors() if e["loc"][:1] == (name,))
+    wanted = ", or ".join(dict.fromkeys(reason[0].lower() + reason[1:] for reason in reasons))
+    return conceal(f"{flag(name)} cannot be {options[name]!r}: {wanted}.")
