@@ -33,16 +33,12 @@ class Rows:
     """These rows are a small copy on the driver, so reading them is no pass over the data."""
 
     @staticmethod
-    def of(
-        block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None
-    ) -> Rows:
+    def of(block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None) -> Rows:
         """Rows in memory, cut into views for the threads. Their parts, if any, are already dealt."""
         split = split or Split()
         parts = split.parts if block.part is None else max(split.parts, int(block.part.max(initial=0)) + 1)
         if partition_rows is None:
-            pieces = min(
-                block.nbytes // SMALLEST_PARTITION_BYTES, PARTITIONS_PER_THREAD * engine.parallelism()
-            )
+            pieces = min(block.nbytes // SMALLEST_PARTITION_BYTES, PARTITIONS_PER_THREAD * engine.parallelism())
             partition_rows = max(-(-len(block) // max(pieces, 1)), 1)
         # A view costs no memory, so blocks can be larger than those that a source decodes.
         block_rows = max(4 * BLOCK_BYTES * len(block) // max(block.nbytes, 1), 1)
@@ -74,6 +70,12 @@ class Rows:
         partitions = tuple(partition for partition, kept in zip(self.partitions, keep, strict=True) if kept)
         return replace(self, partitions=partitions, census=self.census[keep])
 
+    def only(self, cells: Mask) -> Rows:
+        """A copy of just the rows in the (parts, classes) `cells`."""
+        rows = self.holding(cells)
+        partitions = (replace(p.map(partial(_in_cells, cells)), in_memory=False) for p in rows.partitions)
+        return replace(rows, partitions=tuple(partitions), census=rows.census * cells)
+
     def cached(self) -> Rows:
         """For fits that make many passes."""
         return self if self.is_sample else replace(self, partitions=tuple(engine.cache(self.partitions)))
@@ -83,6 +85,10 @@ class Rows:
         before = np.cumsum(self.census, axis=0) - self.census
         steps = (partial(_number, seen) for seen in before)
         return replace(self, partitions=tuple(map(Partition.then, self.partitions, steps)))
+
+
+def _in_cells(cells: Mask, block: Block) -> Block:
+    return block[np.flatnonzero(cells.ravel().take(block.cells(cells.shape[1])))]
 
 
 def _number(before: Ints, blocks: Iterable[Block]) -> Iterator[Block]:

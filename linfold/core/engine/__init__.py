@@ -1,10 +1,17 @@
 """The few ways to execute over partitions. Nothing else in the core imports Dask."""
 
-from linfold.core.engine.cache import cache
-from linfold.core.engine.execute import each, fold, stream
+from linfold.core.engine.cache import cache, keep
+from linfold.core.engine.execute import each, fold, one_blas_thread, stream
 from linfold.core.engine.meter import Meter
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, limits, memory_limit, parallelism
+from linfold.core.engine.resources import (
+    cluster,
+    limits,
+    local_threads,
+    memory_limit,
+    parallelism,
+    summary_budget,
+)
 
 __all__ = [
     "Meter",
@@ -13,8 +20,12 @@ __all__ = [
     "cluster",
     "each",
     "fold",
+    "keep",
     "limits",
+    "local_threads",
     "memory_limit",
+    "one_blas_thread",
     "parallelism",
     "stream",
+    "summary_budget",
 ]

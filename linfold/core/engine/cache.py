@@ -8,8 +8,10 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from operator import call
 from threading import Lock, RLock
 from typing import IO, Any, Generic, Protocol, TypeVar
+from uuid import uuid4
 
 import dask
 import numpy as np
@@ -38,10 +40,20 @@ def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     lineage, so a lost worker costs only time.
     """
     if cluster() is not None:
-        held = [dask.delayed(_Loader(p.read), name="hold", pure=False)(*p.inputs) for p in partitions]
-        return [Partition(iter, (value,)) for value in dask.persist(*held)]
+        loose = [p for p in partitions if not (p.in_memory and p.inputs)]
+        loaders = (dask.delayed(_Loader(p.read), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
+        held = dict(zip(loose, dask.persist(*loaders), strict=True))
+        return [Partition(iter, (held[p],), in_memory=True) if p in held else p for p in partitions]
     store = _Store()
     return [p if p.in_memory else Partition(_Kept(p, store), in_memory=True) for p in partitions]
+
+
+def keep(items: Iterable[T]) -> list[Partition[T]]:
+    """A partition for each of the items that the driver makes, cached before the next one is made."""
+    if cluster() is not None:
+        return [cache([Partition.of(item)])[0] for item in items]
+    store = _Store()
+    return [Partition(partial(map, call, [store.put(item)]), in_memory=True) for item in items]
 
 
 class _Held(list[T]):

@@ -44,9 +44,7 @@ def fold(
     return total  # type: ignore[no-any-return]
 
 
-def each(
-    partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None
-) -> list[R]:
+def each(partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None) -> list[R]:
     """`consume(items)` for each partition, in order. The results must be small."""
     return _run(partitions, partial(_as_list, consume), _add_all, purpose, local=False) or []
 
@@ -145,7 +143,7 @@ class _Work(Generic[T]):
     def __call__(self, index: int, read: Callable[..., Iterable[T]], *inputs: Any) -> Any:
         watch = self.watch
         try:
-            with _one_blas_thread():
+            with one_blas_thread():
                 if watch is None:
                     return self.consume(read(*inputs))
                 result = self.consume(takewhile(lambda _: not watch.stopped.is_set(), read(*inputs)))
@@ -169,8 +167,11 @@ def _blas() -> ThreadpoolController:
 
 
 @contextmanager
-def _one_blas_thread() -> Iterator[None]:
+def one_blas_thread(wanted: bool = True) -> Iterator[None]:
     """Tasks already fill the cores. The limit is process-wide, so the last task out lifts it."""
+    if not wanted:
+        yield
+        return
     with _blas_lock:
         _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
     try:

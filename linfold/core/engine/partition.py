@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -25,6 +25,13 @@ class Partition(Generic[T]):
     def of(*items: U) -> Partition[U]:
         return Partition(partial(iter, items), in_memory=True)
 
+    @staticmethod
+    def joined(partitions: Sequence[Partition[U]]) -> Partition[U]:
+        """One partition that reads several in turn."""
+        reads = tuple((partition.read, len(partition.inputs)) for partition in partitions)
+        inputs = tuple(value for partition in partitions for value in partition.inputs)
+        return Partition(partial(_in_turn, reads), inputs, all(partition.in_memory for partition in partitions))
+
     def then(self, step: Callable[[Iterable[T]], Iterable[U]]) -> Partition[U]:
         """Pass the stream of items through `step`, which may carry state from one item to the next."""
         return replace(self, read=partial(_chain, self.read, step))  # type: ignore[arg-type, return-value]
@@ -33,7 +40,11 @@ class Partition(Generic[T]):
         return self.then(partial(map, function))
 
 
-def _chain(
-    read: Callable[..., Iterable[T]], step: Callable[[Iterable[T]], Iterable[U]], *inputs: Any
-) -> Iterable[U]:
+def _in_turn(reads: Sequence[tuple[Callable[..., Iterable[T]], int]], *inputs: Any) -> Iterator[T]:
+    for read, count in reads:
+        yield from read(*inputs[:count])
+        inputs = inputs[count:]
+
+
+def _chain(read: Callable[..., Iterable[T]], step: Callable[[Iterable[T]], Iterable[U]], *inputs: Any) -> Iterable[U]:
     return step(read(*inputs))

@@ -11,6 +11,7 @@ from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 DEFAULT_MEMORY_SHARE = 0.4
+SUMMARY_SHARE = 0.5
 
 
 @contextmanager
@@ -55,3 +56,8 @@ def parallelism() -> int:
     """How many tasks run at once."""
     client = cluster()
     return local_threads() if client is None else max(sum(client.nthreads().values()), 1)
+
+
+def summary_budget() -> int:
+    """The bytes that one summary may take: each thread holds about three, and a few await their merge."""
+    return int(SUMMARY_SHARE * memory_limit() / (3 * local_threads() + 2))

@@ -39,6 +39,4 @@ def one_per_window(key: Keys, ordinal: Ints, picks: Array | int, out_of: Array |
     divisor = np.maximum(picks, 1)
     first, end = -(-window * out_of // divisor), -(-(window + 1) * out_of // divisor)
     chosen = first + (uniform(key, window) * (end - first)).astype(np.int64)
-    return (ordinal == chosen) & (np.asarray(picks) > 0), window + (
-        (ordinal > chosen) & (np.asarray(picks) > 0)
-    )
+    return (ordinal == chosen) & (np.asarray(picks) > 0), window + ((ordinal > chosen) & (np.asarray(picks) > 0))

@@ -55,9 +55,7 @@ class Split:
         """
         keys = mix(key_of("split", self.seed, source), np.arange(classes.max(initial=0) + 1))[classes]
         share = Fraction(self.test_size).limit_denominator(10**6)
-        picks = (
-            np.where(np.isin(classes, self.unsplit), 0, share.numerator) if self.unsplit else share.numerator
-        )
+        picks = np.where(np.isin(classes, self.unsplit), 0, share.numerator) if self.unsplit else share.numerator
         tested, tested_before = one_per_window(keys, ordinal, picks, share.denominator)
         if self.folds == 1:
             return tested.astype(np.int32)

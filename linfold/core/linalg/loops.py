@@ -1,0 +1,155 @@
+"""The compiled loops behind tiles.
+
+Compressed rows are (starts, slots, values): row `i` has `values[k]` in column `slots[k]` for
+`starts[i] ≤ k < starts[i + 1]`, with slots rising. Unsigned indices spare Numba's test for negative ones.
+"""
+
+import numpy as np
+
+from linfold.core.jit import kernel, strict_kernel
+from linfold.core.types import Array, Floats, Ints
+
+Compressed = tuple[Ints, Ints, Floats]
+
+TRANSPOSED_ROWS = 128
+
+
+@strict_kernel
+def gather(source: Array, rows: Ints, shifts: Floats, groups: Ints, out: Floats) -> None:
+    """Fill the last columns of out[i] with source[rows[i]] − shifts[groups[i]]."""
+    columns = source.shape[1]
+    lead = out.shape[1] - columns
+    if source.strides[0] >= source.strides[1]:
+        for i in range(len(rows)):
+            row, shift, into = source[rows[i]], shifts[groups[i]], out[i, lead:]
+            for j in range(columns):
+                into[j] = row[j] - shift[j]
+        return
+    # Column-major: read each column in runs, while the rows being written stay in the nearest cache.
+    for start in range(0, len(rows), TRANSPOSED_ROWS):
+        for j in range(columns):
+            column, at = source[:, j], np.uint64(lead + j)
+            for k in range(np.uint64(start), np.uint64(min(start + TRANSPOSED_ROWS, len(rows)))):
+                out[k, at] = column[np.uint64(rows[k])] - shifts[np.uint32(groups[k]), j]
+
+
+@kernel
+def compress(rows: Ints, codes: Ints, first_slots: Ints, indptr: Ints, indices: Ints, data: Array) -> Compressed:
+    """The chosen rows' level codes, then their entries of a CSR matrix, as compressed rows."""
+    coded, has_sparse = len(first_slots) - 1, len(indptr) > 0
+    total = coded * len(rows)
+    if has_sparse:
+        for row in rows:
+            total += indptr[row + 1] - indptr[row]
+    starts, slots, values = np.empty(len(rows) + 1, np.uint64), np.empty(total, np.uint32), np.empty(total)
+    at = starts[0] = np.uint64(0)
+    for i in range(len(rows)):
+        row = rows[i]
+        for j in range(coded):
+            slots[at], values[at] = first_slots[j] + codes[row, j], 1.0
+            at += np.uint64(1)
+        if has_sparse:
+            for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+                slots[at], values[at] = first_slots[coded] + indices[k], data[k]
+                at += np.uint64(1)
+        starts[i + 1] = at
+    return starts, slots, values
+
+
+@kernel
+def add_times(starts: Ints, slots: Ints, values: Floats, coef: Floats, out: Floats) -> None:
+    if out.shape[1] == 1:
+        vector = coef.reshape(-1)
+        for i in range(len(out)):
+            total = 0.0
+            for k in range(starts[i], starts[i + 1]):
+                total += values[k] * vector[slots[k]]
+            out[i, 0] += total
+        return
+    for i in range(len(out)):
+        for k in range(starts[i], starts[i + 1]):
+            for m in range(out.shape[1]):
+                out[i, m] += values[k] * coef[slots[k], m]
+
+
+@kernel
+def add_transposed_times(starts: Ints, slots: Ints, values: Floats, factors: Floats, out: Floats) -> None:
+    if out.shape[1] == 1:
+        vector = out.reshape(-1)
+        for i in range(len(factors)):
+            factor = factors[i, 0]
+            for k in range(starts[i], starts[i + 1]):
+                vector[slots[k]] += values[k] * factor
+        return
+    for i in range(len(factors)):
+        for k in range(starts[i], starts[i + 1]):
+            for m in range(out.shape[1]):
+                out[slots[k], m] += values[k] * factors[i, m]
+
+
+@kernel
+def add_grams(
+    starts: Ints, slots: Ints, values: Floats, dense: Floats, weights: Floats, columns: Floats, tail: Floats
+) -> None:
+    """Add the entries of the weighted Gram matrices that involve a compressed column."""
+    head = np.uint32(columns.shape[2])
+    size = min(dense.shape[1], columns.shape[2])
+    for m in range(weights.shape[1]):
+        gram, diagonal = columns[m], tail[m]
+        for i in range(len(dense)):
+            for k in range(starts[i], starts[i + 1]):
+                slot, weighted = slots[k], weights[i, m] * values[k]
+                for j in range(size):
+                    gram[slot, j] += weighted * dense[i, j]
+                for earlier in range(starts[i], k + np.uint64(1)):
+                    if slots[earlier] >= head:
+                        break
+                    gram[slot, slots[earlier]] += weighted * values[earlier]
+                if slot >= head:
+                    diagonal[slot - head] += weighted * values[k]
+
+
+@kernel
+def add_squares(dense: Floats, weights: Floats, out: Floats) -> None:
+    for i in range(len(dense)):
+        for m in range(weights.shape[1]):
+            weight = weights[i, m]
+            for j in range(dense.shape[1]):
+                out[m, j] += weight * dense[i, j] * dense[i, j]
+
+
+@kernel
+def scale_rows(dense: Floats, factors: Floats, out: Array) -> None:
+    for i in range(len(dense)):
+        factor = factors[i]
+        for j in range(dense.shape[1]):
+            out[i, j] = dense[i, j] * factor
+
+
+@kernel
+def outer_products(dense: Array, out: Array) -> None:
+    """out[i] = the lower triangle of dense[i] ⊗ dense[i], row by row."""
+    for i in range(len(dense)):
+        row, into, at = dense[i], out[i], np.uint64(0)
+        for j in range(len(row)):
+            factor, length = row[j], np.uint64(j + 1)
+            for k in range(length):
+                into[at + k] = factor * row[k]
+            at += length
+
+
+@kernel
+def sort_by_group(cells: Ints, group_of_cell: Ints, groups: int) -> tuple[Ints, Ints]:
+    """Row numbers by group, in order, and where each group's run starts. Group −1 is left out."""
+    starts = np.zeros(groups + 2, np.int64)
+    for cell in cells:
+        starts[group_of_cell[cell] + 1] += 1
+    total = 0
+    for group in range(groups + 2):
+        starts[group], total = total, total + starts[group]
+    order, at = np.empty(len(cells), np.int64), starts.copy()
+    for row in range(len(cells)):
+        slot = group_of_cell[cells[row]] + 1
+        order[at[slot]] = row
+        at[slot] += 1
+    return order, starts[1:]

@@ -1,0 +1,166 @@
+"""A cache-sized piece of the design matrix, and the three products that every algorithm is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.layout import Layout
+from linfold.core.linalg import loops
+from linfold.core.types import Array, Floats, Ints
+
+TILE_VALUES = 1 << 17
+MANY_GRAMS = 6
+"""From here on, one matrix product with the rows' outer products beats a symmetric update per Gram."""
+OUTER_VALUES = 1 << 19
+
+
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """The columns [lead | dense − shift | levels | sparse] of some rows.
+
+    The caller fills the lead columns: with ones for an intercept, or with targets. Level codes and the
+    sparse part are held together as compressed rows, and never expanded.
+    """
+
+    rows: Ints
+    dense: Floats
+    compressed: loops.Compressed | None
+
+    def times(self, coef: Floats) -> Floats:
+        """X · coef, for coef of shape (columns, m)."""
+        product = self.dense @ coef[: self.dense.shape[1]]
+        if self.compressed is not None:
+            loops.add_times(*self.compressed, coef, product)
+        return product
+
+    def add_transposed_times(self, values: Floats, out: Floats) -> None:
+        """out += Xᵀ · values, for values of shape (rows, m)."""
+        out[: self.dense.shape[1]] += self.dense.T @ values
+        if self.compressed is not None:
+            loops.add_transposed_times(*self.compressed, values, out)
+
+    def add_grams(self, weights: Floats | None, out: Grams, dtype: type = np.float64) -> None:
+        """out[j] += Xᵀ · diag(weights[:, j]) · X, for weights ≥ 0; the dense corner is formed in `dtype`."""
+        dense, size = self.dense, self.dense.shape[1]
+        if weights is None and self.compressed is None and out.head:
+            out.columns[0] += dense.T @ dense
+            return
+        filled = np.ones((len(dense), 1)) if weights is None else np.ascontiguousarray(weights)
+        if not out.head:
+            loops.add_squares(dense, filled, out.tail)
+        elif len(out.columns) >= MANY_GRAMS and size * size <= OUTER_VALUES // 32:
+            out.columns[(slice(None), *_lower_triangle(size))] += _packed_grams(dense, filled, dtype)
+        else:
+            scaled = np.empty(dense.shape, dtype)
+            for columns, root in zip(out.columns, np.sqrt(filled.T, order="C"), strict=True):
+                loops.scale_rows(dense, root, scaled)
+                columns[:size, :size] += scaled.T @ scaled
+        if self.compressed is not None:
+            loops.add_grams(*self.compressed, dense, filled, out.columns, out.tail)
+
+    def expanded(self, width: int) -> Floats:
+        """All `width` columns as one dense matrix."""
+        if self.compressed is None:
+            return self.dense
+        matrix = np.zeros((len(self.dense), width))
+        matrix[:, : self.dense.shape[1]] = self.dense
+        starts, slots, values = self.compressed
+        matrix[np.repeat(np.arange(len(matrix)), np.diff(starts)), slots] = values
+        return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Grams:
+    """Symmetric matrices, of which the first `head` columns are kept whole and the rest by their diagonal.
+
+    `head` is 0 or covers the dense columns. Only the lower triangle is sure to be filled.
+    """
+
+    columns: Floats
+    """(m, width, head)"""
+    tail: Floats
+    """(m, width − head)"""
+
+    @staticmethod
+    def zeros(count: int, width: int, head: int) -> Grams:
+        return Grams(np.zeros((count, width, head)), np.zeros((count, width - head)))
+
+    @property
+    def head(self) -> int:
+        return self.columns.shape[2]
+
+    def __add__(self, other: Grams) -> Grams:
+        return Grams(self.columns + other.columns, self.tail + other.tail)
+
+    def __getitem__(self, which: slice) -> Grams:
+        return Grams(self.columns[which], self.tail[which])
+
+
+def symmetric(lower: Floats) -> Floats:
+    """The symmetric matrices that have these lower triangles."""
+    return np.where(np.tri(lower.shape[-1], dtype=bool), lower, lower.swapaxes(-1, -2))
+
+
+def tiles(
+    block: Block,
+    layout: Layout,
+    rows: Ints,
+    lead: int = 0,
+    shifts: Floats | None = None,
+    groups: Ints | None = None,
+    outputs: int = 1,
+    read_only: bool = False,
+) -> Iterator[Tile]:
+    """Cut the chosen `rows` into tiles. Each tile overwrites the one before it.
+
+    Row `i` of the block is shifted by `shifts[groups[i]]`, or by `shifts[0]` where there are no groups.
+    `outputs` is the width of the widest array that the caller makes per tile. A caller that takes all the rows
+    as they are, and will not write to them, can say `read_only` to get views where the type allows.
+    """
+    size = lead + block.dense.shape[1]
+    step = max(min(TILE_VALUES // max(size, outputs, 1), 16384), 256, min(2 * size, 4096))
+    buffer = np.empty((min(step, len(rows)), size))
+    shifts = np.zeros((1, size - lead)) if shifts is None else np.ascontiguousarray(shifts)
+    no_groups = np.zeros(len(buffer), np.int32)
+    for start in range(0, len(rows), step):
+        chosen = rows[start : start + step]
+        if read_only and block.dense.dtype == np.float64:
+            dense = block.dense[start : start + step]
+        else:
+            dense = buffer[: len(chosen)]
+            loops.gather(block.dense, chosen, shifts, no_groups if groups is None else groups[chosen], dense)
+        yield Tile(chosen, dense, _compress(block, layout, chosen, lead))
+
+
+def _compress(block: Block, layout: Layout, rows: Ints, lead: int) -> loops.Compressed | None:
+    if layout.width == len(layout.dense):
+        return None
+    codes = np.empty((0, 0), np.int32) if block.codes is None else block.codes
+    sparse = block.sparse
+    if sparse is None:
+        nothing = np.empty(0, np.int32)
+        return loops.compress(rows, codes, layout.level_starts + lead, nothing, nothing, np.empty(0))
+    return loops.compress(rows, codes, layout.level_starts + lead, sparse.indptr, sparse.indices, sparse.data)
+
+
+@cache
+def _lower_triangle(size: int) -> tuple[Array, ...]:
+    return np.tril_indices(size)
+
+
+def _packed_grams(dense: Floats, weights: Floats, dtype: type) -> Array:
+    entries = dense.shape[1] * (dense.shape[1] + 1) // 2
+    step = min(OUTER_VALUES // entries, len(dense))
+    narrow, factors = dense.astype(dtype, copy=False), weights.astype(dtype, copy=False)
+    outer = np.empty((step, entries), dtype)
+    total = np.zeros((weights.shape[1], entries), dtype)
+    for start in range(0, len(dense), step):
+        piece = narrow[start : start + step]
+        loops.outer_products(piece, outer)
+        total += factors[start : start + step].T @ outer[: len(piece)]
+    return total

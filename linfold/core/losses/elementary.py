@@ -1,0 +1,39 @@
+"""exp and log1p as plain arithmetic, so that loops over them vectorise. Both are good to a few ulps.
+
+NumPy's own are scalar on processors without AVX-512, and would be most of a logistic pass.
+"""
+
+from math import factorial
+
+import numpy as np
+
+from linfold.core.jit import inlined
+
+_ROUNDER = 1.5 * 2.0**52 + 1023  # adding it rounds to an integer, and leaves a biased exponent in the low bits
+_LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_EXP_SERIES = tuple(1 / factorial(n) for n in range(13, -1, -1))
+_ATANH_SERIES = tuple(2 / (2 * n + 1) for n in range(9, -1, -1))
+
+
+@inlined
+def exp_of_negative(x: float) -> float:
+    """exp(x) for x ≤ 0, floored near 1e-150 so that products of results never become subnormal."""
+    x = -345.0 if x < -345.0 else x
+    shifted = x * 1.4426950408889634 + _ROUNDER
+    doublings = shifted - _ROUNDER
+    rest = (x - doublings * _LOG2_HIGH) - doublings * _LOG2_LOW
+    series = 0.0
+    for coefficient in _EXP_SERIES:
+        series = series * rest + coefficient
+    return series * np.int64(np.float64(shifted).view(np.int64) << 52).view(np.float64)  # type: ignore[no-any-return]
+
+
+@inlined
+def log1p_of_fraction(x: float) -> float:
+    """log(1 + x) for 0 ≤ x ≤ 1, as 2 atanh(x / (2 + x)) with the upper range halved first."""
+    halved = x > 0.4142135623730951
+    ratio = (x - 1.0 if halved else x) / (x + 3.0 if halved else x + 2.0)
+    square, series = ratio * ratio, 0.0
+    for coefficient in _ATANH_SERIES:
+        series = series * square + coefficient
+    return series * ratio + (0.6931471805599453 if halved else 0.0)

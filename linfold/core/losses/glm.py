@@ -1,0 +1,77 @@
+"""The loss of a generalised linear model: any family through any link."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.checks import check_targets
+from linfold.core.layout import Layout
+from linfold.core.losses.families import TINY, Family, family_named
+from linfold.core.losses.links import LINKS, Mean
+from linfold.core.losses.loss import Terms
+from linfold.core.recipe import FamilyName, LinkName
+from linfold.core.types import Floats
+from linfold.errors import InputError
+
+
+def default_link(family: FamilyName) -> LinkName:
+    return "identity" if family == "gaussian" else "logit" if family == "binomial" else "log"
+
+
+@dataclass(frozen=True)
+class GLMLoss:
+    name: FamilyName
+    link: LinkName
+    power: float | None = None
+    expected: bool = False
+    """Use the expected curvature (Fisher's information) even where the observed one is safe."""
+    outputs = 1
+
+    @cached_property
+    def family(self) -> Family:
+        return family_named(self.name, self.power)
+
+    @property
+    def has_exact_curvature(self) -> bool:
+        return not self.expected and self.family.is_convex(self.link)
+
+    @property
+    def can_separate(self) -> bool:
+        return self.link != "identity"
+
+    def mean(self, predictor: Floats) -> Mean:
+        with np.errstate(over="ignore", divide="ignore"):
+            return LINKS[self.link].mean(predictor)
+
+    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+        # A trial step may leave the family's range. The loss is then infinite, and the step is shortened.
+        with np.errstate(all="ignore"):
+            mean = self.mean(predictor)
+            variance, variance_slope = self.family.variance(mean)
+            ratio = mean.slope / np.maximum(variance, TINY)
+            error = mean.value - target
+            if mean.complement is not None:
+                error = np.where(target == 1, -mean.complement, error)
+            curvature = mean.slope
+            if self.has_exact_curvature:
+                curvature = curvature + error * (mean.bend - ratio * variance_slope)
+            terms = (self.family.half_deviance(target, mean), ratio * error, np.maximum(ratio * curvature, 0))
+            if not weight.all():  # rows that do not count may be out of range
+                return Terms(*(np.where(weight > 0, weight * term, 0) for term in terms))
+            return Terms(*(weight * term for term in terms))
+
+    def start(self, mean: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            start = LINKS[self.link].predictor(mean)
+        if not np.isfinite(start).all():
+            raise InputError(
+                f"The target's mean is {mean[0]:g}, which the {self.link} link cannot reach: "
+                "check the target, or choose another family or link."
+            )
+        return start
+
+    def check(self, block: Block, layout: Layout) -> None:
+        remedy = f"the {self.name} family needs targets {self.family.range}"
+        check_targets(block, layout, self.family.allows, remedy)

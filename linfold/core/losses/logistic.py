@@ -1,0 +1,117 @@
+"""The losses of binary and softmax logistic regression, each fused into one loop."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logit
+
+from linfold.core.block import Block
+from linfold.core.checks import check_targets
+from linfold.core.jit import kernel
+from linfold.core.layout import Layout
+from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction
+from linfold.core.losses.loss import Terms
+from linfold.core.types import Floats
+
+
+@dataclass(frozen=True)
+class Logistic:
+    """log(1 + exp(η)) − y η, for y of 0 or 1."""
+
+    outputs = 1
+    has_exact_curvature = True
+    can_separate = True
+
+    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+        terms = Terms(*np.empty((3, *predictor.shape)))
+        _logistic(predictor.ravel(), target.ravel(), weight.ravel(), *(term.ravel() for term in terms))
+        return terms
+
+    def start(self, mean: Floats) -> Floats:
+        return logit(mean)  # type: ignore[no-any-return]
+
+    def check(self, block: Block, layout: Layout) -> None:
+        check_targets(block, layout, lambda y: (y == 0) | (y == 1), "each label must be 0 or 1")
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """log Σₖ exp(ηₖ) − η_y. Its `curvature` is the diagonal; `couplings` gives the rest."""
+
+    outputs: int
+    has_exact_curvature = True
+    can_separate = True
+
+    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+        """Leaves the class probabilities in `predictor`."""
+        terms = Terms(np.empty(target.shape), np.empty(predictor.shape), np.empty(predictor.shape))
+        scores, slope, curvature = (a.reshape(-1, self.outputs) for a in (predictor, *terms[1:]))
+        _softmax(scores, target.ravel(), weight.ravel(), terms.value.ravel(), slope, curvature)
+        return terms
+
+    def couplings(self, probabilities: Floats, weight: Floats) -> Floats:
+        """w pₖ pₗ for each pair l < k. The Hessian in η is the Laplacian of the graph with these edges."""
+        pairs = np.empty((weight.size, self.outputs * (self.outputs - 1) // 2))
+        _couplings(probabilities.reshape(-1, self.outputs), weight.ravel(), pairs)
+        return pairs.reshape(len(weight), -1)
+
+    def start(self, mean: Floats) -> Floats:
+        return np.log(mean) - np.log(mean).mean()  # type: ignore[no-any-return]
+
+    def check(self, block: Block, layout: Layout) -> None:
+        """Class codes are in range by construction."""
+
+
+@kernel
+def _logistic(
+    predictor: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats
+) -> None:
+    for i in range(len(predictor)):
+        sign = 1.0 - 2.0 * target[i]
+        error = sign * predictor[i]  # positive where the row is on the wrong side
+        small = exp_of_negative(-abs(error))
+        likelier = 1.0 / (1.0 + small)
+        value[i] = weight[i] * (log1p_of_fraction(small) + (error if error > 0 else 0.0))
+        slope[i] = weight[i] * sign * likelier * (1.0 if error > 0 else small)
+        curvature[i] = weight[i] * small * likelier * likelier
+
+
+@kernel
+def _softmax(scores: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats) -> None:
+    classes = scores.shape[1]
+    for i in range(len(scores)):
+        top = scores[i, 0]
+        for k in range(classes):
+            top = scores[i, k] if scores[i, k] > top else top
+        for k in range(classes):
+            scores[i, k] -= top
+        value[i] = -scores[i, int(target[i])]
+    flat = scores.reshape(-1)
+    for at in range(len(flat)):
+        flat[at] = exp_of_negative(flat[at])
+    for i in range(len(scores)):
+        label, own_weight, rest = int(target[i]), weight[i], 0.0
+        own, scores[i, label] = scores[i, label], 0.0
+        for k in range(classes):
+            rest += scores[i, k]
+        scale = 1.0 / (own + rest)
+        for k in range(classes):
+            scores[i, k] *= scale
+            slope[i, k] = own_weight * scores[i, k]
+            curvature[i, k] = own_weight * scores[i, k] * abs(1.0 - scores[i, k])
+        # The row's own class through `rest`, which keeps its digits when the row is predicted well.
+        scores[i, label] = own * scale
+        slope[i, label] = -own_weight * rest * scale
+        curvature[i, label] = own_weight * own * rest * scale * scale
+        value[i] = own_weight * (value[i] + (log1p_of_fraction(rest) if own == 1 and rest < 1 else np.log(own + rest)))
+
+
+@kernel
+def _couplings(probabilities: Floats, weight: Floats, pairs: Floats) -> None:
+    for i in range(len(probabilities)):
+        at = np.uint64(0)
+        for k in range(probabilities.shape[1]):
+            factor = weight[i] * probabilities[i, k]
+            for other in range(np.uint64(k)):
+                pairs[i, at + other] = factor * probabilities[i, other]
+            at += np.uint64(k)

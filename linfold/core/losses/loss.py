@@ -1,0 +1,41 @@
+"""What the likelihood solvers know about a model."""
+
+from typing import NamedTuple, Protocol
+
+from linfold.core.block import Block
+from linfold.core.layout import Layout
+from linfold.core.types import Floats
+
+
+class Terms(NamedTuple):
+    """Half the unit deviance and its derivatives in the linear predictor, each times the row's weight."""
+
+    value: Floats
+    """(rows, problems)"""
+    slope: Floats
+    """(rows, problems × outputs)"""
+    curvature: Floats
+    """(rows, problems × outputs), never negative."""
+
+
+class Loss(Protocol):
+    @property
+    def outputs(self) -> int:
+        """Linear predictors per problem."""
+
+    @property
+    def has_exact_curvature(self) -> bool:
+        """False where the loss is not convex, and the expected curvature stands in."""
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether the loss can approach its infimum as the predictor runs to infinity."""
+
+    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+        """`target` and `weight` are (rows, problems). May overwrite `predictor`."""
+
+    def start(self, mean: Floats) -> Floats:
+        """The intercepts that fit a mean target, or for several outputs the class shares."""
+
+    def check(self, block: Block, layout: Layout) -> None:
+        """Refuse targets outside the family's range."""

@@ -1,0 +1,78 @@
+"""Coefficients and a decision rule: the one prediction path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.checks import check_features, refuse
+from linfold.core.layout import Layout
+from linfold.core.linalg.tile import tiles
+from linfold.core.model.rules import Classification, MultiLabel, Prediction, Regression, Rule
+from linfold.core.types import Floats, Ints, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    layout: Layout
+    coef: Floats
+    """(width, predictors), in raw units."""
+    intercept: Floats
+    rule: Rule
+    terms: Mask
+    """The slots that have a coefficient of their own: not reference levels, nor levels absent from training."""
+    feature_mean: Floats
+    feature_variance: Floats
+    projection: Floats | None = None
+    """(1 + width, coordinates): LDA's discriminant directions, after a row of offsets."""
+
+    @property
+    def code(self) -> Ints | None:
+        """The code matrix of a fan-out model."""
+        return self.rule.code if isinstance(self.rule, Classification) and not self.rule.is_binary else None
+
+    @property
+    def has_probabilities(self) -> bool:
+        return isinstance(self.rule, MultiLabel) or (isinstance(self.rule, Classification) and bool(self.rule.link))
+
+    @property
+    def can_project(self) -> bool:
+        return self.projection is not None
+
+    def named_coefficients(self) -> tuple[float, dict[str, float]] | None:
+        """The intercept and the slopes by term, where there is one coefficient vector."""
+        if len(self.intercept) != 1 or not isinstance(self.rule, Classification | Regression):
+            return None
+        slots = np.flatnonzero(self.terms)
+        return float(self.intercept[0]), {self.layout.terms[slot]: float(self.coef[slot, 0]) for slot in slots}
+
+    def predict(self, block: Block, probabilities: bool = True) -> Prediction:
+        pieces = [self.rule.apply(predictors, probabilities) for predictors in self.linear(block)]
+        fields = zip(*pieces, strict=True)
+        return Prediction(*(None if field[0] is None else np.concatenate(field) for field in fields))  # type: ignore[arg-type]
+
+    def linear(self, block: Block) -> Iterator[Floats]:
+        """The linear predictors, offset included, a tile of rows at a time."""
+        if block.offset is not None:
+            refuse(block, self.layout.offset, block.offset, ~np.isfinite(block.offset), "offsets must be finite")
+        return self._products(block, self.coef, self.intercept, block.offset)
+
+    def project(self, block: Block) -> Floats:
+        assert self.projection is not None
+        return np.concatenate(list(self._products(block, self.projection[1:], self.projection[0], None)))
+
+    def _products(self, block: Block, coef: Floats, intercept: Floats, offset: Floats | None) -> Iterator[Floats]:
+        if not len(block):
+            yield np.empty((0, len(intercept)))
+        coef = np.ascontiguousarray(coef)
+        for tile in tiles(block, self.layout, np.arange(len(block)), outputs=len(intercept), read_only=True):
+            with np.errstate(over="ignore", invalid="ignore"):
+                product = tile.times(coef)
+            check_features(block, self.layout, product[:, :1])
+            product += intercept
+            if offset is not None:
+                product += offset[tile.rows, None]
+            yield product

@@ -1,0 +1,37 @@
+"""Random under- and over-sampling as integer weights, which copy nothing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linfold.core.sampling.chance import key_of, mix, one_per_window, uniform
+from linfold.core.types import Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Draw:
+    """Takes exactly `quotas` rows from the `counts` in each (part, class) cell.
+
+    Every row is taken `quota // count` times, and a random `quota % count` of them once more.
+    """
+
+    counts: Ints
+    quotas: Ints
+    seed: int
+    member: int = 0
+
+    @property
+    def shares(self) -> Floats:
+        """The mean multiplicity in each cell."""
+        return self.quotas / np.maximum(self.counts, 1)
+
+    def multiplicity(self, cells: Ints, ordinal: Ints) -> Ints:
+        """How often each row is taken, given its cell and its position in that cell."""
+        counts = np.maximum(self.counts.ravel(), 1)
+        whole, extra = np.divmod(self.quotas.ravel(), counts)
+        keys = mix(key_of("draw", self.seed, self.member), np.arange(len(counts)))
+        # Windows differ in length by a row; turning them by a random amount evens out every row's chance.
+        turn = (uniform(~keys, counts) * counts).astype(np.int64)
+        count = counts[cells]
+        picked, _ = one_per_window(keys[cells], (ordinal + turn[cells]) % count, extra[cells], count)
+        return whole[cells] + picked  # type: ignore[no-any-return]

@@ -1,0 +1,227 @@
+"""Exact nearest neighbours between two blocks of rows.
+
+Rows are sorted into leaves of a k-d tree, and pairs of leaves too far apart are skipped. The rest are
+screened by one single-precision matrix product; every pair within its rounding bound of a row's k-th
+distance is then measured in double precision. Ties go to the earlier row.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.jit import kernel, strict_kernel
+from linfold.core.types import Array, Floats, Ints
+
+LEVEL_BUCKETS = 16
+NO_ROW = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True, eq=False)
+class Nearest:
+    """For each query, its k nearest rows so far, nearest first."""
+
+    distances: Floats
+    rows: Ints
+
+    def __add__(self, other: Nearest) -> Nearest:
+        merged = Nearest(self.distances.copy(), self.rows.copy())
+        _merge(merged.distances, merged.rows, other.distances, other.rows)
+        return merged
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    """Squared distance: Σ ((a − b) / scale)² over the numbers, plus `mismatch` for each level that differs."""
+
+    centre: Floats
+    scale: Floats
+    mismatch: float
+    levels: tuple[int, ...]
+
+    def embed(self, numbers: Floats, codes: Ints) -> Floats:
+        """Points whose distances are at most the true ones: levels share a few one-hot columns."""
+        buckets = [min(count, LEVEL_BUCKETS) for count in self.levels]
+        hot = [
+            np.eye(size)[own % size] * np.sqrt(self.mismatch / 2) for size, own in zip(buckets, codes.T, strict=True)
+        ]
+        return np.hstack([(numbers - self.centre) / self.scale, *hot])
+
+
+@dataclass(frozen=True, eq=False)
+class Leaves:
+    """A block's rows, in the order of the leaves. `ids` come from the block's ordinals."""
+
+    order: Ints
+    starts: Ints
+    lower: Floats
+    upper: Floats
+    screen: Array
+    """float32 (rows, dimensions + 2): the point, its squared norm less the rounding bound, and 1."""
+    exact: tuple[Floats, Ints, Ints]
+    """Numbers, level codes and ids."""
+
+    @staticmethod
+    def of(block: Block, metric: Metric) -> Leaves:
+        assert block.ordinal is not None
+        numbers = np.hstack([block.dense, *([] if block.sparse is None else [block.sparse.toarray()])], dtype=float)
+        codes = np.empty((len(block), 0), np.int32) if block.codes is None else block.codes
+        points = metric.embed(numbers, codes)
+        leaves = _split(points, np.arange(len(points)), 128 if points.shape[1] < 10 else 384)
+        order, starts = np.concatenate(leaves), np.cumsum([0, *map(len, leaves)])
+        points = points[order]
+        rounding = 4 * (points.shape[1] + 8) * np.finfo(np.float32).eps
+        norms = np.einsum("ij,ij->i", points, points) * (1 - float(rounding))
+        screen = np.column_stack([points, norms, np.ones(len(points))]).astype(np.float32)
+        lower, upper = np.minimum.reduceat(points, starts[:-1]), np.maximum.reduceat(points, starts[:-1])
+        exact = (
+            np.ascontiguousarray(numbers[order]),
+            np.ascontiguousarray(codes[order]),
+            block.ordinal[order],
+        )
+        return Leaves(order, starts, lower, upper, screen, exact)
+
+
+def _split(points: Floats, rows: Ints, leaf_rows: int) -> list[Ints]:
+    if len(rows) <= leaf_rows:
+        return [rows]
+    widest = points[rows[:: len(rows) // 64]].var(axis=0).argmax()
+    half = -(-len(rows) // leaf_rows) // 2 * leaf_rows
+    rows = rows[np.argpartition(points[rows, widest], half)]
+    return _split(points, rows[:half], leaf_rows) + _split(points, rows[half:], leaf_rows)
+
+
+def search(queries: Leaves, references: Leaves, metric: Metric, k: int, stripe: int = 0, stripes: int = 1) -> Nearest:
+    """The k nearest references of each query, in the queries' original order. No row is its own neighbour.
+
+    Tasks can each take a stripe of the work and add up their answers. Where the references are the queries,
+    each product serves both of its leaves, which halves the work.
+    """
+    distances, rows = np.full((len(queries.order), k), np.inf), np.full((len(queries.order), k), NO_ROW)
+    flipped = np.hstack([-2 * queries.screen[:, :-2], queries.screen[:, :-3:-1]])
+    _search(
+        (flipped, queries.starts, queries.lower, queries.upper, *queries.exact),
+        (references.screen, references.starts, references.lower, references.upper, *references.exact),
+        (1 / metric.scale, metric.mismatch, distances, rows),
+        queries is references,
+        stripe,
+        stripes,
+    )
+    original = np.argsort(queries.order)
+    return Nearest(distances[original], rows[original])
+
+
+Arrays = tuple[Array, ...]
+State = tuple[Floats, float, Floats, Ints]
+
+
+@kernel
+def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, stripe: int, stripes: int) -> None:
+    flipped, query_starts, query_lower, query_upper = queries[:4]
+    screen, starts, lower, upper = references[:4]
+    limits = np.full(len(flipped), np.inf, np.float32)  # each query's k-th distance, rounded up
+    reach = np.full(len(query_lower), np.inf)  # the largest limit in each leaf
+    buffer = np.empty(np.diff(query_starts).max() * np.diff(starts).max(), np.float32)
+    gaps = np.empty(len(lower))
+    # A first round within each leaf tightens every limit before the leaves are compared.
+    for within in range(int(mutual), -1, -1):
+        for leaf in range(len(query_lower)):
+            if not within and leaf % stripes != stripe:
+                continue
+            for other in range(len(lower)):
+                gap = 0.0
+                for j in range(0 if within else lower.shape[1]):
+                    gap += (
+                        max(
+                            lower[other, j] - query_upper[leaf, j],
+                            query_lower[leaf, j] - upper[other, j],
+                            0.0,
+                        )
+                        ** 2
+                    )
+                gaps[other] = gap * (1 - 1e-9) if not within else 0.0
+            for other in np.full(1, leaf) if within else np.argsort(gaps):
+                both = mutual and not within
+                if (both and other <= leaf) or gaps[other] > max(reach[leaf], reach[other] if both else 0.0):
+                    continue
+                top, end, left, right = (
+                    query_starts[leaf],
+                    query_starts[leaf + 1],
+                    starts[other],
+                    starts[other + 1],
+                )
+                bounds = buffer[: (end - top) * (right - left)].reshape((end - top, right - left))
+                np.dot(flipped[top:end], screen[left:right].T, bounds)
+                _confirm(bounds, top, left, limits, both, queries[4:], references[4:], state)
+                reach[leaf] = limits[top:end].max()
+                if both:
+                    reach[other] = limits[left:right].max()
+
+
+@kernel
+def _confirm(
+    bounds: Array,
+    top: int,
+    left: int,
+    limits: Array,
+    both: bool,
+    queries: Arrays,
+    references: Arrays,
+    state: State,
+) -> None:
+    """Measure the pairs whose lower `bounds` are within a limit."""
+    inverse_scale, mismatch, distances, rows = state
+    numbers, codes, ids = queries
+    other_numbers, other_codes, other_ids = references
+    width, last = bounds.shape[1], distances.shape[1] - 1
+    theirs = limits[left : left + width] if both else np.full(width, -np.inf, np.float32)
+    for i in range(len(bounds)):
+        query, own, limit, hits = top + i, bounds[i], limits[top + i], np.int32(0)
+        for j in range(width):
+            hits |= np.int32((own[j] <= limit) | (own[j] <= theirs[j]))
+        if not hits:
+            continue
+        for j in range(width):
+            if own[j] > limit and own[j] > theirs[j]:
+                continue
+            other = left + j
+            if ids[query] == other_ids[other]:
+                continue
+            distance = _distance(numbers, query, other_numbers, other, inverse_scale)
+            for column in range(codes.shape[1]):
+                distance += mismatch if codes[query, column] != other_codes[other, column] else 0.0
+            if _insert(distances, rows, query, distance, other_ids[other]):
+                limit = limits[query] = np.float32(distances[query, last] * (1 + 1e-6) + 1e-30)
+            if both and _insert(distances, rows, other, distance, ids[query]):
+                limits[other] = np.float32(distances[other, last] * (1 + 1e-6) + 1e-30)
+
+
+@strict_kernel
+def _distance(numbers: Floats, row: int, other_numbers: Floats, other: int, inverse_scale: Floats) -> float:
+    """Differences first, so that equal gaps give equal distances wherever the rows lie."""
+    total = 0.0
+    for j in range(len(inverse_scale)):
+        total += ((numbers[row, j] - other_numbers[other, j]) * inverse_scale[j]) ** 2
+    return total
+
+
+@strict_kernel
+def _insert(distances: Floats, rows: Ints, query: int, distance: float, row: int) -> bool:
+    place = k = distances.shape[1]
+    while place and (distance, row) <= (distances[query, place - 1], rows[query, place - 1]):
+        place -= 1
+    if place == k or rows[query, place] == row:
+        return False
+    for later in range(k - 1, place, -1):
+        distances[query, later], rows[query, later] = distances[query, later - 1], rows[query, later - 1]
+    distances[query, place], rows[query, place] = distance, row
+    return True
+
+
+@strict_kernel
+def _merge(distances: Floats, rows: Ints, other_distances: Floats, other_rows: Ints) -> None:
+    for query in range(len(rows)):
+        for j in range(rows.shape[1]):
+            _insert(distances, rows, query, other_distances[query, j], other_rows[query, j])

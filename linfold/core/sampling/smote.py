@@ -1,0 +1,230 @@
+"""SMOTE: new rows on the lines from a class's rows to their nearest neighbours in that class.
+
+Numbers, weights and offsets are interpolated. A level is the commonest among the neighbours (SMOTE-NC).
+Rows are made only when they are read, and depend on the seed alone, not on the partitioning.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.sparse import diags_array
+
+from linfold.core import engine
+from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.engine import Partition
+from linfold.core.layout import Layout
+from linfold.core.problems import Problems
+from linfold.core.recipe import Rebalance
+from linfold.core.rows import Rows
+from linfold.core.sampling.chance import Keys, key_of, uniform
+from linfold.core.sampling.join import Chunks, with_positions
+from linfold.core.sampling.neighbours import Metric
+from linfold.core.summaries.moments import Moments
+from linfold.core.summaries.pools import Pools
+from linfold.core.types import Array, Floats, Ints, Mask
+from linfold.errors import InputError
+
+BORDER_NEIGHBOURS = 10
+WIDEST_SPARSE = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Neighbourhood:
+    """Some seed rows and their neighbours."""
+
+    rows: Block
+    seeds: Ints
+    """Indices into `rows`."""
+    neighbours: Ints
+    """(seeds, k) indices into `rows`, nearest first."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + self.seeds.nbytes + self.neighbours.nbytes
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """The synthetic rows `numbers` of the `wanted` of a class, whose seeds are spread evenly over all `seeds`."""
+
+    numbers: range
+    wanted: int
+    seeds: int
+    first_seed: int
+    phase: int
+    key: Keys
+    part: int
+
+    def make(self, around: Neighbourhood) -> Block:
+        numbers, rows = np.arange(self.numbers.start, self.numbers.stop), around.rows
+        seed = (numbers * self.seeds + self.phase) // self.wanted - self.first_seed
+        choice = (uniform(self.key, numbers) * around.neighbours.shape[1]).astype(np.int64)
+        start, end, gap = around.seeds[seed], around.neighbours[seed, choice], uniform(~self.key, numbers)
+
+        def between(values: Array) -> Floats:
+            first, result = (
+                values.take(start, axis=0),
+                values.take(end, axis=0).astype(np.float64, copy=False),
+            )
+            result -= first
+            result *= gap if values.ndim == 1 else gap[:, None]
+            return np.add(result, first, out=result)  # type: ignore[no-any-return]
+
+        sparse = None
+        if rows.sparse is not None:
+            sparse = rows.sparse[start] + diags_array(gap).tocsr() @ (rows.sparse[end] - rows.sparse[start])
+            sparse.sort_indices()
+        used = around.neighbours[seed[0] : seed[-1] + 1]
+        assert rows.labels is not None
+        return Block(
+            between(rows.dense),
+            codes=None if rows.codes is None else _commonest(rows.codes[used])[seed - seed[0]],
+            sparse=sparse,
+            labels=np.full(len(numbers), rows.labels[0], np.int32),
+            weight=None if rows.weight is None else between(rows.weight),
+            offset=None if rows.offset is None else between(rows.offset),
+            part=np.full(len(numbers), self.part, np.int32),
+        )
+
+
+def _commonest(codes: Ints) -> Ints:
+    """The mode along axis 1 of (seeds, k, columns) codes; ties go to the nearest neighbour."""
+    votes = sum(codes == codes[:, [j]] for j in range(codes.shape[1]))
+    return np.take_along_axis(codes, np.argmax(votes, axis=1)[:, None], axis=1)[:, 0]
+
+
+def synthesize(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance, seed: int) -> tuple[Rows, list[str]]:
+    """Add `wanted[s, c]` rows of class c for each training set s, as the new part `parts + s`.
+
+    `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours.
+    """
+    layout, parts, notes = rows.layout, sets.shape[1], {}
+    if layout.sparse > WIDEST_SPARSE:
+        raise InputError(
+            f"SMOTE measures distances in at most {WIDEST_SPARSE:,} sparse columns, and there are "
+            f"{layout.sparse:,}: use over-sampling or class weights."
+        )
+    cells = (sets[:, :, None] & (wanted > 0)[:, None, :]).any(axis=0)
+    positioned = with_positions(rows.cached() if settings.method == "borderline-smote" else rows)
+    minority = positioned.only(cells).cached()
+    batches: list[tuple[Partition[Block], int, int, int]] = []
+    for (number, label), metric in _metrics(rows, sets, wanted, settings).items():
+        own = sets[number][:, None] & (np.arange(layout.strata) == label)
+        count, name = int(rows.counts[own].sum()), repr(layout.classes[label])
+        if count < 2:
+            raise InputError(f"Class {name} has {count} training row, and SMOTE needs at least 2: use over-sampling.")
+        k = min(settings.neighbors, count - 1)
+        if k < settings.neighbors:
+            notes[label] = f"Class {name} has only {count} training rows, so SMOTE uses k = {k} neighbours for it."
+        chunks, sizes = Chunks.of(minority, own).cached(), []
+        held = []
+        if settings.method == "borderline-smote":
+            everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
+            held = engine.keep(_neighbourhoods(chunks, metric, k, sizes, everyone, rows.counts[sets[number]].sum()))
+            if not held:
+                notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
+        held = held or engine.keep(_neighbourhoods(chunks, metric, k, sizes))
+        key = key_of("smote", seed, label)
+        for partition, size in _deal(held, sizes, int(wanted[number, label]), key, parts + number, layout):
+            batches.append((partition, size, parts + number, label))
+    return _appended(rows, batches, len(sets)), list(notes.values())
+
+
+def _metrics(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance) -> dict[tuple[int, int], Metric]:
+    """One pass gives every set's scales and every class's spread."""
+    layout = rows.layout
+    numbers = np.r_[: len(layout.dense), layout.level_starts[-1] : layout.width]
+    growing = [(int(number), int(label)) for number, label in np.argwhere(wanted > 0)]
+    every = np.ones(layout.strata)
+    tables = [np.outer(own, every) for own in sets]
+    tables += [np.outer(sets[number], np.arange(layout.strata) == label) for number, label in growing]
+    problems = Problems.join([Problems.single(table) for table in tables])
+    pools = Pools(problems, layout, diagonal=True)
+    summary = problems.within(rows.map(partial(replace, weight=None))).fold(pools.summarize, "scales")
+
+    def spread(problem: int) -> tuple[Moments, Floats]:
+        totals = pools.totals(summary, problem)
+        if totals is None:
+            raise InputError("A class has no training row in one of the folds, so SMOTE cannot add to it.")
+        # Rounded, so that the order of summing cannot move a tie between neighbours.
+        return totals.moments, np.sqrt(totals.moments.variance[numbers]).astype(np.float32).astype(np.float64)
+
+    metrics = {}
+    for problem, (number, label) in enumerate(growing, len(sets)):
+        overall, (moments, within) = spread(number)[1], spread(problem)
+        scale = np.where((overall > 0) & settings.standardize & layout.is_numeric[numbers], overall, 1)
+        typical = float(np.median(within / scale)) if len(numbers) else 0
+        levels = tuple(len(column.levels) + 1 for column in layout.categorical)
+        metrics[number, label] = Metric(moments.mean[0, numbers], scale, typical**2 or 1.0, levels)
+    return metrics
+
+
+def _neighbourhoods(
+    chunks: Chunks,
+    metric: Metric,
+    k: int,
+    sizes: list[int],
+    everyone: Chunks | None = None,
+    population: int = 0,
+) -> Iterator[Neighbourhood]:
+    """One for each chunk, noting its number of seeds in `sizes`. Given `everyone`, only border rows are seeds."""
+    for index, chunk in enumerate(chunks):
+        assert chunk.ordinal is not None
+        seeds, neighbours = chunk.ordinal, chunks.nearest(chunk, metric, k, own=index)
+        if everyone is not None:
+            border = _on_border(chunk, everyone, metric, min(BORDER_NEIGHBOURS, population - 1))
+            seeds, neighbours = seeds[border], neighbours[border]
+        if len(seeds):
+            ids = np.union1d(seeds, neighbours)
+            sizes.append(len(seeds))
+            yield Neighbourhood(chunks.fetch(ids, chunk), np.searchsorted(ids, seeds), np.searchsorted(ids, neighbours))
+
+
+def _on_border(chunk: Block, everyone: Chunks, metric: Metric, k: int) -> Mask:
+    """Han, Wang and Mao's rows in danger: at least half of their neighbours, but not all, are of other classes."""
+    ids, places = np.unique(everyone.nearest(chunk, metric, k), return_inverse=True)
+    labels = everyone.fetch(ids, chunk).labels
+    assert labels is not None and chunk.labels is not None
+    strangers = np.sum(labels[places] != chunk.labels[:, None], axis=1)
+    return (strangers >= k / 2) & (strangers < k)  # type: ignore[no-any-return]
+
+
+def _deal(
+    held: list[Partition[Neighbourhood]], sizes: list[int], wanted: int, key: Keys, part: int, layout: Layout
+) -> Iterator[tuple[Partition[Block], int]]:
+    """Lazy blocks of synthetic rows, with their lengths."""
+    seeds, first = sum(sizes), 0
+    phase = int(key[0] % np.uint64(seeds))
+    for partition, size in zip(held, sizes, strict=True):
+        start, end = (max(-((phase - seed * wanted) // seeds), 0) for seed in (first, first + size))
+        for at in range(start, end, _block_rows(layout)):
+            numbers = range(at, min(at + _block_rows(layout), end))
+            yield partition.map(_Batch(numbers, wanted, seeds, first, phase, key, part).make), len(numbers)
+        first += size
+
+
+def _block_rows(layout: Layout) -> int:
+    return BLOCK_BYTES // (8 * (len(layout.dense) + len(layout.categorical) + layout.sparse + 4))
+
+
+def _appended(rows: Rows, batches: list[tuple[Partition[Block], int, int, int]], sets: int) -> Rows:
+    """The rows, then the batches; small batches are joined, since every partition costs a task in every pass."""
+    census = list(np.pad(rows.census, ((0, 0), (0, sets), (0, 0))))
+    groups: list[list[Partition[Block]]] = []
+    for partition, size, part, label in batches:
+        if not groups or census[-1].sum() + size > _block_rows(rows.layout):
+            groups.append([])
+            census.append(np.zeros_like(census[0]))
+        groups[-1].append(partition)
+        census[-1][part, label] += size
+    synthetic = (replace(Partition.joined(group).then(_stacked), in_memory=False) for group in groups)
+    return replace(rows, partitions=(*rows.partitions, *synthetic), census=np.array(census))
+
+
+def _stacked(blocks: Iterable[Block]) -> list[Block]:
+    blocks = list(blocks)
+    return blocks if len(blocks) == 1 else [Block.stack(blocks)]

@@ -1,0 +1,150 @@
+"""Summaries of how well predictions match targets. Metrics over several classes or targets are macro-averaged."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from linfold.core.selection.ranking import Curve, Ranking
+from linfold.core.summaries.moments import Moments
+from linfold.core.types import Floats
+
+HIGHER_IS_BETTER = {
+    **dict.fromkeys(["rmse", "mae", "deviance", "log_loss", "brier", "hamming_loss", "flagged"], False),
+    **dict.fromkeys(["r2", "accuracy", "balanced_accuracy", "f1", "precision", "recall", "micro_f1"], True),
+    **dict.fromkeys(["roc_auc", "average_precision"], True),
+}
+CURVE_POINTS = 200
+CALIBRATION_BINS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class _Sums:
+    rows: int
+    weight: float
+
+    def __add__(self, other: Self) -> Self:
+        def merged(name: str) -> Any:
+            own = getattr(self, name)
+            return own if own is None or name == "focus" else own + getattr(other, name)
+
+        return type(self)(*(merged(field.name) for field in fields(self)))
+
+
+@dataclass(frozen=True, eq=False)
+class RegressionScores(_Sums):
+    squares: Floats
+    absolutes: Floats
+    deviance: Floats
+    targets: Moments
+
+    def metrics(self) -> dict[str, float]:
+        spread = self.targets.variance * self.weight
+        unexplained = np.divide(self.squares, spread, out=(self.squares > 0).astype(float), where=spread > 0)
+        return {
+            "rmse": float(np.sqrt(self.squares / self.weight).mean()),
+            "mae": float(self.absolutes.mean() / self.weight),
+            "r2": float(1 - unexplained.mean()),
+            "deviance": float(self.deviance.mean() / self.weight),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class ClassScores(_Sums):
+    """For classes, for several labels and for anomalies. Each is a set of yes-or-no questions."""
+
+    outcomes: Floats
+    """(questions, 2, 2): the weight of rows by the true answer and the given one."""
+    correct: float
+    """The weight of rows with every answer right."""
+    focus: list[int]
+    """The questions that precision, recall and ranking are averaged over: of two classes, the positive."""
+    confusion: Floats | None = None
+    """(true class, predicted class)"""
+    log_loss: float | None = None
+    brier: float | None = None
+    ranking: Ranking | None = None
+    """With one column for each question in `focus`."""
+    column_outcomes: Floats | None = None
+    """(code columns, 2): the weight of a column's own rows that it gets wrong, and right."""
+
+    def metrics(self) -> dict[str, float]:
+        (rejected, alarms), (missed, found) = self.outcomes.transpose(1, 2, 0)
+        actual, claimed, focus = found + missed, found + alarms, np.array(self.focus)
+        focus = focus[(actual + claimed)[focus] > 0] if len(focus) > 1 else focus
+        recall = _ratio(found, actual)
+        metrics = {
+            "accuracy": self.correct / self.weight,
+            "f1": _mean(_ratio(2 * found, actual + claimed)[focus]),
+            "precision": _mean(_ratio(found, claimed)[focus]),
+            "recall": _mean(recall[focus]),
+        }
+        if self.confusion is not None:
+            metrics["balanced_accuracy"] = _mean(recall[actual > 0])
+        else:
+            metrics["balanced_accuracy"] = _mean(recall + _ratio(rejected, rejected + alarms)) / 2
+            metrics["hamming_loss"] = _mean(alarms + missed) / self.weight
+            metrics["micro_f1"] = float(_ratio(2 * found.sum(), (actual + claimed).sum()))
+        if self.log_loss is not None and self.brier is not None:
+            loss = self.log_loss / self.weight
+            metrics |= {"log_loss": loss, "deviance": 2 * loss, "brier": self.brier / self.weight}
+        if curves := list(self.ranked().values()):
+            metrics["roc_auc"] = _mean([curve.roc_auc for curve in curves])
+            metrics["average_precision"] = _mean([curve.average_precision for curve in curves])
+        return {name: float(value) for name, value in metrics.items()}
+
+    def ranked(self) -> dict[int, Curve]:
+        """The curve of each class or label that has both positive and negative rows."""
+        if self.ranking is None:
+            return {}
+        curves = {question: self.ranking.curve(column) for column, question in enumerate(self.focus)}
+        return {question: curve for question, curve in curves.items() if curve.is_defined}
+
+    def curves(self) -> dict[int, dict[str, tuple[Floats, Floats]]]:
+        """(x, y) points of "roc", "precision_recall" and "calibration", for plotting."""
+        return {question: _plotted(curve) for question, curve in self.ranked().items()}
+
+    @property
+    def column_accuracy(self) -> Floats | None:
+        outcomes = self.column_outcomes
+        return None if outcomes is None else _ratio(outcomes[:, 1], outcomes.sum(axis=1))
+
+
+@dataclass(frozen=True, eq=False)
+class FlagScores(_Sums):
+    """An anomaly detector on rows without labels."""
+
+    flagged: float
+
+    def metrics(self) -> dict[str, float]:
+        return {"flagged": self.flagged / self.weight}
+
+
+Scores = RegressionScores | ClassScores | FlagScores
+
+
+def _ratio(part: Floats, whole: Floats) -> Floats:
+    return part / np.where(whole > 0, whole, 1)
+
+
+def _mean(values: Any) -> float:
+    return float(np.mean(values)) if len(values) else 0.0
+
+
+def _plotted(curve: Curve) -> dict[str, tuple[Floats, Floats]]:
+    recall, fallout, claimed = (
+        curve.true / curve.true[-1],
+        curve.false / curve.false[-1],
+        curve.true + curve.false,
+    )
+    shown = np.unique(np.searchsorted(recall + fallout, np.linspace(0, 2, CURVE_POINTS)).clip(max=len(recall) - 1))
+    weight, hits = np.diff(claimed, prepend=0), np.diff(curve.true, prepend=0)
+    bins = np.minimum((claimed - weight / 2) / claimed[-1] * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
+    total, stated, seen = (np.bincount(bins, values) for values in (weight, weight * curve.thresholds, hits))
+    return {
+        "roc": (np.r_[0, fallout[shown]], np.r_[0, recall[shown]]),
+        "precision_recall": (recall[shown], (curve.true / claimed)[shown]),
+        "calibration": (_ratio(stated, total)[total > 0], _ratio(seen, total)[total > 0]),
+    }

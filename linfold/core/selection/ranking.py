@@ -1,0 +1,162 @@
+"""How probabilities order the rows: what ROC curves, average precision and tuned thresholds need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from linfold.core.jit import inlined, kernel
+from linfold.core.types import Array, Floats, Ints, Mask
+
+EXACT_VALUES = 1_000_000
+"""Up to this many probabilities (rows × classes) are kept as they are."""
+_HALF = int(np.float64(0.5).view(np.int64))
+_FLOOR = 2.0**-53
+
+
+class Curve(NamedTuple):
+    """At each threshold, falling: the weight of positive and of negative rows whose probability reaches it."""
+
+    thresholds: Floats
+    true: Floats
+    false: Floats
+
+    @property
+    def is_defined(self) -> bool:
+        return bool(len(self.true) and self.true[-1] > 0 and self.false[-1] > 0)
+
+    @property
+    def roc_auc(self) -> float:
+        return float(np.trapezoid(np.r_[0, self.true], np.r_[0, self.false]) / self.true[-1] / self.false[-1])
+
+    @property
+    def roc_auc_bound(self) -> float:
+        """How far binning can have moved the area: half the share of pairs that share a threshold."""
+        tied = np.diff(self.true, prepend=0) @ np.diff(self.false, prepend=0)
+        return float(tied / self.true[-1] / self.false[-1] / 2)
+
+    @property
+    def average_precision(self) -> float:
+        return float(np.diff(self.true, prepend=0) @ (self.true / (self.true + self.false)) / self.true[-1])
+
+
+@dataclass(frozen=True, eq=False)
+class ExactRanking:
+    pieces: tuple[tuple[Floats, Mask, Floats], ...]
+
+    @staticmethod
+    def of(probabilities: Floats, truth: Mask, weights: Floats) -> ExactRanking:
+        """`probabilities` and `truth` are (rows, columns)."""
+        kept = weights > 0
+        return ExactRanking(((probabilities[kept], truth[kept], weights[kept]),))
+
+    def __add__(self, other: ExactRanking) -> ExactRanking:
+        return ExactRanking(self.pieces + other.pieces)
+
+    def curve(self, column: int) -> Curve:
+        values, truth = (np.concatenate([piece[field][:, column] for piece in self.pieces]) for field in (0, 1))
+        order = np.argsort(values)[::-1]
+        values, truth, weights = (
+            values[order],
+            truth[order],
+            np.concatenate([p[2] for p in self.pieces])[order],
+        )
+        last = np.flatnonzero(np.diff(values, append=-1))
+        # Midway to the next lower value, so that rounding in a later prediction cannot cross it.
+        thresholds = (values[last] + np.append(values[last[1:]], 0)[: len(last)]) / 2
+        return Curve(thresholds, np.cumsum(weights * truth)[last], np.cumsum(weights * ~truth)[last])
+
+
+@dataclass(frozen=True, eq=False)
+class BinnedRanking:
+    """A histogram on a scale close to the log-odds, whose bins are as fine as the range seen so far allows.
+
+    Bins are cells of one dyadic grid, so merging is exact and the result is the same for any partitioning.
+    """
+
+    ranges: Ints
+    """(columns, 2): the lowest and highest key."""
+    weights: Floats
+    """(columns, bins, 2): of negative and of positive rows."""
+
+    @staticmethod
+    def of(probabilities: Floats, truth: Mask, weights: Floats) -> BinnedRanking:
+        columns = probabilities.shape[1]
+        ranges = _key_ranges(np.column_stack([probabilities.min(axis=0), probabilities.max(axis=0)]))
+        counts = np.zeros((columns, 1 << (16 if columns == 1 else 13 if columns <= 32 else 11), 2))
+        _count(probabilities, truth, weights, ranges, counts)
+        return BinnedRanking(ranges, counts)
+
+    def __add__(self, other: BinnedRanking) -> BinnedRanking:
+        lowest, highest = (
+            np.minimum(self.ranges, other.ranges)[:, 0],
+            np.maximum(self.ranges, other.ranges)[:, 1],
+        )
+        merged = BinnedRanking(np.column_stack([lowest, highest]), np.zeros(self.weights.shape))
+        for own in (self, other):
+            _rebin(own.ranges, own.weights, merged.ranges, merged.weights)
+        return merged
+
+    def curve(self, column: int) -> Curve:
+        weights, (lowest, highest) = self.weights[column], self.ranges[column]
+        bins, shift = np.flatnonzero(weights.any(axis=1))[::-1], _shift(lowest, highest, len(weights))
+        keys = (bins + (lowest >> shift)) << shift
+        nearer = (_HALF - np.abs(keys)).view(np.float64)
+        thresholds = np.where(keys < 0, np.where(nearer > _FLOOR, nearer, 0), 1 - nearer)
+        return Curve(thresholds, np.cumsum(weights[bins, 1]), np.cumsum(weights[bins, 0]))
+
+
+Ranking = ExactRanking | BinnedRanking
+
+
+def ranking_for(values: int) -> type[Ranking]:
+    return ExactRanking if values <= EXACT_VALUES else BinnedRanking
+
+
+@inlined
+def _key(probability: float) -> int:
+    """A float's bits rise like its logarithm, so this rises like the log-odds."""
+    distance = _HALF - np.float64(max(min(probability, 1 - probability), _FLOOR)).view(np.int64)
+    return distance if probability > 0.5 else -distance  # type: ignore[return-value]
+
+
+@kernel
+def _key_ranges(extremes: Floats) -> Ints:
+    ranges = np.empty(extremes.shape, np.int64)
+    for column in range(len(extremes)):
+        ranges[column, 0], ranges[column, 1] = _key(extremes[column, 0]), _key(extremes[column, 1])
+    return ranges
+
+
+@kernel
+def _shift(lowest: int, highest: int, bins: int) -> int:
+    shift = 0
+    while (highest >> shift) - (lowest >> shift) >= bins:
+        shift += 1
+    return shift
+
+
+@kernel
+def _count(probabilities: Floats, truth: Array, weights: Floats, ranges: Ints, counts: Floats) -> None:
+    for column in range(len(ranges)):
+        shift = _shift(ranges[column, 0], ranges[column, 1], counts.shape[1])
+        first = ranges[column, 0] >> shift
+        for row in range(len(weights)):
+            counts[column, (_key(probabilities[row, column]) >> shift) - first, int(truth[row, column])] += weights[row]
+
+
+@kernel
+def _rebin(ranges: Ints, counts: Floats, wider: Ints, into: Floats) -> None:
+    bins = counts.shape[1]
+    for column in range(len(ranges)):
+        fine, coarse = (
+            _shift(ranges[column, 0], ranges[column, 1], bins),
+            _shift(wider[column, 0], wider[column, 1], bins),
+        )
+        first = ranges[column, 0] >> fine
+        for own in range((ranges[column, 1] >> fine) - first + 1):
+            merged = ((first + own) >> (coarse - fine)) - (wider[column, 0] >> coarse)
+            into[column, merged, 0] += counts[column, own, 0]
+            into[column, merged, 1] += counts[column, own, 1]

@@ -1,0 +1,177 @@
+"""One pass scores any number of models on the training, validation and test rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.checks import check_roles
+from linfold.core.layout import Layout
+from linfold.core.linalg.loops import sort_by_group
+from linfold.core.linalg.tile import tiles
+from linfold.core.losses.links import Mean
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Classification, Prediction, Regression
+from linfold.core.rows import Rows
+from linfold.core.sampling.sample import Sample, rates_for
+from linfold.core.selection.metrics import HIGHER_IS_BETTER, ClassScores, FlagScores, RegressionScores, Scores
+from linfold.core.selection.ranking import Ranking, ranking_for
+from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.moments import Moments
+from linfold.core.types import Floats, Mask
+
+__all__ = ["HIGHER_IS_BETTER", "Exam", "Scores", "examine", "score", "score_and_sample", "validation_exams"]
+
+SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
+
+
+@dataclass(frozen=True, eq=False)
+class Exam:
+    """Scores `predictor` on some parts. Exams with the same key add up."""
+
+    key: Any
+    predictor: Predictor
+    parts: tuple[int, ...]
+
+
+def score(
+    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
+) -> list[dict[str, Scores]]:
+    """Each predictor's "train", "test" and, given its fits by validation fold, "cv" scores, where there are rows."""
+    return score_and_sample(rows, predictors, validators, 0)[0]
+
+
+def score_and_sample(
+    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]], sample: int
+) -> tuple[list[dict[str, Scores]], Block | None]:
+    """Also collects about `sample` rows, for plots."""
+    split, exams = rows.split, []
+    for index, predictor in enumerate(predictors):
+        exams.append(Exam((index, "train"), predictor, tuple(range(split.folds))))
+        exams += validation_exams((index, "cv"), validators[index]) if validators else []
+        exams.append(Exam((index, "test"), predictor, (split.test,)))
+    found = examine(rows, exams, sample)
+    names = ("train", "cv", "test")
+    scores = [{name: found[i, name] for name in names if (i, name) in found} for i in range(len(predictors))]
+    return scores, found["sample"].as_block() if sample else None
+
+
+def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam]:
+    return [Exam(key, predictor, (fold,)) for fold, predictor in validators.items()]
+
+
+def examine(rows: Rows, exams: Sequence[Exam], sample: int = 0) -> Keyed[Any, Any]:
+    sizes, layout = dict.fromkeys((exam.key for exam in exams), 0), rows.layout
+    for exam in exams:
+        sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
+    columns = len(layout.classes) if len(layout.classes) > 2 else max(len(layout.targets), 1)
+    rankings = {key: ranking_for(size * columns) for key, size in sizes.items()}
+    summarize = partial(_examine, exams, rankings, rates_for(rows, sample) if sample else None)
+    return (rows.numbered() if sample else rows).fold(summarize, "scores")
+
+
+def _examine(
+    exams: Sequence[Exam], rankings: dict[Any, type[Ranking]], rates: Floats | None, block: Block
+) -> Keyed[Any, Any]:
+    layout = exams[0].predictor.layout
+    check_roles(block, layout)
+    total: Keyed[Any, Any] = Keyed({} if rates is None else {"sample": Sample.of(block, rates)})
+    part = np.zeros(len(block), np.int32) if block.part is None else block.part
+    step = max(BLOCK_BYTES // (16 * max(layout.strata, len(layout.targets), len(layout.dense) // 2)), 256)
+    for parts in dict.fromkeys(exam.parts for exam in exams):
+        chosen = np.isin(part, parts)
+        rows = np.flatnonzero(chosen if block.weight is None else chosen & (block.weight > 0))
+        for start in range(0, len(rows), step):
+            piece = block[slice(start, start + step) if len(rows) == len(block) else rows[start : start + step]]
+            for exam in exams:
+                if exam.parts == parts:
+                    total += Keyed({exam.key: _scores(exam.predictor, piece, rankings[exam.key])})
+    return total
+
+
+def _scores(predictor: Predictor, block: Block, ranking: type[Ranking]) -> Scores:
+    rule, prediction = predictor.rule, predictor.predict(block)
+    weights = np.ones(len(block)) if block.weight is None else block.weight
+    size = (len(block), float(weights.sum()))
+    if isinstance(rule, Regression):
+        assert block.target is not None
+        rule.loss.check(block, predictor.layout)
+        errors = np.abs(block.target - prediction.value)
+        with np.errstate(all="ignore"):
+            deviance = 2 * rule.loss.family.half_deviance(block.target, Mean(prediction.value, errors, 0.0))
+        layout = Layout(dense=predictor.layout.targets)
+        targets = Moments.of(Block(block.target), layout, np.arange(len(block)), block.weight, diagonal=True)
+        return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
+    if isinstance(rule, Classification):
+        scores = _class_scores(block, prediction, weights, predictor.layout, ranking)
+        return (
+            scores if predictor.code is None else replace(scores, column_outcomes=_columns(predictor, block, weights))
+        )
+    if isinstance(rule, Anomaly):
+        if block.labels is None or rule.normal is None:
+            return FlagScores(*size, float(weights @ prediction.value))
+        assert prediction.score is not None
+        truth, oddness = (
+            (block.labels != rule.normal)[:, None],
+            prediction.score / (prediction.score + rule.threshold),
+        )
+        return _label_scores(truth, prediction.value[:, None], weights, ranking.of(oddness[:, None], truth, weights))
+    assert block.target is not None and prediction.probabilities is not None
+    truth, shares = block.target > 0, prediction.probabilities
+    scores = _label_scores(truth, prediction.value > 0, weights, ranking.of(shares, truth, weights))
+    log_loss = _log_loss(np.where(truth, shares, 1 - shares)).mean(axis=1)
+    return replace(scores, log_loss=weights @ log_loss, brier=weights @ np.mean((shares - truth) ** 2, axis=1))
+
+
+def _log_loss(probabilities: Floats) -> Floats:
+    return -np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))  # type: ignore[no-any-return]
+
+
+def _label_scores(truth: Mask, given: Mask, weights: Floats, ranking: Ranking) -> ClassScores:
+    outcomes = np.array([[weights @ (t & g) for g in (~given, given)] for t in (~truth, truth)]).transpose(2, 0, 1)
+    correct = float(weights @ (truth == given).all(axis=1))
+    return ClassScores(
+        len(truth), float(weights.sum()), outcomes, correct, list(range(truth.shape[1])), ranking=ranking
+    )
+
+
+def _class_scores(
+    block: Block, prediction: Prediction, weights: Floats, layout: Layout, ranking: type[Ranking]
+) -> ClassScores:
+    assert block.labels is not None
+    classes, labels, total = layout.strata, block.labels, float(weights.sum())
+    confusion = np.bincount(labels * classes + prediction.value, weights, classes**2).reshape(classes, classes)
+    found, actual, claimed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+    outcomes = np.array([[total - actual - claimed + found, claimed - found], [actual - found, found]])
+    focus = [layout.positive] if classes == 2 else list(range(classes))
+    scores = ClassScores(len(block), total, outcomes.transpose(2, 0, 1), float(found.sum()), focus, confusion)
+    if (shares := prediction.probabilities) is None:
+        return scores
+    own = shares[np.arange(len(block)), labels]
+    brier = (np.einsum("ij,ij->i", shares, shares) - 2 * own + 1) / classes
+    ranked = ranking.of(shares[:, focus] if classes == 2 else shares, labels[:, None] == focus, weights)
+    return replace(scores, log_loss=float(weights @ _log_loss(own)), brier=float(weights @ brier), ranking=ranked)
+
+
+def _columns(predictor: Predictor, block: Block, weights: Floats) -> Floats:
+    """How each code column does on the rows of its own classes."""
+    code, rule = predictor.code, predictor.rule
+    assert code is not None and block.labels is not None and isinstance(rule, Classification)
+    outcomes, intercept = (
+        np.zeros((code.shape[1], 2)),
+        predictor.intercept + (0 if rule.bias is None else rule.bias),
+    )
+    order, starts = sort_by_group(block.labels, np.arange(len(code)), len(code))
+    for word, start, end in zip(code, starts[:-1], starts[1:], strict=True):
+        own = np.flatnonzero(word)
+        coef = np.ascontiguousarray(predictor.coef[:, own])
+        for tile in tiles(block, predictor.layout, order[start:end], outputs=len(own)):
+            offset = 0 if block.offset is None else block.offset[tile.rows, None]
+            right = weights[tile.rows] @ ((tile.times(coef) + intercept[own] + offset > 0) == (word[own] > 0))
+            outcomes[own] += np.column_stack([weights[tile.rows].sum() - right, right])
+    return outcomes

@@ -1,0 +1,141 @@
+"""A problem's Hessian, or as much of it as is affordable, ready to solve with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.layout import Layout
+from linfold.core.linalg.factor import Factor
+from linfold.core.linalg.tile import Grams, symmetric
+from linfold.core.losses.loss import Loss
+from linfold.core.recipe import SolverName
+from linfold.core.solvers.objective import Objective
+from linfold.core.summaries.derivatives import Design
+from linfold.core.types import Floats, Mask
+
+WIDEST_HESSIAN = 3000
+"""Past this many coefficients, factorising costs more than the passes that it saves."""
+MANY_LEVELS = 256
+
+
+def choose_design(layout: Layout, loss: Loss, centre: Floats, solver: SolverName, has_l1: bool) -> Design:
+    """Keep the whole Hessian where it is small, and otherwise its narrow columns and a diagonal."""
+    width, outputs, budget = 1 + layout.width, loss.outputs, engine.summary_budget()
+    if solver in ("lbfgs", "gd"):
+        return Design(layout, loss, centre, 0, False)
+    if outputs > 1 and outputs * width <= WIDEST_HESSIAN and 4 * (outputs * width) ** 2 <= budget:
+        return Design(layout, loss, centre, width, True)
+    wide = [1 + int(slots.start) for slots in layout.level_slots if slots.stop - slots.start > MANY_LEVELS]
+    heads = [width, *wide[::-1], 1 + int(layout.level_starts[-1]), 1 + len(layout.dense)]
+    if not has_l1 and _tail_is_diagonal(layout, heads[1]):
+        heads = heads[1:]
+    affordable = (head for head in heads if head <= WIDEST_HESSIAN and 8 * outputs * width * head <= budget)
+    return Design(layout, loss, centre, next(affordable, 0), False)
+
+
+def _tail_is_diagonal(layout: Layout, head: int) -> bool:
+    """A row has one level of a column, so that column's own block of the Hessian is diagonal."""
+    return bool(layout.categorical) and not layout.sparse and head == 1 + layout.level_starts[-2]
+
+
+def is_complete(design: Design, has_l1: bool) -> bool:
+    """Whether the design's curvature is the whole Hessian, in a form that the step can use."""
+    whole = design.head == design.width or (not has_l1 and _tail_is_diagonal(design.layout, design.head))
+    return whole and (design.coupled or design.loss.outputs == 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrow:
+    """[[A, Bᵀ], [B, D]] with D diagonal, solved through the Schur complement A − BᵀD⁻¹B."""
+
+    factor: Factor
+    cross: Floats | None
+    """D⁻¹B"""
+    inverse_tail: Floats
+
+    @staticmethod
+    def of(columns: Floats, tail: Floats, l2: Floats, free: Mask, eliminate: bool) -> _Arrow:
+        head = columns.shape[1]
+        corner = columns[:head].copy()
+        corner.flat[:: head + 1] += l2[:head]
+        tail = tail + l2[head:]
+        inverse_tail = np.divide(1, tail, out=np.zeros(len(tail)), where=free[head:] & (tail > 0))
+        if not eliminate:
+            return _Arrow(Factor.of_gram(corner, free[:head]), None, inverse_tail)
+        cross = columns[head:] * inverse_tail[:, None]
+        factor = Factor.of_gram(corner - cross.T @ columns[head:], free[:head], corner.diagonal())
+        return _Arrow(factor, cross, inverse_tail)
+
+    def solve(self, right: Floats) -> Floats:
+        top, rest = right[: self.factor.size], right[self.factor.size :]
+        if self.cross is None:
+            return np.concatenate([self.factor.solve(top), self.inverse_tail * rest])
+        top = self.factor.solve(top - rest @ self.cross)
+        return np.concatenate([top, self.inverse_tail * rest - self.cross @ top])
+
+
+class Curvature:
+    """The loss's curvature plus the L2 penalty."""
+
+    def __init__(self, design: Design, objective: Objective, grams: Grams) -> None:
+        self.objective, has_l1 = objective, bool(objective.l1.any())
+        self.is_complete = is_complete(design, has_l1)
+        self.eliminates = self.is_complete and design.head < design.width
+        self.grams = _assemble_softmax(grams, design, has_l1) if design.coupled else grams
+
+    @cached_property
+    def blocks(self) -> list[_Arrow]:
+        count = len(self.grams.tail)
+        l2, free = self.objective.l2.reshape(count, -1), self.objective.free.reshape(count, -1)
+        pieces = zip(self.grams.columns, self.grams.tail, l2, free, strict=True)
+        return [_Arrow.of(*piece, self.eliminates) for piece in pieces]
+
+    @cached_property
+    def matrix(self) -> Floats:
+        """Only where the curvature is one dense block."""
+        return symmetric(self.grams.columns[0]) + np.diag(self.objective.l2)
+
+    @property
+    def rank(self) -> int:
+        return sum(block.factor.rank + int(np.count_nonzero(block.inverse_tail)) for block in self.blocks)
+
+    @property
+    def condition(self) -> float:
+        factors = (block.factor for block in self.blocks)
+        return max(factor.condition if factor.rank == len(factor.order) else np.inf for factor in factors)
+
+    def solve(self, right: Floats) -> Floats:
+        pieces = right.reshape(len(self.blocks), -1)
+        return np.concatenate([block.solve(piece) for block, piece in zip(self.blocks, pieces, strict=True)])
+
+    @cached_property
+    def inverse_diagonal(self) -> Floats:
+        """Only where the curvature is one dense block."""
+        return np.sum(self.blocks[0].factor.inverse_root() ** 2, axis=1)
+
+    def null_space(self) -> Floats:
+        """Only where the curvature is complete."""
+        (block,) = self.blocks
+        top = block.factor.null_space()
+        return top if block.cross is None else np.vstack([top, np.round(-block.cross @ top, 12)])
+
+
+def _assemble_softmax(pairs: Grams, design: Design, has_l1: bool) -> Grams:
+    """The Hessian Σ (eₖ − eₗ)(eₖ − eₗ)ᵀ ⊗ Gₖₗ over pairs of classes, made definite.
+
+    Adding one vector to every class changes no probability. The steps never do that, so any curvature
+    may stand in those directions; only with an L1 penalty do the slopes' matter.
+    """
+    classes, width = design.loss.outputs, design.width
+    hessian = np.zeros((classes, width, classes, width))
+    later, earlier = np.tril_indices(classes, -1)
+    hessian[later, :, earlier] = hessian[earlier, :, later] = -symmetric(pairs.columns)
+    every = np.arange(classes)
+    hessian[every, :, every] = -hessian.sum(axis=2)
+    slots = np.arange(1 if has_l1 else width)
+    hessian[:, slots, :, slots] += np.einsum("kjkj->j", hessian)[slots, None, None] / classes**2
+    return Grams(hessian.reshape(1, classes * width, -1), np.zeros((1, 0)))

@@ -1,0 +1,73 @@
+"""Which way to step: Newton's way where the curvature is fresh, corrected by recent steps where it is not."""
+
+from collections import deque
+
+import numpy as np
+
+from linfold.core.solvers.curvature import Curvature
+from linfold.core.solvers.lasso import minimize_with_l1
+from linfold.core.solvers.objective import Objective
+from linfold.core.types import Floats
+
+MEMORY = 12
+
+
+class Steering:
+    """Limited-memory BFGS on top of a curvature. Without memory it is gradient descent, Barzilai–Borwein scaled."""
+
+    def __init__(self, objective: Objective, outputs: int, remembers: bool) -> None:
+        self.objective, self.outputs, self.remembers = objective, outputs, remembers
+        self.has_l1 = bool(objective.l1.any())
+        self.pairs: deque[tuple[Floats, Floats]] = deque(maxlen=MEMORY if remembers else 1)
+
+    def learn(self, step: Floats, gradient_change: Floats) -> None:
+        self.pairs.append((step, gradient_change))
+
+    def direction(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Floats:
+        free, l1 = self.objective.free, self.objective.l1
+        if not self.has_l1:
+            return self._level(-self._two_loops(gradient, list(self.pairs), curvature), slice(None))
+        if curvature.is_complete:
+            return minimize_with_l1(curvature.matrix, gradient, l1, free, theta) - theta
+        # Orthant-wise: a smooth problem in the coefficients that are off zero or pulled off it.
+        slope = self.steepest(theta, gradient)
+        moving = free & ((theta != 0) | (slope != 0))
+        pairs = [(step * moving, change * moving) for step, change in self.pairs]
+        direction = -self._two_loops(slope, pairs, curvature) * moving
+        direction[(theta == 0) & (l1 > 0) & (direction * slope >= 0)] = 0
+        return self._level(direction, slice(1))
+
+    def steepest(self, theta: Floats, gradient: Floats) -> Floats:
+        """The objective's smallest subgradient."""
+        l1 = self.objective.l1
+        return np.where(theta != 0, gradient + l1 * np.sign(theta), gradient - np.clip(gradient, -l1, l1))
+
+    def advance(self, theta: Floats, step: Floats, curvature: Curvature) -> Floats:
+        """θ + step, where orthant-wise steps stop at zero."""
+        moved = theta + step
+        if self.has_l1 and not curvature.is_complete:
+            moved[(moved * theta < 0) & (self.objective.l1 > 0)] = 0
+        return moved
+
+    def _level(self, direction: Floats, slots: slice) -> Floats:
+        """Keep a softmax's coefficients summing to zero over the classes, as they do at the optimum."""
+        if self.outputs > 1:
+            by_class = direction.reshape(self.outputs, -1)[:, slots]
+            by_class -= by_class.mean(axis=0)
+        return direction
+
+    def _two_loops(self, gradient: Floats, pairs: list[tuple[Floats, Floats]], curvature: Curvature) -> Floats:
+        convex = [(step, change, bend) for step, change in pairs if (bend := step @ change) > 0]
+        scale = 1.0
+        if convex and not curvature.is_complete:
+            _, change, bend = convex[-1]
+            scale = bend / max(change @ curvature.solve(change), 1e-300)
+        convex = convex if self.remembers else []
+        gradient, shares = gradient.copy(), []
+        for step, change, bend in reversed(convex):
+            shares.append(step @ gradient / bend)
+            gradient -= shares[-1] * change
+        direction = scale * curvature.solve(gradient)
+        for step, change, bend in convex:
+            direction += (shares.pop() - change @ direction / bend) * step
+        return direction

@@ -1,0 +1,68 @@
+"""Turns a finished descent into coefficients, notes and, where it failed, the reason."""
+
+import numpy as np
+
+from linfold.core.layout import Layout
+from linfold.core.linalg.factor import shortest
+from linfold.core.solvers.descent import Descent, Ending
+from linfold.core.solvers.solution import Solution, describe_rank, name_terms
+from linfold.core.types import Floats
+from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
+
+
+def conclude(descent: Descent, solution: Solution, is_final: bool) -> Floats:
+    """The one answer among equivalent ones. Records what users should know in `solution`."""
+    layout, objective, curvature = descent.design.layout, descent.objective, descent.curvature
+    theta, outputs = descent.theta.copy(), descent.design.loss.outputs
+    if descent.ending is not Ending.CONVERGED:
+        solution.failure = solution.failure or _failure(descent)
+        return theta
+    aliased, rank = np.zeros(layout.width, bool), None
+    if not objective.is_penalised and curvature is not None and curvature.is_complete:
+        flat = curvature.null_space()
+        theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
+        aliased = flat.any(axis=1).reshape(outputs, -1).any(axis=0)[1:]
+        rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)
+    elif objective.l2.any() and not objective.l1.any() and objective.free[0]:
+        # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.
+        by_output, free = theta.reshape(outputs, -1), objective.free[1:]
+        for slots in layout.level_slots:
+            if free[slots].any():
+                effects = by_output[:, 1:][:, slots]
+                common = effects[:, free[slots]].mean(axis=1)
+                effects[:, free[slots]] -= common[:, None]
+                by_output[:, 0] += common
+    if is_final:
+        solution.rank = rank
+        free = objective.free[1 : 1 + layout.width]
+        solution.notes = describe_rank(layout, objective.columns, free, aliased, rank)
+        if len(descent.values) >= len(solution.losses):
+            solution.losses = (np.minimum.accumulate(descent.values) / objective.columns.weight).tolist()
+    return theta
+
+
+def _failure(descent: Descent) -> LinfoldError:
+    if descent.ending is Ending.SEPARATED:
+        return SeparationError(
+            f"Perfect separation by {_runaway_terms(descent, descent.design.layout)}: the likelihood keeps "
+            "rising as the coefficients grow without bound. Add a penalty (--alpha above 0), pool rare levels "
+            "(--min-level-count), or drop the terms."
+        )
+    if not np.isfinite(descent.loss):
+        return InputError("The null model's mean is outside the family's range: choose another link.")
+    return ConvergenceError(
+        f"The fit did not converge in {len(descent.values)} passes. If the classes or levels separate "
+        "perfectly, add a penalty (--alpha above 0); otherwise try another solver or link."
+    )
+
+
+def _runaway_terms(descent: Descent, layout: Layout) -> str:
+    moving = descent.theta - descent.earlier
+    speed = moving.reshape(-1, descent.design.width)[:, 1:].copy()
+    shares = descent.objective.columns.mean
+    for slots in layout.level_slots:
+        # When the reference level runs away, it is all the others that move, together.
+        typical = speed[:, slots.start + int(shares[slots].argmax())]
+        speed[:, slots] = (speed[:, slots] - typical[:, None]) * (shares[slots] > 0)
+    reach = np.abs(speed).max(axis=0) * np.where(layout.is_numeric, descent.objective.spread[1:][: layout.width], 1)
+    return name_terms(layout, reach > 0.05 * reach.max(initial=0)) or "the intercept"

@@ -1,0 +1,55 @@
+"""One problem at one penalty: which coefficients are free, and what they cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linfold.core.layout import Layout
+from linfold.core.recipe import Recipe
+from linfold.core.summaries.columns import Columns
+from linfold.core.types import Floats, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """Summed loss + Σ l1 |θ| + Σ l2 θ²/2, over θ = (intercept, slopes) for each output in turn."""
+
+    columns: Columns
+    free: Mask
+    l1: Floats
+    l2: Floats
+    spread: Floats
+    """How far each column moves the predictor, typically."""
+
+    @staticmethod
+    def of(
+        columns: Columns, scale: Floats, layout: Layout, recipe: Recipe, alpha: float, outputs: int = 1
+    ) -> Objective:
+        penalty = recipe.penalty
+        strength = alpha if penalty.per_weight else alpha * columns.weight
+        spread = np.sqrt(columns.variance + (0 if recipe.intercept else columns.mean**2))
+
+        def per_coefficient(intercept: float, slopes: Floats | Mask) -> Floats:
+            return np.concatenate([np.array([intercept], slopes.dtype), slopes] * outputs)
+
+        return Objective(
+            columns,
+            per_coefficient(recipe.intercept, columns.free(layout, recipe.intercept, alpha > 0)).astype(bool),
+            per_coefficient(0, strength * penalty.l1_ratio * scale),
+            per_coefficient(0, strength * (1 - penalty.l1_ratio) * scale**2),
+            per_coefficient(1, np.where(spread > 0, spread, 1)),
+        )
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.l2.any() or self.l1.any())
+
+    def penalty(self, theta: Floats) -> float:
+        return float(self.l1 @ np.abs(theta) + self.l2 @ theta**2 / 2)
+
+    def yardstick(self, theta: Floats) -> Floats:
+        """What each coefficient's error is measured against: the largest coefficient, raw and standardised."""
+        size = np.abs(theta)
+        return np.minimum(size.max(), (size * self.spread).max() / self.spread) + 1e-300  # type: ignore[no-any-return]

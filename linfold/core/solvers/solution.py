@@ -1,0 +1,125 @@
+"""What solvers are asked, and what they answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from linfold.core.layout import Layout
+from linfold.core.linalg.factor import Factor
+from linfold.core.problems import Problems
+from linfold.core.recipe import Penalty, Recipe
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.pools import Totals
+from linfold.core.types import Floats, Mask
+from linfold.errors import InputError, LinfoldError
+
+if TYPE_CHECKING:
+    from linfold.core.solvers.discriminant import Discriminant
+
+NAMED_TERMS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The problems of one recipe, as (training sets, members, columns) in that order; the last set is final."""
+
+    recipe: Recipe
+    problems: Problems
+    shape: tuple[int, int, int]
+    validation: Problems | None = None
+    """Where a penalty is to be chosen: the rows that score each problem of the other sets."""
+
+    @property
+    def final(self) -> slice:
+        return slice(len(self.problems) - self.shape[1] * self.shape[2], None)
+
+    def penalty_scales(self, columns: list[Columns], layout: Layout) -> list[Floats]:
+        """All columns of a code standardise alike: by the rows that they have between them."""
+        per_fit, standardize = self.shape[2], self.recipe.penalty.standardize
+        scales = []
+        for start in range(0, len(columns), per_fit):
+            together = Columns.mixture(columns[start : start + per_fit])
+            scales += [together.penalty_scale(layout, standardize)] * per_fit
+        return scales
+
+
+@dataclass(eq=False)
+class Solution:
+    """The answer to a request, for each of its problems and penalties."""
+
+    alphas: Floats
+    coef: Floats
+    """(problems, alphas, outputs, 1 + width): intercept first, in raw units."""
+    totals: list[Totals]
+    train_loss: Floats
+    """(problems, alphas): weighted mean of half the deviance."""
+    validation_loss: Floats | None = None
+    """(validating problems, alphas)"""
+    losses: list[float] = field(default_factory=list)
+    """The final set's mean objective after each pass."""
+    rank: int | None = None
+    factor: Factor | None = None
+    """Least squares: the factorisation of the last problem's Gram matrix."""
+    discriminant: Discriminant | None = None
+    notes: list[str] = field(default_factory=list)
+    failure: LinfoldError | None = None
+
+    @property
+    def best(self) -> int:
+        """The penalty with the least validation loss."""
+        return 0 if self.validation_loss is None else int(np.nanargmin(self.validation_loss.mean(axis=0)))
+
+
+def require_rows(totals: Iterable[Totals | None], problems: Problems, layout: Layout) -> list[Totals]:
+    """Every problem needs weight, and every side of a classification problem does."""
+    checked = []
+    for own, sides, weights in zip(totals, problems.sides, problems.weights, strict=True):
+        if own is None:
+            raise InputError("No training row has a weight above zero: check the weights and the split.")
+        if not own.moments.weight.all():
+            missing = np.flatnonzero((own.moments.weight[sides] == 0) & weights.any(axis=0))
+            named = f"Class {layout.classes[missing[0]]!r}" if len(missing) else "A class"
+            raise InputError(
+                f"{named} has no training row of positive weight in one of the fits: "
+                "use fewer folds, or add or remove rows of that class."
+            )
+        checked.append(own)
+    return checked
+
+
+def automatic_alphas(gradient: Floats, curvature: Floats, penalty: Penalty, length: int) -> Floats:
+    """A geometric path that starts where the slopes vanish, or for ridge where they nearly do.
+
+    The arguments are the mean loss's derivatives in the penalised slopes at the null model.
+    """
+    if penalty.l1_ratio > 0:
+        largest, depth = np.abs(gradient).max(initial=0) / penalty.l1_ratio, 1e-4
+    else:
+        largest, depth = 100 * np.median(curvature[curvature > 0]) if curvature.any() else 0, 1e-9
+    largest = max(largest * (1 + 1e-12), 1e-15)
+    return np.geomspace(largest, largest * (penalty.path_depth or depth), penalty.path_length or length)
+
+
+def name_terms(layout: Layout, which: Mask) -> str:
+    slots = np.flatnonzero(which & layout.is_term)
+    more = f" and {len(slots) - NAMED_TERMS} more" if len(slots) > NAMED_TERMS else ""
+    return ", ".join(repr(layout.terms[slot]) for slot in slots[:NAMED_TERMS]) + more
+
+
+def describe_rank(layout: Layout, columns: Columns, free: Mask, aliased: Mask, rank: int | None) -> list[str]:
+    """Notes on the slopes that the data cannot determine."""
+    notes = []
+    constant = ~free & (columns.variance == 0)
+    constant[layout.level_starts[0] :] = False
+    if constant.any():
+        notes.append(f"Constant in the training rows, so given a coefficient of 0: {name_terms(layout, constant)}.")
+    if aliased.any():
+        notes.append(
+            f"The design has rank {rank} of {free.sum()}; these aliased terms get the minimum-norm solution: "
+            f"{name_terms(layout, aliased)}."
+        )
+    return notes

@@ -1,0 +1,101 @@
+"""The first pass of a likelihood fit: checks the rows, measures the columns and draws the samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.losses.loss import Loss
+from linfold.core.problems import Problems
+from linfold.core.rows import Rows
+from linfold.core.sampling.sample import Sample
+from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.pools import Pools, Totals
+from linfold.core.types import Floats
+
+SAMPLE_SHARE = 1 / 16
+ROWS_PER_COLUMN = 40
+"""In each class of the largest sample: its Hessian is then good to a sixth or so."""
+FEWEST_ROWS_PER_COLUMN = 4
+STAGE_GROWTH = 6
+SAMPLE_BYTES = 192 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Rows to descend on, of which each cell was kept at its rate."""
+
+    rows: Rows
+    rates: Floats
+
+    def reweigh(self, problems: Problems) -> Problems:
+        """The same problems, with each row standing for those that were left out."""
+        return replace(problems, weights=problems.weights / np.where(self.rates > 0, self.rates, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    totals: list[Totals | None]
+    """With diagonal scatter. Where rows have offsets, the last target column is the offset."""
+    stages: list[Stage]
+    """Ever larger samples, and last all the rows."""
+
+
+def survey(rows: Rows, problems: Problems, loss: Loss) -> Survey:
+    pools, rates = Pools(problems, rows.layout, diagonal=True), _sample_rates(rows, problems)
+    summary = (rows.numbered() if rates else rows).fold(
+        partial(_summarize, pools, loss, rates[0] if rates else None), "survey"
+    )
+    stages = [Stage(rows, np.ones(rows.counts.shape))]
+    blocks = summary["sample"].blocks if rates else ()
+    for own in rates:
+        if len(stages) > 1:
+            blocks = tuple(Sample.of(block, own).blocks[0] for block in blocks)
+        stages.insert(0, Stage(_held(blocks, rows), own))
+    return Survey([pools.totals(summary["pools"], index) for index in range(len(problems))], stages)
+
+
+def _summarize(pools: Pools, loss: Loss, rates: Floats | None, block: Block) -> Keyed[str, Any]:
+    summary: Keyed[str, Any] = Keyed()
+    if rates is not None:
+        summary["sample"] = Sample.of(block, rates)
+    summary["pools"] = pools.summarize(block, with_offset=True)
+    loss.check(block, pools.layout)
+    return summary
+
+
+def _sample_rates(rows: Rows, problems: Problems) -> list[Floats]:
+    """From the largest sample to the smallest; none where even the largest would save little."""
+    width, used = 1 + rows.layout.width, problems.weights.any(axis=0)
+    counts = rows.counts * used
+    thinned = [draw.shares for draw in problems.by_draw() if draw is not None]
+    per_class = np.maximum((counts * np.minimum.reduce([np.ones(counts.shape), *thinned])).sum(axis=0), 1)
+    wanted = max(ROWS_PER_COLUMN * width, 4000 // len(per_class))
+    rates = np.clip(wanted / per_class, SAMPLE_SHARE, 1) * used
+    row_bytes = 8 * (len(rows.layout.dense) + len(rows.layout.categorical) + 4) + min(rows.layout.sparse, 1000)
+    rates *= min(min(SAMPLE_BYTES, engine.memory_limit() / 8) / max((rates * counts).sum() * row_bytes, 1), 1)
+    stages, larger = [], counts.sum()
+    while (size := (rates * counts).sum()) < larger / 3 and size >= max(FEWEST_ROWS_PER_COLUMN * width, 500):
+        stages.append(rates)
+        floor = np.minimum(FEWEST_ROWS_PER_COLUMN * width / per_class, rates)
+        rates, larger = np.maximum(rates / STAGE_GROWTH, floor), size
+    return stages
+
+
+def _held(blocks: tuple[Block, ...], rows: Rows) -> Rows:
+    """The sample as rows on the driver, in one piece per thread."""
+    pieces = min(engine.local_threads(), len(blocks))
+    ends = np.linspace(0, len(blocks), pieces + 1).astype(int)
+    groups = [blocks[start:end] for start, end in zip(ends[:-1], ends[1:], strict=True)]
+    # Small blocks would cut each class's rows into slivers; large ones are not worth copying again.
+    merged = [group if rows.layout.strata <= 2 and len(group) <= 16 else [Block.stack(group)] for group in groups]
+    size = rows.counts.size
+    census = [sum(np.bincount(b.cells(rows.layout.strata), minlength=size) for b in group) for group in merged]
+    partitions = tuple(Partition.of(*group) for group in merged)
+    return replace(rows, partitions=partitions, census=np.reshape(census, (-1, *rows.counts.shape)), is_sample=True)

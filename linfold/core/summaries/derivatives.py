@@ -1,0 +1,181 @@
+"""The loss, gradient and curvature of many problems, from one pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.layout import Layout
+from linfold.core.linalg.loops import sort_by_group
+from linfold.core.linalg.tile import Grams, tiles
+from linfold.core.losses.logistic import Softmax
+from linfold.core.losses.loss import Loss
+from linfold.core.problems import Problems, alike, drawn_weights
+from linfold.core.types import Array, Floats, Ints
+
+NEGLIGIBLE_CURVATURE = 1e-20
+"""Floors single-precision weights, whose products would otherwise be subnormal and slow."""
+
+
+class Want(IntEnum):
+    """How much curvature a problem asks of a pass."""
+
+    NONE = 0
+    ROUGH = 1
+    """In single precision, at twice the speed: enough to steer by where the condition is modest."""
+    EXACT = 2
+
+
+@dataclass(frozen=True)
+class Design:
+    """The coordinates of a fit: [1 | dense − centre | levels | sparse], once for each output of the loss."""
+
+    layout: Layout
+    loss: Loss
+    centre: Floats
+    head: int
+    """How many leading columns of the curvature are kept whole."""
+    coupled: bool
+    """Keep the curvature between a softmax's outputs, not just within each."""
+
+    @property
+    def width(self) -> int:
+        return 1 + self.layout.width
+
+    @property
+    def grams(self) -> int:
+        """Weighted Gram matrices per problem."""
+        outputs = self.loss.outputs
+        return outputs * (outputs - 1) // 2 if self.coupled else outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Derivatives:
+    value: Floats
+    """(problems,)"""
+    gradient: Floats
+    """(problems, outputs, width)"""
+    curvature: Grams
+    """`Design.grams` matrices for each problem that asked, in turn."""
+
+    def __add__(self, other: Derivatives) -> Derivatives:
+        return Derivatives(self.value + other.value, self.gradient + other.gradient, self.curvature + other.curvature)
+
+
+@dataclass(frozen=True, eq=False)
+class _Audience:
+    """The problems that a set of cells takes part in. A row meets only those."""
+
+    problems: Ints
+    weights: Floats
+    """(this audience's cells, its problems)"""
+    sides: Floats
+    targets: Ints
+    draws: Ints
+    coef: Floats
+    """(width, problems × outputs)"""
+    requests: list[tuple[Want, Ints, Ints]]
+    """For each precision: which of these problems want it, and where their Gram matrices go."""
+
+
+class Differentiator:
+    """Summarises blocks at one point per problem; `thetas` is (problems, outputs, width)."""
+
+    def __init__(self, design: Design, problems: Problems, thetas: Floats, wants: Array) -> None:
+        self.design, self.shape, self.asking = design, thetas.shape, int(np.count_nonzero(wants))
+        members = problems.by_draw()
+        self.draws, draw_of = list(members), np.zeros(len(problems), np.int64)
+        for number, indices in enumerate(members.values()):
+            draw_of[indices] = number
+        first_gram = (np.cumsum(wants > 0) - 1) * design.grams
+        self.audience_of_cell, groups = alike(problems.by_cell > 0)
+        self.place_of_cell = np.zeros(len(self.audience_of_cell), np.int64)
+        self.audiences = []
+        for cells in groups:
+            self.place_of_cell[cells] = np.arange(len(cells))
+            own = np.flatnonzero(problems.by_cell[cells[0]])
+            requests = [
+                (want, asking, (first_gram[own[asking], None] + np.arange(design.grams)).ravel())
+                for want in (Want.ROUGH, Want.EXACT)
+                if len(asking := np.flatnonzero(wants[own] == want))
+            ]
+            sides = problems.sides[np.ix_(own, cells % design.layout.strata)].T.astype(np.float64, order="C")
+            weights = np.ascontiguousarray(problems.by_cell[np.ix_(cells, own)])
+            coef = thetas[own].reshape(-1, design.width).T.copy()
+            self.audiences.append(_Audience(own, weights, sides, problems.targets[own], draw_of[own], coef, requests))
+
+    def __call__(self, block: Block) -> Derivatives:
+        design = self.design
+        total = Derivatives(
+            np.zeros(self.shape[0]),
+            np.zeros(self.shape),
+            Grams.zeros(self.asking * design.grams, design.width, design.head),
+        )
+        cells = block.cells(design.layout.strata)
+        drawn = [drawn_weights(block, cells, draw) for draw in self.draws]
+        row_weights = None
+        if any(weights is not None for weights in drawn):
+            row_weights = np.column_stack([np.ones(len(block)) if w is None else w for w in drawn])
+        order, starts = sort_by_group(cells, self.audience_of_cell, len(self.audiences))
+        for audience, start, end in zip(self.audiences, starts[:-1], starts[1:], strict=True):
+            rows = order[start:end]
+            if row_weights is not None:
+                rows = rows[row_weights.any(axis=1)[rows]]
+            if len(rows):
+                with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
+                    self._add(block, cells, rows, row_weights, audience, total)
+        return total
+
+    def _add(
+        self,
+        block: Block,
+        cells: Ints,
+        rows: Ints,
+        row_weights: Floats | None,
+        audience: _Audience,
+        total: Derivatives,
+    ) -> None:
+        design, loss, count = self.design, self.design.loss, len(audience.problems)
+        value, gradient = np.zeros(count), np.zeros(audience.coef.shape)
+        grams = [Grams.zeros(len(places), design.width, design.head) for _, _, places in audience.requests]
+        widest = max([4 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
+        for tile in tiles(block, design.layout, rows, 1, design.centre[None], outputs=widest):
+            tile.dense[:, 0] = 1
+            predictor = tile.times(audience.coef)
+            if block.offset is not None:
+                predictor += block.offset[tile.rows, None]
+            places = self.place_of_cell.take(cells.take(tile.rows))
+            weight = audience.weights.take(places, axis=0)
+            if row_weights is not None:
+                weight *= row_weights.take(tile.rows, axis=0).take(audience.draws, axis=1)
+            if block.target is None:
+                target = audience.sides.take(places, axis=0)
+            else:
+                target = block.target.take(tile.rows, axis=0).take(audience.targets, axis=1)
+            terms = loss.terms(predictor, target, weight)
+            value += np.einsum("ij->j", terms.value)
+            tile.add_transposed_times(terms.slope, gradient)
+            for (want, asking, _), into in zip(audience.requests, grams, strict=True):
+                if design.coupled and isinstance(loss, Softmax):
+                    weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
+                else:
+                    weights = _of(terms.curvature, asking, count)
+                if want is Want.ROUGH:
+                    tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
+                else:
+                    tile.add_grams(weights, into)
+        total.value[audience.problems] += value
+        total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
+        for (_, _, where), own in zip(audience.requests, grams, strict=True):
+            total.curvature.columns[where] += own.columns
+            total.curvature.tail[where] += own.tail
+
+
+def _of(values: Floats, problems: Ints, count: int) -> Floats:
+    """The columns that belong to some of `count` problems."""
+    if len(problems) == count:
+        return values
+    return values.reshape(len(values), count, -1).take(problems, axis=1).reshape(len(values), -1)

@@ -1,0 +1,190 @@
+"""Weights, means and centred scatter: all that least squares and LDA need from the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.checks import check_features
+from linfold.core.jit import kernel, strict_kernel
+from linfold.core.layout import Layout
+from linfold.core.linalg.tile import Grams, symmetric, tiles
+from linfold.core.types import Array, Floats, Ints, Mask
+
+ORIGIN_ROWS = 32
+ROUNDING = 1e-13
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """The mean of each group of rows, and the scatter within the groups, over the columns [targets | design].
+
+    A mean is kept as an origin near it plus a small offset. So a column near 4e9 loses no digits in a
+    merge, and a constant column has a scatter of exactly zero.
+    """
+
+    weight: Floats
+    """(groups,)"""
+    origin: Floats
+    """(groups, columns)"""
+    offset: Floats
+    """(groups, columns)"""
+    scatter: Floats
+    """(columns, columns), or only its diagonal."""
+
+    @staticmethod
+    def of(
+        block: Block,
+        layout: Layout,
+        rows: Ints,
+        weights: Floats | None = None,
+        groups: Ints | None = None,
+        group_count: int = 1,
+        diagonal: bool = False,
+    ) -> Moments:
+        """Summarise the chosen `rows`. `weights` and `groups` are per row of the block; weights are positive."""
+        lead = 0 if block.target is None else block.target.shape[1]
+        size, width = lead + len(layout.dense), lead + layout.width
+        groups = np.zeros(len(block), np.int32) if groups is None else groups
+        origin, sums = np.zeros((group_count, width)), np.zeros((group_count, width))
+        _set_origins(block.dense, rows, groups, origin[:, lead:size])
+        if block.target is not None:
+            _set_origins(block.target, rows, groups, origin[:, :lead])
+        weight, grams = np.zeros(group_count), Grams.zeros(1, width, 0 if diagonal else width)
+        with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
+            for tile in tiles(block, layout, rows, lead, origin[:, lead:size], groups):
+                group = groups[tile.rows]
+                if block.target is not None:
+                    tile.dense[:, :lead] = block.target[tile.rows] - origin[:, :lead].take(group, axis=0)
+                own = np.ones(len(group)) if weights is None else weights[tile.rows]
+                _add_dense_sums(tile.dense, own, group, weight, sums)
+                if tile.compressed is not None:
+                    _add_compressed_sums(*tile.compressed, own, group, sums)
+                tile.add_grams(None if weights is None else own[:, None], grams)
+        raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
+        check_features(block, layout, raw if diagonal else raw.diagonal())
+        offset = sums / np.where(weight > 0, weight, 1)[:, None]
+        return Moments(weight, origin, offset, raw - _scatter_of(offset, weight, diagonal))
+
+    @staticmethod
+    def combine(parts: Sequence[Moments], factors: Sequence[float], groups: Ints, group_count: int) -> Moments:
+        """Merge `parts`, each weighted by its factor; `groups` says where each of their groups, in turn, goes."""
+        weight = np.concatenate([part.weight * factor for part, factor in zip(parts, factors, strict=True)])
+        origins = np.concatenate([part.origin for part in parts])
+        deviations = np.concatenate([part.offset for part in parts])
+        total, origin, offset = _merge_means(weight, origins, deviations, groups.astype(np.int64), group_count)
+        scatter = _scatter_of(deviations, weight, parts[0].scatter.ndim == 1)
+        for part, factor in zip(parts, factors, strict=True):
+            scatter += part.scatter if factor == 1 else factor * part.scatter
+        return Moments(total, origin, offset, scatter)
+
+    def __add__(self, other: Moments) -> Moments:
+        count = len(self.weight)
+        return Moments.combine([self, other], [1, 1], np.arange(2 * count) % count, count)
+
+    def pooled(self) -> Moments:
+        """All groups as one, whose scatter is the total scatter."""
+        count = len(self.weight)
+        return self if count == 1 else Moments.combine([self], [1], np.zeros(count, np.int64), 1)
+
+    def with_target(self, values: Floats) -> Moments:
+        """With a leading column that has the value `values[g]` throughout group `g`."""
+        return replace(
+            self,
+            origin=np.column_stack([values, self.origin]),
+            offset=np.pad(self.offset, ((0, 0), (1, 0))),
+            scatter=np.pad(self.scatter, (1, 0)),
+        )
+
+    @property
+    def total(self) -> float:
+        return float(self.weight.sum())
+
+    @property
+    def mean(self) -> Floats:
+        return self.origin + self.offset
+
+    @property
+    def squares(self) -> Floats:
+        return self.scatter if self.scatter.ndim == 1 else self.scatter.diagonal()
+
+    @property
+    def variance(self) -> Floats:
+        """Within the groups. Levels and sparse columns are centred after the fact, which leaves rounding."""
+        squares = self.squares
+        return np.where(squares > ROUNDING * (self.weight @ self.offset**2), squares, 0) / self.total
+
+    @property
+    def varies(self) -> Mask:
+        return self.variance > 0
+
+
+def _scatter_of(deviations: Floats, weight: Floats, diagonal: bool) -> Floats:
+    return weight @ deviations**2 if diagonal else (deviations.T * weight) @ deviations
+
+
+@strict_kernel
+def _set_origins(values: Array, rows: Ints, groups: Ints, origin: Floats) -> None:
+    """The mean of each group's first few rows: near the true mean, and exact for a constant column."""
+    first, seen = np.empty(len(origin), np.int64), np.zeros(len(origin), np.int64)
+    wanted = ORIGIN_ROWS * len(origin)
+    for row in rows:
+        group = groups[row]
+        if seen[group] < ORIGIN_ROWS:
+            if not seen[group]:
+                first[group] = row
+            seen[group] += 1
+            for j in range(values.shape[1]):
+                origin[group, j] += np.float64(values[row, j]) - np.float64(values[first[group], j])
+            wanted -= 1
+            if not wanted:
+                break
+    for group in range(len(origin)):
+        for j in range(values.shape[1] if seen[group] else 0):
+            origin[group, j] = values[first[group], j] + origin[group, j] / seen[group]
+
+
+@kernel
+def _add_dense_sums(dense: Floats, weights: Floats, groups: Ints, total: Floats, sums: Floats) -> None:
+    for i in range(len(dense)):
+        weight, into = weights[i], sums[groups[i]]
+        total[groups[i]] += weight
+        for j in range(dense.shape[1]):
+            into[j] += weight * dense[i, j]
+
+
+@kernel
+def _add_compressed_sums(
+    starts: Ints, slots: Ints, values: Floats, weights: Floats, groups: Ints, sums: Floats
+) -> None:
+    for i in range(len(weights)):
+        weight, into = weights[i], sums[groups[i]]
+        for k in range(starts[i], starts[i + 1]):
+            into[slots[k]] += weight * values[k]
+
+
+@strict_kernel
+def _merge_means(
+    weight: Floats, origins: Floats, offsets: Floats, groups: Ints, count: int
+) -> tuple[Floats, Floats, Floats]:
+    """The merged groups' weights, origins and offsets. Leaves in `offsets` each part's distance from its mean."""
+    width = origins.shape[1]
+    total, origin, offset = np.zeros(count), np.zeros((count, width)), np.zeros((count, width))
+    for part in range(len(weight)):
+        group = groups[part]
+        if weight[part] > 0:
+            is_first = total[group] == 0
+            total[group] += weight[part]
+            share = weight[part] / total[group]
+            for j in range(width):
+                if is_first:
+                    origin[group, j] = origins[part, j]
+                offsets[part, j] += origins[part, j] - origin[group, j]
+                offset[group, j] += share * (offsets[part, j] - offset[group, j])
+    for part in range(len(weight)):
+        for j in range(width):
+            offsets[part, j] -= offset[groups[part], j]
+    return total, origin, offset

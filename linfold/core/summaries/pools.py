@@ -1,0 +1,145 @@
+"""One pass, many models: every problem's moments from the moments of a few pools of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.checks import check_roles
+from linfold.core.layout import Layout
+from linfold.core.linalg.loops import sort_by_group
+from linfold.core.problems import Problems, alike, drawn_weights
+from linfold.core.rows import Rows
+from linfold.core.sampling.draws import Draw
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.moments import Moments
+from linfold.core.types import Floats, Ints
+
+PoolMoments = Keyed[tuple[int, int], Moments]
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """What a problem's rows add up to."""
+
+    moments: Moments
+    """With one group per side."""
+    layout: Layout
+    class_weight: Floats
+    classes: Ints
+    """Those that take part."""
+    class_sums: Floats
+    """(those classes, width): the weighted sum of each column."""
+
+    @cached_property
+    def columns(self) -> Columns:
+        return Columns.of(self.moments, self.layout)
+
+    def label_share(self, target: int) -> float:
+        """The mean of a target column; or where there are two sides, the share of the second."""
+        moments = self.moments
+        return float(moments.weight[1] / moments.total if len(moments.weight) == 2 else moments.mean[0, target])
+
+
+@dataclass(frozen=True, eq=False)
+class _Pooling:
+    """Cells that every problem weights in the same proportion share a pool, and so one scatter matrix.
+
+    Plain LDA has one pool; OvO has one per class; cross-validation has one per fold.
+    """
+
+    draw: Draw | None
+    pool_of_cell: Ints
+    cell_weight: Floats
+    group_of_cell: Ints
+    """Within a pool, each class keeps its own mean."""
+    classes: list[Ints]
+    factors: Floats
+    """(problems, pools)"""
+
+    @staticmethod
+    def of(problems: Problems, draw: Draw | None) -> _Pooling:
+        strata = problems.weights.shape[2]
+        cell_weight = problems.by_cell.max(axis=1)
+        relative = problems.by_cell / np.where(cell_weight > 0, cell_weight, 1)[:, None]
+        pool_of_cell, pools = alike(relative)
+        group_of_cell, classes = np.zeros(len(relative), np.int32), []
+        for cells in pools:
+            labels, group_of_cell[cells] = np.unique(cells % strata, return_inverse=True)
+            classes.append(labels)
+        factors = relative[[cells[0] for cells in pools]].T
+        return _Pooling(draw, pool_of_cell, cell_weight, group_of_cell, classes, factors)
+
+
+class Pools:
+    """Summarises blocks for a table of problems, then adds up each problem's share."""
+
+    def __init__(self, problems: Problems, layout: Layout, diagonal: bool = False) -> None:
+        self.layout, self.diagonal, self.sides = layout, diagonal, problems.sides
+        members = problems.by_draw()
+        self.poolings = [_Pooling.of(problems[indices], draw) for draw, indices in members.items()]
+        self.places = {
+            index: (number, place)
+            for number, indices in enumerate(members.values())
+            for place, index in enumerate(indices)
+        }
+
+    @property
+    def nbytes(self) -> int:
+        width = self.layout.width + len(self.layout.targets)
+        pools = [labels for pooling in self.poolings for labels in pooling.classes]
+        return 8 * width * sum((1 if self.diagonal else width) + 2 * len(labels) for labels in pools)
+
+    def summarize(self, block: Block, with_offset: bool = False) -> PoolMoments:
+        check_roles(block, self.layout)
+        if with_offset and block.offset is not None:
+            lead = [] if block.target is None else [block.target]
+            block = replace(block, target=np.column_stack([*lead, block.offset]))
+        cells, summary = block.cells(self.layout.strata), PoolMoments()
+        for number, pooling in enumerate(self.poolings):
+            weights = drawn_weights(block, cells, pooling.draw)
+            if not np.isin(pooling.cell_weight, (0, 1)).all():
+                weights = pooling.cell_weight[cells] * (1 if weights is None else weights)
+            order, starts = sort_by_group(cells, pooling.pool_of_cell, len(pooling.classes))
+            groups = pooling.group_of_cell.take(cells)
+            for pool, labels in enumerate(pooling.classes):
+                rows = order[starts[pool] : starts[pool + 1]]
+                rows = rows if weights is None else rows[weights[rows] > 0]
+                if len(rows):
+                    summary[number, pool] = Moments.of(
+                        block, self.layout, rows, weights, groups, len(labels), self.diagonal
+                    )
+        return summary
+
+    def totals(self, summary: PoolMoments, problem: int) -> Totals | None:
+        """None where the problem has no row of positive weight."""
+        number, place = self.places[problem]
+        pooling, sides = self.poolings[number], self.sides[problem]
+        pools = [pool for pool in np.flatnonzero(pooling.factors[place]).tolist() if (number, pool) in summary]
+        if not pools:
+            return None
+        parts, factors = [summary[number, pool] for pool in pools], pooling.factors[place, pools].tolist()
+        labels = np.concatenate([pooling.classes[pool] for pool in pools])
+        weights = np.concatenate([part.weight * factor for part, factor in zip(parts, factors, strict=True)])
+        moments = Moments.combine(parts, factors, sides[labels], int(sides.max()) + 1)
+        classes, layout = np.unique(labels), self.layout
+        means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - layout.width :]
+        class_sums = ((classes[:, None] == labels) * weights) @ means
+        return Totals(moments, layout, np.bincount(labels, weights, layout.strata), classes, class_sums)
+
+
+def totals_of(rows: Rows, problems: Problems) -> Iterator[Totals | None]:
+    """Each problem's totals in turn: from one pass, or from several where the pools would outgrow memory."""
+    pools = Pools(problems, rows.layout)
+    if len(problems) > 1 and pools.nbytes > engine.summary_budget():
+        yield from totals_of(rows, problems[: len(problems) // 2])
+        yield from totals_of(rows, problems[len(problems) // 2 :])
+        return
+    summary = problems.within(rows).fold(pools.summarize, "moments")
+    yield from (pools.totals(summary, index) for index in range(len(problems)))

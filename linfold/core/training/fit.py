@@ -1,0 +1,219 @@
+"""Assembles solved problems into predictors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.losses.glm import default_link
+from linfold.core.losses.links import LINKS
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Classification, MultiLabel, Regression, Rule
+from linfold.core.problems import Problems
+from linfold.core.recipe import Recipe
+from linfold.core.selection.scoring import examine, validation_exams
+from linfold.core.selection.thresholds import distance_thresholds, tuned_thresholds
+from linfold.core.solvers.curvature import WIDEST_HESSIAN
+from linfold.core.solvers.solution import Solution
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.pools import Totals
+from linfold.core.training.plan import Plan
+from linfold.core.types import Floats
+from linfold.errors import LinfoldError
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """The fits among which a penalty was chosen. Losses are half the mean deviance."""
+
+    alphas: Floats
+    train_loss: Floats
+    fold_losses: Floats
+    """(folds, alphas), on each fold's validation rows."""
+    coef: Floats
+    """(alphas, width, predictors)"""
+
+    @property
+    def validation_loss(self) -> Floats:
+        return self.fold_losses.mean(axis=0)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    plan: Plan
+    solution: Solution
+    predictor: Predictor
+    validators: dict[int, Predictor]
+    """For each validation fold, the same model fitted without it."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.plan.recipe
+
+    @property
+    def alpha(self) -> float:
+        """As the recipe states it: before any division by the total weight."""
+        return float(self.solution.alphas[self.solution.best])
+
+    @property
+    def path(self) -> Path | None:
+        solution, request = self.solution, self.plan.request
+        if solution.validation_loss is None:
+            return None
+        fold_losses = solution.validation_loss.reshape(request.shape[0] - 1, -1, len(solution.alphas)).mean(axis=1)
+        coef = np.array([_coefficients(self.plan, solution, -1, at)[1:] for at in range(len(solution.alphas))])
+        return Path(solution.alphas, solution.train_loss[request.final].mean(axis=0), fold_losses, coef)
+
+    @property
+    def losses(self) -> list[float]:
+        return self.solution.losses
+
+    @property
+    def notes(self) -> list[str]:
+        return self.solution.notes
+
+    @property
+    def failure(self) -> LinfoldError | None:
+        return self.solution.failure
+
+    @property
+    def threshold(self) -> float | list[float] | None:
+        """The probability from which the positive class, or each label, is predicted; or the anomaly's distance."""
+        rule = self.predictor.rule
+        if isinstance(rule, Regression | Anomaly):
+            return rule.threshold if isinstance(rule, Anomaly) else None
+        if isinstance(rule, MultiLabel):
+            return None if rule.thresholds is None else rule.thresholds.tolist()
+        if not rule.is_binary or rule.link is None or rule.costs is not None:
+            return None
+        if rule.thresholds is not None:
+            return float(rule.thresholds[0])
+        return float(LINKS[rule.link].mean(np.zeros(1) if rule.bias is None else -rule.bias).value[0])
+
+    @property
+    def has_inference(self) -> bool:
+        """Standard errors need one unpenalised coefficient vector, fitted to the rows as they are."""
+        recipe, predictor = self.recipe, self.predictor
+        likelihood = recipe.model in ("logistic", "glm") or isinstance(predictor.rule, Regression)
+        untouched = recipe.rebalance.method == "none" and recipe.priors is None and self.failure is None
+        narrow = len(predictor.intercept) == 1 and predictor.layout.width < WIDEST_HESSIAN
+        return likelihood and untouched and narrow and self.alpha == 0
+
+
+def assemble(plan: Plan, solution: Solution) -> Fit:
+    """Reads the rows only for a log-linear model's smearing, an anomaly cut-off or a tuned threshold."""
+    recipe, rows = plan.recipe, plan.rebalanced.rows
+    sets, per_set = plan.request.shape[0], plan.request.shape[1] * plan.request.shape[2]
+    predictors = [_predictor(plan, solution, own) for own in range(sets)]
+    firsts = plan.request.problems[::per_set]
+    rules: list[Rule] = [predictor.rule for predictor in predictors]
+    folds = [fold for _, fold in rows.split.validations]
+    if recipe.model == "log-linear":
+        sums = firsts.within(rows).fold(partial(_smear, firsts, predictors), "smearing")
+        rules = [Regression(link="log", smearing=own[1:] / own[0]) for own in sums]
+    elif recipe.model == "anomaly":
+        cuts = distance_thresholds(rows, firsts, predictors, recipe.contamination)
+        rules = [Anomaly(cut, recipe.normal) for cut in cuts]
+    elif isinstance(recipe.threshold, str) and recipe.threshold != "prior" and solution.failure is None:
+        exams = validation_exams("cv", dict(zip(folds, predictors, strict=False)))
+        thresholds = tuned_thresholds(examine(rows, exams)["cv"], recipe.threshold)
+        rules = [replace(rule, thresholds=thresholds) for rule in rules]  # type: ignore[call-arg]
+    predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
+    return Fit(plan, solution, predictors[-1], dict(zip(folds, predictors, strict=False)))
+
+
+def _coefficients(plan: Plan, solution: Solution, own: int, at: int) -> Floats:
+    """(1 + width, predictors) of one training set. Ensemble members are averaged, which stays a linear model."""
+    by_member = solution.coef[:, at].reshape(*plan.request.shape[:2], -1, solution.coef.shape[-1])
+    return by_member[own].mean(axis=0).T  # type: ignore[no-any-return]
+
+
+def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
+    recipe, layout, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.layout, plan.request.shape
+    coef = _coefficients(plan, solution, own, solution.best)
+    totals = solution.totals[own * members * per_fit :][:per_fit]
+    trained = np.max([total.class_weight for total in totals], axis=0)
+    columns = _original_columns(plan, totals, own)
+    rule: Rule
+    if recipe.model == "anomaly":
+        rule = Anomaly(np.inf)
+    elif layout.classes:
+        rule, shift = _classification(plan, trained, plan.rebalanced.factors[own])
+        coef[0] += shift
+    elif recipe.model in ("logistic", "lda"):
+        shares = np.array([total.label_share(label) for label, total in enumerate(totals)])
+        rule = MultiLabel(_thresholds(recipe, shares))
+    elif recipe.model == "glm":
+        rule = Regression(recipe.family, recipe.link or default_link(recipe.family), recipe.power)
+    else:
+        rule = Regression(link="log" if recipe.model == "log-linear" else "identity")
+
+    penalised = solution.alphas[solution.best] > 0 or bool(recipe.shrinkage)
+    terms = columns.free(layout, recipe.intercept, penalised) | layout.is_numeric
+    terms[: len(layout.dense)] = True
+    projection = None
+    if solution.discriminant is not None and own == plan.request.shape[0] - 1:
+        directions = solution.discriminant.directions()[0]
+        columns.fill_unseen(layout, directions.T)
+        projection = np.vstack([-solution.discriminant.centre @ directions, directions])
+    return Predictor(layout, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance, projection)
+
+
+def _original_columns(plan: Plan, totals: list[Totals], own: int) -> Columns:
+    """The training rows' columns, with the means that they had before any rebalancing."""
+    layout, factors = plan.rebalanced.rows.layout, plan.rebalanced.factors[own]
+    columns = Columns.mixture([total.columns for total in totals])
+    if not layout.classes or plan.recipe.model == "anomaly":
+        return columns
+    weight, sums = np.zeros(layout.strata), np.zeros((layout.strata, layout.width))
+    for total in totals:
+        weight[total.classes] = total.class_weight[total.classes]
+        sums[total.classes] = total.class_sums
+    undo = 1 / np.where(factors > 0, factors, 1)
+    return replace(columns, mean=undo @ sums / (undo @ weight))
+
+
+def _classification(plan: Plan, trained: Floats, factors: Floats) -> tuple[Classification, Floats]:
+    """The rule, and what moves the intercepts from the class weights `trained` on to the priors to report."""
+    recipe, code = plan.recipe, plan.code
+
+    def log_odds(weights: Floats) -> Floats:
+        weights = np.maximum(weights / weights.sum(), 1e-300)
+        return np.log(weights if code is None else (weights @ (code > 0)) / (weights @ (code < 0)))
+
+    rebalanced = recipe.rebalance.method != "none" and recipe.rebalance.restore_priors and recipe.model != "linear"
+    priors = trained / np.where(factors > 0, factors, 1) if rebalanced else trained
+    priors = priors if recipe.priors is None else np.array(recipe.priors)
+    shift = log_odds(priors) - log_odds(trained)
+    link = None if recipe.model == "linear" else recipe.link or "logit"
+    bias = -shift if rebalanced else None
+    if link not in (None, "logit"):
+        bias = -LINKS[link].predictor(np.array([0.5]))
+    costs = None if recipe.costs is None else np.array(recipe.costs, np.float64)
+    thresholds = None
+    if len(priors) == 2:
+        thresholds = _thresholds(recipe, priors[[plan.rebalanced.rows.layout.positive]] / priors.sum())
+    elif recipe.threshold == "prior":
+        costs = (1 - np.eye(len(priors))) / np.maximum(priors / priors.sum(), 1e-300)[:, None]
+    return Classification(code, recipe.decode or "loss", link, bias, thresholds, costs), shift
+
+
+def _thresholds(recipe: Recipe, priors: Floats) -> Floats | None:
+    if recipe.threshold == "prior":
+        return priors
+    return None if isinstance(recipe.threshold, str | None) else np.full(len(priors), float(recipe.threshold))
+
+
+def _smear(problems: Problems, predictors: list[Predictor], block: Block) -> Floats:
+    """For each training set: its weight, then the weighted sum of each target over its fitted median."""
+    assert block.target is not None
+    sums = []
+    for index, predictor in enumerate(predictors):
+        weights = problems.row_weights(index, block)
+        rows = np.flatnonzero(weights)
+        ratios = block.target[rows] / predictor.predict(block[rows]).value
+        sums.append([weights.sum(), *(weights[rows] @ ratios)])
+    return np.array(sums)

@@ -1,0 +1,110 @@
+"""Refuses, before the long work begins, recipes that cannot apply and jobs past the limits."""
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.layout import Layout
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
+from linfold.core.selection.thresholds import TUNABLE
+from linfold.core.solvers.curvature import WIDEST_HESSIAN
+from linfold.errors import InputError
+
+WIDEST_SCATTER = 8192
+MOST_COEFFICIENTS = 100_000_000
+ALWAYS_AFFORDABLE = 256
+
+
+def scatter_fits(layout: Layout, widest: int) -> bool:
+    width = layout.width + len(layout.targets)
+    return width <= ALWAYS_AFFORDABLE or (width <= widest and 8 * width**2 <= engine.summary_budget())
+
+
+def is_direct(recipe: Recipe, layout: Layout) -> bool:
+    """Whether moments give the answer. Least squares that is too wide for them descends like a likelihood."""
+    if recipe.model in ("linear", "log-linear") and not layout.classes:
+        return recipe.solver == "auto" and scatter_fits(layout, WIDEST_HESSIAN)
+    return recipe.model not in ("logistic", "glm")
+
+
+def check_recipe(rows: Rows, recipe: Recipe) -> None:
+    layout = rows.layout
+    _check_target(rows, recipe)
+    _check_decisions(rows, recipe)
+    alphas = recipe.penalty.alphas
+    if (alphas == "auto" or len(alphas) > 1) and not rows.split.validations:
+        raise InputError("Choosing among penalties needs validation rows: give the number of folds (--cv).")
+    if recipe.model in ("lda", "anomaly") and alphas != (0.0,):
+        raise InputError(f"The {recipe.model} model takes shrinkage, not a penalty alpha.")
+    if recipe.shrinkage == "auto" and not layout.classes and recipe.model == "lda":
+        raise InputError("Automatic shrinkage needs one class target: give a fixed shrinkage.")
+    if is_direct(recipe, layout) and not scatter_fits(layout, WIDEST_SCATTER):
+        sizes = {"the numeric columns": len(layout.dense) + layout.sparse}
+        sizes |= {f"column {column.name!r}": len(column.levels) for column in layout.categorical}
+        widest = max(sizes, key=sizes.__getitem__)
+        limit = min(WIDEST_SCATTER, int(np.sqrt(engine.summary_budget() / 8)))
+        raise InputError(
+            f"The {recipe.model} model needs a scatter matrix of {layout.width:,} terms, of which {sizes[widest]:,} "
+            f"come from {widest}; the limit is {limit:,} ({WIDEST_SCATTER:,} with enough --memory-limit). "
+            "Pool levels (--max-levels), drop columns, or use the logistic model."
+        )
+
+
+def check_size(problems: int, outputs: int, layout: Layout) -> None:
+    if problems * outputs * layout.width > MOST_COEFFICIENTS:
+        raise InputError(
+            f"The job has {problems * outputs:,} coefficient vectors of {layout.width:,} terms, past the limit of "
+            f"{MOST_COEFFICIENTS:,} coefficients: use fewer folds, code columns or terms."
+        )
+
+
+def _check_target(rows: Rows, recipe: Recipe) -> None:
+    layout, model = rows.layout, recipe.model
+    trained = rows.counts[: rows.split.folds].sum(axis=0)
+    if not trained.any():
+        raise InputError("No row is left to train on: check the data and the test size.")
+    for _, fold in rows.split.validations:
+        if not rows.counts[fold].any():
+            raise InputError(f"Validation fold {fold + 1} has no rows: use fewer folds, or more rows or groups.")
+    if model == "anomaly":
+        return
+    target = layout.targets[0] if layout.targets else None
+    if target is None or (model in ("logistic", "lda") and not layout.classes and len(layout.targets) == 1):
+        raise InputError(f"The {model} model needs a {'class ' * (target is not None)}target.")
+    if layout.classes and np.count_nonzero(trained) < 2:
+        raise InputError(
+            f"The training rows have only one class, {layout.classes[trained.argmax()]!r}, in {target!r}: "
+            "a classifier needs at least 2 classes."
+        )
+    is_binomial = model == "glm" and recipe.family == "binomial" and len(layout.classes) == 2
+    if layout.classes and model in ("log-linear", "glm") and not is_binomial:
+        raise InputError(f"Target {target!r} has classes, and this {model} model needs numbers: use logistic or lda.")
+
+
+def _check_decisions(rows: Rows, recipe: Recipe) -> None:
+    threshold, classes = recipe.threshold, len(rows.layout.classes)
+    for name, values in (
+        ("priors", recipe.priors),
+        ("class weights", recipe.class_weight),
+        ("costs", recipe.costs),
+    ):
+        if values is not None and np.shape(values) != (classes,) * (1 + (name == "costs")):
+            raise InputError(f"The {name} have shape {np.shape(values)}, but the target has {classes} classes.")
+        if values is not None and not (np.isfinite(values).all() and np.min(values) >= 0):
+            raise InputError(f"The {name} must be finite and not negative.")
+    if recipe.priors is not None and abs(sum(recipe.priors) - 1) > 1e-5:
+        raise InputError(f"The priors add up to {sum(recipe.priors):g}, not 1.")
+    probable = recipe.model in ("logistic", "lda") or (recipe.model == "glm" and classes == 2)
+    if not probable and (threshold is not None or recipe.costs is not None):
+        raise InputError(f"A threshold or costs need probabilities, which this {recipe.model} model does not have.")
+    if recipe.priors is not None and recipe.model not in ("logistic", "lda"):
+        raise InputError("Priors apply to the logistic and lda models only.")
+    if threshold is not None and recipe.costs is not None:
+        raise InputError("Give a threshold or costs, not both: each decides the prediction.")
+    if classes > 2 and threshold not in (None, "prior"):
+        raise InputError(f"With {classes} classes the threshold can only be 'prior'; otherwise give costs.")
+    if isinstance(threshold, str) and threshold != "prior":
+        if threshold not in TUNABLE:
+            raise InputError(f"The threshold is {threshold!r}: give a number, prior, or one of {', '.join(TUNABLE)}.")
+        if not rows.split.validations:
+            raise InputError("Tuning a threshold needs validation rows: give the number of folds (--cv).")

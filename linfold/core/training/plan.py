@@ -1,0 +1,122 @@
+"""Lays a recipe out as a table of problems: training sets × ensemble members × code columns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.checks import check_roles, check_targets
+from linfold.core.codes import code_for
+from linfold.core.layout import Layout
+from linfold.core.losses.glm import GLMLoss, default_link
+from linfold.core.losses.logistic import Logistic, Softmax
+from linfold.core.losses.loss import Loss
+from linfold.core.problems import Problems
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
+from linfold.core.sampling.rebalance import Rebalanced
+from linfold.core.solvers.solution import Request
+from linfold.core.training.limits import check_recipe, check_size, is_direct
+from linfold.core.types import Floats, Ints
+from linfold.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    rebalanced: Rebalanced
+    request: Request
+    code: Ints | None
+    loss: Loss | None
+    """None where moments give the answer."""
+
+    @staticmethod
+    def of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
+        rows, layout = rebalanced.rows, rebalanced.rows.layout
+        check_recipe(rows, recipe)
+        has_classes = bool(layout.classes) and recipe.model != "anomaly"
+        code = code_for(recipe, layout.strata, layout.positive) if has_classes else None
+        loss = None if is_direct(recipe, layout) else _loss(recipe, layout, code)
+
+        uses = np.ones((1, layout.strata)) if code is None else np.abs(code.T).astype(np.float64)
+        sides = np.arange(layout.strata)[None] * has_classes if code is None else code.T > 0
+        targets = np.zeros(len(uses), np.int64)
+        if recipe.normal is not None:
+            uses = uses * (np.arange(layout.strata) == recipe.normal)
+        if not layout.classes and (loss is not None or recipe.model == "lda"):
+            targets = np.arange(len(layout.targets))
+            uses, sides = uses[0 * targets], sides[0 * targets]
+        if recipe.class_weight is not None:
+            uses = uses * recipe.class_weight
+        shape = (len(rebalanced.weights), len(rebalanced.draws), len(uses))
+        check_size(int(np.prod(shape)), layout.strata if code is None else 1, layout)
+
+        def table(weights: Floats, draws: list[object]) -> Problems:
+            own, member, column = np.indices((len(weights), *shape[1:])).reshape(3, -1)
+            cells = weights[own] * uses[column][:, None]
+            return Problems(cells, sides[column].astype(np.int32), targets[column], np.array(draws)[member])
+
+        validation = None
+        if recipe.penalty.alphas == "auto" or len(recipe.penalty.alphas) > 1:
+            # No validation row is resampled: class weights give it the balance that the fit was made for.
+            folds = np.eye(len(rows.counts))[[fold for _, fold in rows.split.validations]]
+            validation = table(folds[:, :, None] * rebalanced.factors[:-1, None], [None] * shape[1])
+        problems = table(rebalanced.weights, list(rebalanced.draws))
+        return Plan(rebalanced, Request(recipe, problems, shape, validation), code, loss)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.request.recipe
+
+    @property
+    def rows(self) -> Rows:
+        """As the solver needs them."""
+        rows = self.rebalanced.rows
+        return (
+            rows
+            if self.recipe.model in ("logistic", "glm")
+            else rows.map(partial(_response, rows.layout, self.recipe.model))
+        )
+
+    @property
+    def company(self) -> tuple[object, ...]:
+        """Plans with the same company can share their passes."""
+        rows, recipe = self.rebalanced.rows, self.recipe
+        if self.loss is None:
+            return rows, recipe.model if recipe.model in ("log-linear", "anomaly") else None
+        settings = (
+            recipe.solver,
+            recipe.intercept,
+            recipe.tolerance,
+            recipe.max_passes,
+            recipe.penalty.l1_ratio > 0,
+        )
+        return rows, recipe.model, self.loss, settings
+
+
+def _loss(recipe: Recipe, layout: Layout, code: Ints | None) -> Loss:
+    if recipe.model == "logistic":
+        return Softmax(layout.strata) if layout.classes and code is None else Logistic()
+    if recipe.model != "glm":
+        return GLMLoss("gaussian", "identity")
+    loss = GLMLoss(recipe.family, recipe.link or default_link(recipe.family), recipe.power)
+    loss.family  # noqa: B018  refuses a wrong power before any row is read
+    return loss
+
+
+def _response(layout: Layout, model: str, block: Block) -> Block:
+    """Least squares fits what the offset leaves of the target, or of its logarithm."""
+    if model == "anomaly":
+        return replace(block, target=None)
+    if model == "log-linear":
+        assert block.target is not None
+        check_targets(block, layout, lambda y: y > 0, "a log-linear model needs targets above 0")
+        block = replace(block, target=np.log(block.target))
+    if block.offset is None:
+        return block
+    if block.target is None or model == "lda":
+        raise InputError(f"Offset {layout.offset!r} cannot enter a {model} classifier: use the logistic model.")
+    check_roles(block, layout)
+    return replace(block, target=block.target - block.offset[:, None], offset=None)

@@ -1,0 +1,105 @@
+"""Fits recipes, sharing passes and summaries among those that can."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from linfold.core import engine
+from linfold.core.problems import Problems
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
+from linfold.core.sampling.rebalance import Rebalanced, rebalance
+from linfold.core.selection.split import Split
+from linfold.core.solvers.checkpoint import Checkpoint
+from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
+from linfold.core.solvers.least_squares import solve_least_squares
+from linfold.core.solvers.likelihood import Likelihood
+from linfold.core.solvers.solution import Solution, require_rows
+from linfold.core.summaries.pools import totals_of
+from linfold.core.training.fit import Fit, assemble
+from linfold.core.training.plan import Plan
+from linfold.errors import LinfoldError
+
+
+def train(rows: Rows, recipe: Recipe) -> Fit:
+    """Rebalance, then fit."""
+    return fit(rebalance(rows, recipe), recipe)
+
+
+def fit(rebalanced: Rebalanced, recipe: Recipe, checkpoint: Checkpoint | None = None) -> Fit:
+    """Fit on the folds of the rows' split, and for each of its validations. Never reads a test row's values."""
+    return _fit_together([Plan.of(rebalanced, recipe)], checkpoint)[0]
+
+
+def fit_all(
+    candidates: Sequence[tuple[Rebalanced, Recipe]], checkpoint: Checkpoint | None = None
+) -> list[Fit | LinfoldError]:
+    """A candidate that fails gets its error, and the rest go on. If all fail, the first error is raised."""
+    results: dict[int, Fit | LinfoldError] = {}
+    companies: dict[object, dict[int, Plan]] = {}
+    for index, candidate in enumerate(candidates):
+        try:
+            plan = Plan.of(*candidate)
+            companies.setdefault(plan.company, {})[index] = plan
+        except LinfoldError as error:
+            results[index] = error
+    pending = list(companies.values())
+    while pending:
+        plans = pending.pop(0)
+        try:
+            results |= zip(plans, _fit_together(list(plans.values()), checkpoint), strict=True)
+        except LinfoldError as error:
+            results |= dict.fromkeys(plans, error)
+            pending += [{index: plan} for index, plan in plans.items() if len(plans) > 1]
+    ordered = [results[index] for index in range(len(candidates))]
+    if isinstance(ordered[0], LinfoldError) and not any(isinstance(result, Fit) for result in ordered):
+        raise ordered[0]
+    return ordered
+
+
+def refit(rows: Rows, fitted: Fit) -> Fit:
+    """The same model on all the rows, test rows too, with the penalty and any tuned threshold kept."""
+    recipe = fitted.recipe
+    tuned = isinstance(recipe.threshold, str) and recipe.threshold != "prior"
+    recipe = replace(
+        recipe,
+        penalty=replace(recipe.penalty, alphas=(fitted.alpha,)),
+        threshold=None if tuned else recipe.threshold,
+    )
+    census = rows.census.sum(axis=1, keepdims=True) * [[1], [0]]
+    whole = train(replace(rows.map(partial(replace, part=None)), census=census, split=Split()), recipe)
+    if tuned:
+        rule = replace(whole.predictor.rule, thresholds=fitted.predictor.rule.thresholds)  # type: ignore[call-arg, union-attr]
+        whole = replace(whole, predictor=replace(whole.predictor, rule=rule))
+    return whole
+
+
+def _fit_together(plans: list[Plan], checkpoint: Checkpoint | None) -> list[Fit]:
+    rows, loss = plans[0].rows, plans[0].loss
+    # Small factorisations between passes gain nothing from threads, which would then spin against the tasks.
+    with engine.one_blas_thread(rows.layout.width < 1000):
+        if loss is None:
+            solutions = _solve_directly(rows, plans)
+        else:
+            solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve(checkpoint)
+        return list(map(assemble, plans, solutions))
+
+
+def _solve_directly(rows: Rows, plans: list[Plan]) -> list[Solution]:
+    """One pass for the moments of every plan's problems."""
+    tables = [table for plan in plans for table in (plan.request.problems, plan.request.validation) if table]
+    found, solutions = totals_of(rows, Problems.join(tables)), []
+    for plan in plans:
+        request, model = plan.request, plan.recipe.model
+        totals = require_rows(islice(found, len(request.problems)), request.problems, rows.layout)
+        if model == "lda":
+            solutions.append(solve_discriminants(rows, request, totals))
+        elif model == "anomaly":
+            solutions.append(solve_whitening(rows, request, totals))
+        else:
+            scoring = list(islice(found, len(request.validation or ())))
+            solutions.append(solve_least_squares(rows, request, totals, scoring))
+    return solutions
