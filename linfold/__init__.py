@@ -8,6 +8,9 @@ __version__ = "0.1.0"
 # Names load on first use, so that `linfold --help` is quick and estimators never import Prefect or MLflow.
 _EXPORTS = {
     "linfold.errors": ["InputError"],
+    "linfold.flows.launch": ["evaluate", "train"],
+    "linfold.flows.models": ["load"],
+    "linfold.job": ["Job"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = list(_HOMES)

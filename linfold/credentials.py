@@ -5,7 +5,7 @@ import re
 MASK = "***"
 
 _CREDENTIALS = re.compile(
-    r"""(?<=://) [^\s/:@]* : (?!\d+/) \S* (?=@)     # user and password, which may hold slashes
+    r"""(?<=://) [^\s/:@]* : (?!\d+/|:) \S* (?=@)     # user and password, which may hold slashes
       | (?: (?<=http://) | (?<=https://) ) [^\s/:@]+ (?=@)     # a token in place of the user
     """,
     re.VERBOSE,

@@ -103,7 +103,6 @@ class Job(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    # fmt: off
     data: Locations = option(DATA, "DATA...", "files, folders, globs or fsspec URLs", default=())
     target: Names = option(DATA, "A[,B]", "the label column; several give multi-label or multi-output", "", ())
     target_file: Location | None = option(DATA, "PATH", "labels for an array source (.npy, Zarr)")
@@ -136,13 +135,13 @@ class Job(BaseModel):
         MODEL, "P", "Tweedie's variance power, or the negative binomial's dispersion", "1.5; 1"
     )
     alpha: Literal["auto"] | Several[NonNegative] | None = option(
-        MODEL, "A[,B]|auto", "the penalty; cross-validation picks among several",
+        MODEL,
+        "A[,B]|auto",
+        "the penalty; cross-validation picks among several",
         "0, but 1 / total weight for logistic",
     )
     l1_ratio: Share | None = option(MODEL, "R", "the lasso's share of the penalty", "0")
-    standardize: bool = option(
-        MODEL, "", "penalise raw coefficients, not those of unit-variance columns", default=True
-    )
+    standardize: bool = option(MODEL, "", "penalise raw coefficients, not those of unit-variance columns", default=True)
     intercept: bool = option(MODEL, "", "fit through the origin", default=True)
     solver: SolverName | None = option(MODEL, "", "glm and logistic", "auto")
     robust: bool = option(MODEL, "", "sandwich standard errors in the coefficient table", default=False)
@@ -151,11 +150,13 @@ class Job(BaseModel):
     )
     multiclass: Several[Multiclass] | None = option(MODEL, "", "several are compared", "native")
     code: Location | None = option(
-        MODEL, "dense|sparse|exhaustive|FILE", "ecoc: the code; a file has a row of -1, 0, 1 for each class",
+        MODEL,
+        "dense|sparse|exhaustive|FILE",
+        "ecoc: the code; a file has a row of -1, 0, 1 for each class",
         "sparse",
     )
     code_size: Positive | None = option(MODEL, "F", "ecoc: columns per class of a random code")
-    decode: Decoding | None = option(MODEL, "", "ovo, ovr and ecoc: the distance to a code word")
+    decode: Decoding | None = option(MODEL, "", "ovo, ovr and ecoc: the distance to a code word", "loss")
     normal: Label | None = option(MODEL, "LABEL", "anomaly: learn from these rows only", "all rows")
     contamination: Annotated[float, Field(gt=0, lt=1)] | None = option(
         MODEL, "F", "anomaly: the share of normal rows to flag", "0.01"
@@ -175,7 +176,9 @@ class Job(BaseModel):
         IMBALANCE, "LABEL", "the positive class of two", "the true-like label, else the rarer one"
     )
     threshold: Share | Metric | None = option(
-        IMBALANCE, "P|prior|METRIC", "a probability, the class share, or a metric to maximise",
+        IMBALANCE,
+        "P|prior|METRIC",
+        "a probability, the class share, or a metric to maximise",
         "the rebalanced model's own decision",
     )
     costs: Location | None = option(IMBALANCE, "FILE", "a cost matrix: rows are true classes, columns predicted")
@@ -188,7 +191,9 @@ class Job(BaseModel):
     group: str | None = option(VALIDATION, "COLUMN", "keep each group on one side of every split")
     time: str | None = option(VALIDATION, "COLUMN", "hold out the latest rows")
     metric: Metric | None = option(
-        VALIDATION, "NAME", "picks among candidates and judges a promotion",
+        VALIDATION,
+        "NAME",
+        "picks among candidates and judges a promotion",
         "balanced_accuracy for classes, else deviance (rmse across families)",
     )
     refit: bool = option(VALIDATION, "", "after scoring, publish a fit on all rows", default=False)
@@ -204,11 +209,10 @@ class Job(BaseModel):
         RUNNING, "NAME", "the MLflow experiment", default="linfold"
     )
     register: Annotated[str, Field(pattern=r"^[^/:@]+$")] | None = option(
-        RUNNING, "NAME", "add the model to MLflow's registry under this name"
+        RUNNING, "NAME", "a name, without / : @, to add the model to MLflow's registry under"
     )
     promote: bool = option(RUNNING, "", "move the champion alias to it if it is better", default=False)
     save: Location | None = option(RUNNING, "PATH", "keep a local copy of the model")
-    # fmt: on
 
     @model_validator(mode="after")
     def _check_options_agree(self) -> Self:
@@ -219,6 +223,8 @@ class Job(BaseModel):
                 raise ValueError(f"{flag(one)} and {flag(other)} cannot be used together. Give one.")
         if self.threshold is not None and self.costs:
             raise ValueError("--threshold and --costs cannot be used together. Give one.")
+        if self.metric and not (self.compares or self.promote):
+            raise ValueError("--metric needs several models or penalties to pick among, or --promote.")
         if self.promote and not self.register:
             raise ValueError("--promote needs --register NAME.")
         if self.promote and not self.test and self.test_size == 0:
@@ -249,6 +255,12 @@ class Job(BaseModel):
                     options.pop(rival, None)
         return cls.of(options | overrides)
 
+    @property
+    def compares(self) -> bool:
+        """Whether it lists alternatives. Penalties count only when a metric is to pick among them."""
+        alphas = self.alpha if self.metric and isinstance(self.alpha, tuple) else None
+        return any(len(set(values or ())) > 1 for values in (self.model, self.multiclass, self.resample, alphas))
+
     def options(self) -> dict[str, Any]:
         """The options that have a value, as JSON values without credentials, with absolute paths."""
         return _anchored(self.model_dump(mode="json", exclude_none=True), Path.cwd())
@@ -268,7 +280,7 @@ def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
-        is_path = isinstance(value, str) and "://" not in value
+        is_path = isinstance(value, str) and "://" not in value and not value.startswith("sample:")
         return str(folder.absolute() / Path(value).expanduser()) if is_path else value
 
     named_code = options.get("code") in CODE_NAMES
@@ -286,6 +298,8 @@ def _explain(error: ValidationError, options: Mapping[str, Any]) -> str:
         return f"A job has no key {name!r}. " + (
             f"Did you mean {nearest[0]!r}?" if nearest else "The keys are the options of `linfold train`."
         )
+    if first["type"] == "string_pattern_mismatch":
+        return f"{flag(name)} cannot be {options[name]!r}. It takes: {Job.model_fields[name].description}."
     reasons = (e["msg"].removeprefix("Value error, ") for e in error.errors() if e["loc"][:1] == (name,))
     wanted = ", or ".join(dict.fromkeys(reason[0].lower() + reason[1:] for reason in reasons))
     return conceal(f"{flag(name)} cannot be {options[name]!r}: {wanted}.")

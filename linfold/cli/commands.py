@@ -1,0 +1,100 @@
+"""What each command does. Each imports only what it needs, and only once its options are found sound."""
+
+import gc
+import os
+import signal
+import sys
+import webbrowser
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from linfold.cli import display
+from linfold.flows import launch
+from linfold.flows.tracking.recorder import open_store
+from linfold.job import Job, Names
+
+YOUNG_OBJECTS = 200_000
+"""Between garbage collections. At Python's 700, much of a short run goes on scanning the libraries."""
+
+
+def execute(command: str, options: dict[str, Any]) -> None:
+    gc.set_threshold(YOUNG_OBJECTS)
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # its page has the full log
+    as_json = options.pop("json", False)
+    with redirect_stdout(sys.stderr):
+        result, show = _COMMANDS[command](**options)
+    if as_json:
+        print(to_json(result, exclude_none=True, inf_nan_mode="null").decode())
+    else:
+        show(result)
+    gc.freeze()  # spares the exit a last collection
+
+
+Outcome = tuple[Any, Callable[[Any], None]]
+
+
+def _train(job: str | None = None, **options: Any) -> Outcome:
+    described = Job.from_file(job, **options) if job else Job.of(options)
+    open_store()
+    with display.progress():
+        return launch.train(described), display.training
+
+
+def _evaluate(model: str, **options: Any) -> Outcome:
+    job = Job.of(options)
+    open_store()
+    with display.progress():
+        return launch.evaluate(model, job), display.evaluation
+
+
+def _predict(model: str, out: str, keep: str = "", project: bool = False, **options: Any) -> Outcome:
+    job = Job.of(options)
+    from linfold.flows.models import predict
+
+    with display.progress():
+        written = predict(model, job, out, TypeAdapter(Names).validate_python(keep), project)
+    display.tell(*written.notes)
+    return written, lambda _: display.say(f"Wrote {written.rows:,} predictions to {out}")
+
+
+def _compare(**options: Any) -> Outcome:
+    from linfold.flows.leaderboard import leaderboard
+
+    return leaderboard(**options), display.leaderboard
+
+
+def _ui(**options: Any) -> Outcome:
+    open_store()
+    from linfold.flows.servers.pages import pages
+
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(ending, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), pages(**options) as served:
+        password = f"  (its password is in {served.password_file})" if served.password_file else ""
+        display.say(f"MLflow   {served.mlflow}\nPrefect  {served.prefect}{password}\nCtrl-C closes them.")
+        if sys.stderr.isatty():
+            webbrowser.open(served.prefect)
+            webbrowser.open(served.mlflow)
+        signal.pause()
+    return "Closed.", display.say
+
+
+def _stop() -> Outcome:
+    from linfold.flows.servers.embedded import EmbeddedServer
+
+    was_running = EmbeddedServer.of_home().stop()
+    return "Stopped the Prefect server." if was_running else "No server is running.", display.say
+
+
+_COMMANDS: dict[str, Callable[..., Outcome]] = {
+    "train": _train,
+    "evaluate": _evaluate,
+    "predict": _predict,
+    "compare": _compare,
+    "ui": _ui,
+    "stop": _stop,
+}

@@ -1,0 +1,132 @@
+"""The command line's grammar. The options of a job derive from its model."""
+
+import re
+from argparse import SUPPRESS, ArgumentParser, HelpFormatter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NoReturn, cast, get_args, get_origin
+
+from linfold import __version__
+from linfold.errors import InputError
+from linfold.job import GROUPS, Job, flag
+
+_REPEATED = ("ordinal", "test")
+READING = ("target_file", "columns", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
+RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
+
+
+@dataclass(frozen=True)
+class Option:
+    """How one field of a job is described."""
+
+    name: str
+    group: str
+    syntax: str
+    """What follows the flag; empty for a switch."""
+    meaning: str
+    default: str
+
+
+def job_options() -> Iterator[Option]:
+    for name, field in Job.model_fields.items():
+        extra = cast(dict[str, str], field.json_schema_extra)
+        shown = "" if isinstance(field.default, bool | tuple | None) else str(field.default)
+        syntax = extra["syntax"] or "|".join(_choices(field.annotation))
+        yield Option(name, extra["group"], syntax, str(field.description), extra["otherwise"] or shown)
+
+
+def _choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        formatter = partial(HelpFormatter, max_help_position=32)
+        super().__init__(**settings, argument_default=SUPPRESS, allow_abbrev=False, formatter_class=formatter)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the options that were given."""
+    parser = _Parser(prog="linfold", description="Exact linear models on data of any size.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str, usage: str = "") -> ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description, usage=f"%(prog)s {usage}")
+
+    train = command(
+        "train",
+        "fit a model, or compare several, as one tracked run",
+        "DATA... --target COLUMN [options]\n       %(prog)s --job FILE [options]",
+    )
+    _add_data(train, "*")
+    train.add_argument("--job", metavar="FILE", help="a TOML file of these options; the command line wins")
+    _add_job_options(train, Job.model_fields.keys() - {"data"})
+
+    predict = command("predict", "write a prediction for each row", "MODEL DATA... --out FILE [options]")
+    _add_model_and_data(predict)
+    predict.add_argument("--out", required=True, metavar="FILE", help="CSV or Parquet, by its suffix")
+    predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
+    predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
+    _add_job_options(predict, {*READING, *RESOURCES} - {"target_file"})
+
+    evaluate = command("evaluate", "score a model on labelled data and report drift", "MODEL DATA... [options]")
+    _add_model_and_data(evaluate)
+    _add_job_options(evaluate, {*READING, *RESOURCES, "experiment"})
+
+    compare = command("compare", "rank the tracked runs of an experiment", "[options]")
+    compare.add_argument("--experiment", metavar="NAME", help="(default: linfold)")
+    compare.add_argument("--metric", metavar="NAME", help="such as f1 or cv_f1 (default: the latest run's)")
+
+    ui = command("ui", "serve the MLflow and Prefect pages on loopback, until Ctrl-C", "[--port N]")
+    ui.add_argument("--port", type=int, metavar="N", help="for MLflow's page (default: 4300)")
+    command("stop", "stop the embedded Prefect server")
+
+    for reporting in (train, predict, evaluate, compare):
+        reporting.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+    # Each command parses for itself, since only then may DATA stand on both sides of an option.
+    name, *rest = arguments or ["--help"]
+    if name not in commands.choices:
+        parser.parse_args([name])  # shows the help or the version, or names the mistake
+    return name, vars(commands.choices[name].parse_intermixed_args(_joined(rest)))
+
+
+def _joined(arguments: list[str]) -> list[str]:
+    """Ties a value such as `-1=5` or `-999,-1` to its option, since argparse would take it for another."""
+    joined: list[str] = []
+    for argument in arguments:
+        is_value = joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-\.?\d", argument)
+        joined.append(f"{joined.pop()}={argument}" if is_value else argument)
+    return joined
+
+
+def _add_data(parser: ArgumentParser, count: str) -> None:
+    parser.add_argument("data", nargs=count, metavar="DATA", help=Job.model_fields["data"].description)
+
+
+def _add_model_and_data(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a file written by --save, or an MLflow model URI")
+    _add_data(parser, "+")
+
+
+def _add_job_options(parser: ArgumentParser, names: Collection[str]) -> None:
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
+    for option in job_options():
+        if option.name not in names:
+            continue
+        form: dict[str, Any] = {
+            "metavar": option.syntax,
+            "action": "append" if option.name in _REPEATED else None,
+        }
+        if not option.syntax:
+            form = {"action": "store_const", "const": not Job.model_fields[option.name].default}
+        meaning = option.meaning + (f" (default: {option.default})" if option.default else "")
+        groups[option.group].add_argument(flag(option.name), dest=option.name, help=meaning, **form)

@@ -1,0 +1,91 @@
+"""The evaluation flow: a model's scores on new labelled rows, and how far their features have drifted."""
+
+import numpy as np
+from prefect import flow
+from pydantic import BaseModel
+
+from linfold import __version__
+from linfold.core.model.model import Model
+from linfold.core.rows import Rows
+from linfold.core.selection.drift import feature_moments
+from linfold.core.selection.scoring import score
+from linfold.datasets.prepare import Dataset, labelled_rows
+from linfold.flows import evidence
+from linfold.flows.loading import digest
+from linfold.flows.models import open_model, table_for
+from linfold.flows.results import Drift, Evaluation, Metrics
+from linfold.flows.run import UNSTORED, Run
+from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
+from linfold.flows.trial import metrics_of
+from linfold.job import Job, Location
+
+
+class Scoring(BaseModel):
+    model: Location
+    job: Job
+    """The data, how to read it, and the options for running."""
+
+
+@flow(name="linfold-evaluate", version=__version__, **UNSTORED)
+def evaluate_flow(scoring: Scoring) -> Evaluation:
+    run = Run(scoring.job, "evaluate", [scoring.model])
+    given = {name: value for name, value in scoring.job.options().items() if name in scoring.job.model_fields_set}
+    with run.active(given | scoring.model_dump(mode="json", include={"model"})):
+        model, dataset = run.stage("load", _load, run, scoring.model)
+        metrics = run.stage("evaluate", _evaluate, run, model, dataset)
+        drifts = run.stage("drift", drift, model, dataset.rows)
+        table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
+        run.log(
+            Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
+        )
+    return Evaluation(
+        run_id=run.id,
+        flow_run_id=run.flow_run_id,
+        rows=dict(dataset.counts),
+        passes=run.meter.passes,
+        metrics=metrics,
+        drift=drifts,
+        seconds=run.seconds,
+        notes=run.notes,
+    )
+
+
+def _load(run: Run, location: str) -> tuple[Model, Dataset]:
+    model = open_model(location)
+    table = table_for(model, run.job)
+    run.log(evidence.of_data(table))
+    dataset = labelled_rows(table, model)
+    run.note(*dataset.notes)
+    tags = {
+        ROWS_TAG.format("test"): digest(table.fingerprint, model.encoder.layout.targets, dataset.counts),
+        METRIC_TAG: "balanced_accuracy" if model.encoder.layout.classes else "deviance",
+    }
+    run.log(Entry(tags=tags, metrics=evidence.row_counts(dataset)))
+    return model, dataset
+
+
+def _evaluate(run: Run, model: Model, dataset: Dataset) -> Metrics:
+    [scores] = score(dataset.rows, [model.predictor])
+    metrics = metrics_of(scores)
+    run.log(Entry(metrics=metrics, files=evidence.confusions(scores, dataset.rows.layout)))
+    return metrics
+
+
+def drift(model: Model, rows: Rows) -> list[Drift]:
+    """For numbers the standardised change of the mean; for levels the total variation distance."""
+    layout = rows.layout
+    mean, variance = feature_moments(rows)
+    change = mean - model.predictor.feature_mean
+    deviation = np.sqrt(model.predictor.feature_variance)
+    scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units
+    drifts = [
+        Drift(
+            layout.terms[slot],
+            float(change[slot] / scale[slot]),
+            float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None,
+        )
+        for slot in (*range(len(layout.dense)), *range(layout.width - layout.sparse, layout.width))
+    ]
+    for column, slots in zip(layout.categorical, layout.level_slots, strict=True):
+        drifts.append(Drift(column.name, float(np.abs(change[slots]).sum() / 2), None))
+    return sorted(drifts, key=lambda one: -abs(one.shift))

@@ -1,0 +1,135 @@
+"""What a run records about its job, data and fit."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tomli_w
+
+from linfold import __version__
+from linfold.core.inference import coefficient_table
+from linfold.core.layout import Layout
+from linfold.core.selection.metrics import ClassScores, Scores
+from linfold.core.training import Fit
+from linfold.core.types import Array
+from linfold.datasets.prepare import Dataset
+from linfold.datasets.table import Table
+from linfold.flows.candidates import Candidate
+from linfold.flows.plan import split_of
+from linfold.flows.results import Standing
+from linfold.flows.run import as_params
+from linfold.flows.tracking.records import Entry
+from linfold.flows.trial import Trial
+from linfold.job import Job
+
+
+def of_job(job: Job, **resolved: Any) -> Entry:
+    """Training from the stored file leaves the registry and any saved copy of this run's model alone."""
+    options = job.options() | resolved
+    kept = {name: value for name, value in options.items() if name not in ("register", "promote", "save")}
+    if not job.compares:
+        kept.pop("metric", None)  # it judged the promotion only
+    return Entry(files={"job.toml": f"# linfold {__version__}\n{tomli_w.dumps(kept)}"})
+
+
+def of_data(table: Table, test: Table | None = None) -> Entry:
+    tables = {"data": table} | ({"test": test} if test else {})
+    files = [(role, f.location, f.size, f.stamp) for role, source in tables.items() for f in source.files]
+    return Entry(
+        tags={f"linfold.{role}_fingerprint": source.fingerprint for role, source in tables.items()},
+        files={"files.csv": as_csv(("role", "location", "bytes", "stamp"), files)},
+    )
+
+
+def of_split(job: Job, candidates: Sequence[Candidate], dataset: Dataset) -> Entry:
+    """The job once more, now with what was left to defaults and to the data."""
+    split = dataset.rows.split
+    resolved = {
+        "model": list(dict.fromkeys(candidate.model for candidate in candidates)),
+        "family": next((candidate.family for candidate in candidates if candidate.family), None),
+        "cv": split.cv or None,
+        "test_size": None if job.test else split.test_size,
+    }
+    resolved = {name: value for name, value in resolved.items() if value is not None and getattr(job, name) is None}
+    # Samplers draw fold by fold, so a candidate that is trained alone needs the folds of its comparison.
+    lacks_folds = job.resample and split.folds != split_of(job, candidates).folds
+    folds = {"cv": split.folds - split.by_time} if lacks_folds else {}
+    return Entry(as_params(resolved), metrics=row_counts(dataset), files=of_job(job, **resolved | folds).files)
+
+
+def row_counts(dataset: Dataset) -> dict[str, float]:
+    return {f"rows_{kind}": count for kind, count in dataset.counts.items()}
+
+
+def of_trial(trial: Trial) -> Entry:
+    fit, layout, rebalanced = trial.fit, trial.fit.predictor.layout, trial.fit.plan.rebalanced
+    metrics = dict(trial.metrics)
+    series: dict[str, Sequence[float]] = {"loss": fit.losses}
+    files = confusions(trial.scores, layout)
+    if isinstance(fit.threshold, float):
+        metrics["threshold"] = fit.threshold
+    if trial.notes:
+        files["notes.txt"] = "\n".join([*trial.notes, ""])
+    if layout.classes:
+        counts = zip(layout.classes, rebalanced.before, rebalanced.after, strict=True)
+        files["classes.csv"] = as_csv(("class", "training_rows", "after_resampling"), counts)
+    if (path := fit.path) is not None:
+        curves = {"alpha": path.alphas, "train_loss": path.train_loss, "validation_loss": path.validation_loss}
+        metrics["chosen_alpha"] = fit.alpha
+        series |= {f"path_{name}": values.tolist() for name, values in curves.items()}
+        curves["nonzero_terms"] = path.coef[:, fit.predictor.terms].any(axis=2).sum(axis=1)
+        files["penalty_path.csv"] = as_csv(curves, zip(*curves.values(), strict=True))
+    if (code := fit.predictor.code) is not None:
+        columns = range(code.shape[1])
+        files["code.csv"] = _by_class(layout, ("class", *columns), code)
+        accuracies = {
+            f"{part}_accuracy": scores.column_accuracy
+            for part, scores in trial.scores.items()
+            if isinstance(scores, ClassScores) and scores.column_accuracy is not None
+        }
+        files["code_columns.csv"] = as_csv(("column", *accuracies), zip(columns, *accuracies.values(), strict=True))
+    return Entry(metrics=metrics, series=series, files=files)
+
+
+def confusions(scores: Mapping[str, Scores], layout: Layout) -> dict[str, str]:
+    return {
+        f"confusion_{part}.csv": _by_class(layout, ("true / predicted", *layout.classes), own.confusion)
+        for part, own in scores.items()
+        if isinstance(own, ClassScores) and own.confusion is not None
+    }
+
+
+def _by_class(layout: Layout, header: Sequence[Any], matrix: Array) -> str:
+    return as_csv(header, ((label, *row) for label, row in zip(layout.classes, matrix.tolist(), strict=True)))
+
+
+def of_coefficients(fit: Fit, robust: bool) -> Entry:
+    """With standard errors and tests where the fit has them."""
+    if fit.has_inference or robust:
+        inference = coefficient_table(fit, robust)
+        table = as_csv(("term", *inference.table.columns), inference.table.itertuples())
+        return Entry(
+            metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
+            files={"coefficients.csv": table},
+        )
+    if named := fit.predictor.named_coefficients():
+        return Entry(files={"coefficients.csv": as_csv(("term", "coef"), [("intercept", named[0]), *named[1].items()])})
+    return Entry()
+
+
+def of_standings(standings: Sequence[Standing]) -> Entry:
+    keys = list(dict.fromkeys(key for one in standings for key in one.metrics))
+    rows = ((one.name, one.run_id, *map(one.metrics.get, keys), one.error) for one in standings)
+    return Entry(files={"leaderboard.csv": as_csv(("candidate", "run_id", *keys, "error"), rows)})
+
+
+def as_csv(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(_as_cell, row) for row in (header, *rows))
+    return text.getvalue()
+
+
+def _as_cell(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a name such as =1+1 as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value

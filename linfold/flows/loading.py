@@ -1,0 +1,58 @@
+"""The first two stages of training: what the data holds, and which rows go where."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from linfold.core.selection.scoring import HIGHER_IS_BETTER
+from linfold.datasets.prepare import Dataset, prepare
+from linfold.datasets.profile import Profile, profile
+from linfold.datasets.table import Table, open_table
+from linfold.errors import InputError
+from linfold.flows.candidates import Candidate, candidates_of
+from linfold.flows.models import read_options
+from linfold.flows.plan import metric_of, roles_of, split_of
+from linfold.job import Job
+
+
+@dataclass(frozen=True)
+class Loaded:
+    table: Table
+    test: Table | None
+    profile: Profile
+    candidates: list[Candidate]
+    metric: str
+
+
+def load(job: Job, thorough: bool) -> Loaded:
+    if job.metric and job.metric not in HIGHER_IS_BETTER:
+        raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
+    table = open_table(list(job.data), read_options(job), job.target, job.target_file)
+    test = open_table(list(job.test), read_options(job), job.target) if job.test else None
+    if job.promote and test and (both := {f.location for f in table.files} & {f.location for f in test.files}):
+        raise InputError(f"--promote judges on rows that no model trained on, but {min(both)} is in DATA and --test.")
+    found = profile(table, roles_of(job, table.target), thorough)
+    candidates = candidates_of(job, found.targets)
+    return Loaded(table, test, found, candidates, metric_of(job, candidates))
+
+
+def split(job: Job, loaded: Loaded) -> Dataset:
+    candidates = loaded.candidates
+    dataset = prepare(loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test)
+    return replace(dataset, rows=dataset.rows.cached()) if len(candidates) > 1 else dataset
+
+
+def row_signatures(job: Job, loaded: Loaded, dataset: Dataset) -> dict[str, str]:
+    """A digest of all that decides which rows are in train, cv and test."""
+    encoder, parts = dataset.encoder, dataset.rows.split
+    dropping = (encoder.inputs, encoder.weight) if job.missing == "drop" else ()
+    reading = (encoder.targets, read_options(job), dropping)
+    dealing = (loaded.table.fingerprint, parts.test_size, parts.seed, parts.unsplit, job.group, job.time)
+    return {
+        "train": digest(reading, dealing),
+        "cv": digest(reading, dealing, parts.validations),
+        "test": digest(reading, loaded.test.fingerprint if loaded.test else dealing),
+    }
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]

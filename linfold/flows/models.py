@@ -1,0 +1,78 @@
+"""Opens saved and tracked models, and predicts with them. Neither Prefect nor MLflow is imported."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from linfold.core.model.encoder import ReadOptions
+from linfold.core.model.model import Model
+from linfold.core.types import Array, Label
+from linfold.datasets.predictions import Written, predict_frame, write_predictions
+from linfold.datasets.table import Table, open_for
+from linfold.errors import InputError
+from linfold.flows.cluster import resources
+from linfold.flows.tracking.recorder import open_store
+from linfold.job import Job
+
+
+def open_model(location: str | Path) -> Model:
+    """The model in a file that `--save` wrote, or behind an MLflow URI."""
+    if not (":/" in str(location) or Path(location, "MLmodel").exists()):
+        return Model.load(location)
+    with tempfile.TemporaryDirectory() as folder:
+        source = str(location) if ":/" in str(location) else str(Path(location).absolute())
+        return Model.load(open_store().download_model(source, folder))
+
+
+def read_options(job: Job) -> ReadOptions:
+    return ReadOptions(**{name: getattr(job, name) for name in ReadOptions.model_fields})
+
+
+def table_for(model: Model, job: Job) -> Table:
+    return open_for(model.encoder, list(job.data), read_options(job), job.target_file)
+
+
+def predict(location: str, job: Job, out: str, keep: tuple[str, ...], project: bool) -> Written:
+    model = open_model(location)
+    with resources(job):
+        return write_predictions(model, table_for(model, job), out, keep, project)
+
+
+def load(location: str | Path) -> "TrainedModel":
+    """The model in a file that `--save` wrote, or behind an MLflow URI such as `models:/name@champion`."""
+    return TrainedModel(open_model(location))
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    """Takes raw rows, as a pandas, Polars or Arrow table, or as an array whose columns are x0, x1, ..."""
+
+    model: Model
+
+    @property
+    def classes_(self) -> tuple[Label, ...]:
+        return self.model.encoder.layout.classes
+
+    def predict_frame(self, rows: Any, project: bool = False) -> pd.DataFrame:
+        """The columns that `linfold predict` writes."""
+        frame = pd.DataFrame(rows).add_prefix("x") if isinstance(rows, np.ndarray) else rows
+        return predict_frame(self.model, frame, project=project)
+
+    def predict(self, rows: Any) -> Array:
+        """One label or number for each row, or a column of them for each target."""
+        columns = self._columns(rows, "prediction")
+        return columns[:, 0] if columns.shape[1] == 1 else columns
+
+    def predict_proba(self, rows: Any) -> Array:
+        """A column for each of `classes_`, or for each of several labels."""
+        if not self.model.predictor.has_probabilities:
+            raise InputError("This model gives no probabilities.")
+        return self._columns(rows, "probability_")
+
+    def _columns(self, rows: Any, prefix: str) -> Array:
+        frame = self.predict_frame(rows)
+        return np.asarray(frame.loc[:, frame.columns.str.startswith(prefix)])

@@ -1,0 +1,102 @@
+"""A job in the terms of the layers below: how to read, how to split, and a recipe for each candidate."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from linfold.core.layout import Layout
+from linfold.core.recipe import Penalty, Rebalance, Recipe
+from linfold.core.selection.split import Split
+from linfold.datasets.prepare import find_label
+from linfold.datasets.roles import Roles
+from linfold.errors import InputError
+from linfold.flows.candidates import Candidate, applies
+from linfold.flows.matrices import read_code, read_costs
+from linfold.job import CODE_NAMES, Job
+
+DEFAULT_TEST_SIZE = 0.2
+DEFAULT_FOLDS = 5
+
+
+def roles_of(job: Job, target: tuple[str, ...]) -> Roles:
+    given = {field.name: getattr(job, field.name) for field in fields(Roles)} | {"target": target}
+    return Roles(**{name: value for name, value in given.items() if value is not None})
+
+
+def split_of(job: Job, candidates: Sequence[Candidate]) -> Split:
+    has_path = job.alpha == "auto" or len(job.alpha or ()) > 1
+    cv = job.cv or DEFAULT_FOLDS * has_path
+    tunes_threshold = isinstance(job.threshold, str) and job.threshold != "prior"
+    return Split(
+        test_size=0.0 if job.test else DEFAULT_TEST_SIZE if job.test_size is None else job.test_size,
+        cv=cv,
+        holdout=not cv and (len(candidates) > 1 or tunes_threshold),
+        by_time=job.time is not None,
+        seed=job.seed,
+    )
+
+
+def metric_of(job: Job, candidates: Sequence[Candidate]) -> str:
+    if candidates[0].on_classes:
+        return job.metric or "balanced_accuracy"
+    if len({(candidate.model, candidate.family) for candidate in candidates}) == 1:
+        return job.metric or "deviance"
+    if job.metric == "deviance":
+        raise InputError("--metric deviance has another scale for each of these models. Use rmse or mae.")
+    return job.metric or "rmse"
+
+
+def recipe_of(job: Job, candidate: Candidate, layout: Layout) -> Recipe:
+    """Options that were not given, or are meant for other candidates, keep the recipe's defaults."""
+
+    def given(*names: str) -> dict[str, Any]:
+        values = {name: getattr(job, name) for name in names if applies(name, job, candidate)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    settings = given("link", "power", "intercept", "solver", "shrinkage", "contamination")
+    settings |= given("code", "code_size", "decode", "threshold")
+    if job.normal is not None:
+        settings["normal"] = find_label(layout.classes, job.normal)
+    if settings.get("code") not in (None, *CODE_NAMES):
+        settings["code"] = read_code(settings["code"], _classes(layout, "--code"))
+    if job.costs:
+        settings["costs"] = read_costs(job.costs, _classes(layout, "--costs"))
+    if job.class_weight:
+        weights = _by_class(job.class_weight, layout, "--class-weight")
+        settings["class_weight"] = tuple(weights.get(index, 1.0) for index in range(layout.strata))
+    if job.robust and (len(layout.classes) > 2 or len(layout.targets) > 1):
+        raise InputError("--robust needs one numeric target, or two classes.")
+    if job.priors:
+        settings["priors"] = _priors(job.priors, layout)
+    if candidate.takes_penalty:
+        alphas = job.alpha if candidate.alpha is None else (candidate.alpha,)
+        by_default = alphas is None and candidate.model == "logistic"
+        settings["penalty"] = Penalty(
+            alphas or (float(by_default),), per_weight=by_default, **given("l1_ratio", "standardize")
+        )
+    return Recipe(
+        candidate.model,
+        family=candidate.family or Recipe.family,
+        multiclass=candidate.multiclass or Recipe.multiclass,
+        rebalance=Rebalance(candidate.resample or Rebalance.method, **given("ratio", "neighbors", "members")),
+        seed=job.seed,
+        **settings,
+    )
+
+
+def _classes(layout: Layout, option: str) -> tuple[Any, ...]:
+    if not layout.classes:
+        raise InputError(f"{option} needs one target column of classes.")
+    return layout.classes
+
+
+def _by_class(values: Mapping[str, float], layout: Layout, option: str) -> dict[int, float]:
+    return {find_label(_classes(layout, option), label): value for label, value in values.items()}
+
+
+def _priors(priors: Mapping[str, float], layout: Layout) -> tuple[float, ...]:
+    shares = _by_class(priors, layout, "--priors")
+    for index, label in enumerate(layout.classes):
+        if index not in shares:
+            raise InputError(f"--priors gives no share for class {label!r}. Name every class.")
+    return tuple(shares[index] / sum(shares.values()) for index in range(layout.strata))

@@ -1,0 +1,98 @@
+"""What the flows return. `--json` prints these."""
+
+from dataclasses import dataclass, field
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One candidate of a comparison."""
+
+    name: str
+    run_id: str
+    metrics: Metrics = field(default_factory=dict)
+    model_uri: str | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Promotion:
+    promoted: bool
+    reason: str
+    champion: int | None = None
+    """The version that held the alias before."""
+    metric: str | None = None
+    rows: int | None = None
+    score: float | None = None
+    champion_score: float | None = None
+
+
+@dataclass(frozen=True)
+class Registration:
+    name: str
+    version: int
+    promotion: Promotion | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tracked:
+    run_id: str
+    flow_run_id: str
+    rows: dict[str, int]
+    passes: int
+    metrics: Metrics
+    seconds: dict[str, float]
+    """The duration of each stage."""
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Tracked):
+    model: str
+    """What was fitted, or which candidate won."""
+    model_uri: str
+    alpha: float | None
+    """The penalty that validation chose, if there was a choice."""
+    intercept: float | None
+    coefficients: dict[str, float] | None
+    metric: str
+    """What ranks the candidates."""
+    candidates: list[Standing] | None
+    """Best first."""
+    registration: Registration | None
+
+
+@dataclass(frozen=True)
+class Drift:
+    feature: str
+    shift: float
+    """A number's change of mean, in training standard deviations; the share of rows that changed level."""
+    spread: float | None
+    """A number's standard deviation over that in training."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Tracked):
+    drift: list[Drift]
+    """Largest shift first."""
+
+
+@dataclass(frozen=True)
+class Ranked:
+    run_id: str
+    name: str
+    score: float
+    params: dict[str, str]
+    """Only those that differ among the runs."""
+    same_rows: bool
+    """It was scored on the same rows as the best run."""
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    experiment: str
+    metric: str
+    runs: list[Ranked]
+    unranked: int
+    """Finished runs that lack the metric."""

@@ -1,0 +1,1 @@
+"""The Prefect server that starts on demand, and the web pages."""

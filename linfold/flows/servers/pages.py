@@ -1,0 +1,86 @@
+"""The web pages of MLflow and Prefect."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from prefect.settings import get_current_settings
+
+from linfold.credentials import conceal
+from linfold.errors import InputError, LinfoldError
+from linfold.flows.home import LOOPBACK, home, tracking_uri
+from linfold.flows.servers.connect import prefect_server
+from linfold.flows.tracking.recorder import open_store
+from linfold.flows.tracking.records import MLFLOW_UI_PORT
+
+
+@dataclass(frozen=True)
+class Pages:
+    mlflow: str
+    prefect: str
+    password_file: Path | None
+
+
+@contextmanager
+def pages(port: int = MLFLOW_UI_PORT) -> Iterator[Pages]:
+    """Serves whichever of the two is embedded, and gives the addresses of both."""
+    with ExitStack() as stack:
+        mlflow = tracking_uri()
+        if not mlflow.startswith("http"):
+            mlflow = stack.enter_context(_mlflow_page(port))
+        embedded = stack.enter_context(prefect_server())
+        yield Pages(
+            conceal(mlflow), conceal(str(get_current_settings().ui_url)), embedded.password_file if embedded else None
+        )
+
+
+@contextmanager
+def _mlflow_page(port: int) -> Iterator[str]:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Cannot listen on port {port}: {error}. Give another --port.") from None
+    open_store().open()  # creates the store under our lock, which MLflow's server would not take
+    log = home() / "mlflow-ui.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "mlflow",
+                "server",
+                f"--host={LOOPBACK}",
+                f"--port={port}",
+                "--workers=1",
+            ],
+            env=os.environ
+            | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            cwd=home(),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        while not _is_listening(port):
+            if process.poll() is not None:
+                raise LinfoldError(f"MLflow's page did not start. See {log}.")
+            time.sleep(0.2)
+        yield f"http://{LOOPBACK}:{port}"
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait()
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

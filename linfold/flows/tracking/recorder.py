@@ -1,0 +1,112 @@
+"""Holds the `Store` in a helper process.
+
+MLflow takes as long to load as everything else together, so it loads on another core. The helper also
+outlives its parent: when the line closes, however the parent ended, it marks the runs left open as killed.
+"""
+
+from __future__ import annotations
+
+import gc
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import count
+from multiprocessing.connection import Connection, Pipe
+from threading import Lock, Thread
+from typing import TYPE_CHECKING, Any, cast
+
+from linfold.credentials import conceal
+from linfold.errors import LinfoldError
+from linfold.flows.home import home, tracking_uri
+
+if TYPE_CHECKING:
+    from linfold.flows.tracking.store import Store
+
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_UV_AUTO_DETECT": "false",  # or the user's project files are copied into the model
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # MLflow's own default waits four minutes for a dead server
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+
+def open_store() -> Store:
+    """Returns at once; the first call on the store waits for it to load. Later runs reuse the helper."""
+    recorder = _recorder(tracking_uri(), home())
+    if recorder.process.poll() is not None:
+        _recorder.cache_clear()
+        return open_store()
+    return cast("Store", recorder)
+
+
+class _Recorder:
+    """Forwards method calls."""
+
+    def __init__(self) -> None:
+        self.line, theirs = Pipe()
+        with theirs, (home() / "mlflow.log").open("a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                env=_MLFLOW_DEFAULTS | dict(os.environ),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        Thread(target=self.process.wait, daemon=True).start()
+        self.tickets = count()
+        self.turn = Lock()
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return partial(self._call, method)
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        with self.turn:
+            ticket = next(self.tickets)
+            try:
+                self.line.send((ticket, method, args, kwargs))
+                answered = None
+                while answered != ticket:  # an interrupted call leaves its answer on the line
+                    answered, answer = self.line.recv()
+            except (EOFError, ConnectionError):
+                raise LinfoldError(f"MLflow's process has ended. See {home() / 'mlflow.log'}.") from None
+        if isinstance(answer, LinfoldError):
+            raise answer
+        return answer
+
+
+@lru_cache(maxsize=1)
+def _recorder(*_settings: object) -> _Recorder:
+    return _Recorder()
+
+
+def _serve(line: Connection) -> None:
+    gc.disable()  # imports make much to scan and little to collect
+    from linfold.flows.tracking.store import Store
+
+    store = Store(tracking_uri())
+    with suppress(Exception):  # the first call meets the same error, and can report it
+        store.open()
+    gc.freeze()
+    gc.enable()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            ticket, method, args, kwargs = line.recv()
+            try:
+                answer = getattr(store, method)(*args, **kwargs)
+            except LinfoldError as error:
+                answer = error
+            except Exception as error:
+                answer = LinfoldError(conceal(f"MLflow at {store.uri} failed: {error}"))
+            line.send((ticket, answer))
+    store.end_open_runs()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,37 @@
+"""What goes to the store and comes back, as plain values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["FINISHED", "FAILED", "KILLED"]
+
+CHAMPION = "champion"
+PARENT_TAG = "mlflow.parentRunId"
+METRIC_TAG = "linfold.metric"
+ROWS_TAG = "linfold.{}_rows"
+"""For train, cv and test: runs with the same value were scored on the same rows."""
+MODEL_FILE = "linfold.model"
+MLFLOW_UI_PORT = 4300
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Some things to add to a run. Keys are our own words, never a user's: MLflow restricts their letters."""
+
+    params: Mapping[str, str] = field(default_factory=dict)
+    tags: Mapping[str, str] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    series: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """Metrics with one value for each step."""
+    files: Mapping[str, str | bytes] = field(default_factory=dict)
+    """Artifacts, by name."""
+
+
+@dataclass(frozen=True)
+class PastRun:
+    run_id: str
+    name: str
+    params: dict[str, str]
+    tags: dict[str, str]
+    metrics: dict[str, float]
