@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `linfold --help` is quick and estimators never import Prefect or MLflow.
 _EXPORTS = {
+    "linfold.datasets.reading": ["read"],
+    "linfold.datasets.synthetic": ["write_synthetic"],
     "linfold.errors": ["InputError"],
     "linfold.flows.launch": ["evaluate", "train"],
     "linfold.flows.models": ["load"],

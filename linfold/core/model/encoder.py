@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -21,6 +21,10 @@ POOLED_LEVEL = "(other)"
 
 class _Value(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def changed(self, **changes: object) -> Self:
+        """Unlike `model_copy`, this leaves cached properties behind."""
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
 
 class ReadOptions(_Value):
@@ -52,6 +56,8 @@ class LevelColumn(_Value):
     """Rare values that share `POOLED_LEVEL`."""
     is_numeric: bool = False
     """Values match as numbers, so that 7, 7.0 and 007 are one level."""
+    is_literal: bool = False
+    """NA and the like are values, as they are in a format that has nulls of its own."""
 
 
 class TargetColumn(_Value):
@@ -59,6 +65,7 @@ class TargetColumn(_Value):
     kind: TargetKind = "float"
     labels: tuple[Label, ...] = ()
     """The sorted classes of a lone target; the labels for 0 and 1 of one among several; none for numbers."""
+    is_literal: bool = False
 
 
 class Encoder(_Value):

@@ -1,0 +1,90 @@
+"""Gives each row its class and its part of the split, and counts the cells without reading where it can."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.model.encoder import TargetColumn
+from linfold.core.selection.split import Split, count_off
+from linfold.core.types import Floats, Ints
+from linfold.datasets.encode import Encode, label_indices
+from linfold.datasets.profile import Survey
+from linfold.datasets.values import Values
+
+
+@dataclass(frozen=True)
+class Rule:
+    """All that a worker needs in order to deal."""
+
+    split: Split
+    classes: TargetColumn | None
+    cuts: Floats | None = None
+    is_test: bool = False
+
+    def deal(self, source: str, before: Ints, batches: Iterable[Values]) -> Iterator[Values]:
+        """`before` counts each class's rows in the file's earlier partitions."""
+        split, seen = self.split, before.copy()
+        for values in batches:
+            labels = None if self.classes is None else label_indices(self.classes, values.targets[0])
+            if self.is_test or (split.folds == 1 and not split.test_size):
+                part = np.full(len(values), split.test if self.is_test else 0, np.int32)
+            elif values.time is not None and self.cuts is not None:
+                part = split.by_cuts(self.cuts, values.time)
+            elif values.group is not None:
+                part = split.by_group(values.group)
+            else:
+                strata = np.zeros(len(values), np.int32) if labels is None else labels
+                part = split.by_position(source, strata, count_off(strata, seen))  # type: ignore[assignment]
+            yield replace(values, labels=labels, part=part)
+
+
+@dataclass(frozen=True, eq=False)
+class Dealer:
+    survey: Survey
+    rule: Rule
+
+    @cached_property
+    def counts(self) -> Ints:
+        """(partitions, classes)"""
+        extents, classes = self.survey.tally.extents, self.rule.classes
+        if classes is None:
+            return np.array([[extent.kept] for extent in extents])
+        found = ((extent.labels[0] if extent.labels else None) or Counter() for extent in extents)
+        return np.array([[counts[label] for label in classes.labels] for counts in found])
+
+    @property
+    def is_by_position(self) -> bool:
+        extractor, split = self.survey.extractor, self.rule.split
+        return (extractor.group is None and extractor.time is None) or (split.folds == 1 and not split.test_size)
+
+    def census(self) -> Ints:
+        """(partitions, parts, classes), for test data and for splits by position."""
+        split = self.rule.split
+        if self.rule.is_test:
+            return np.einsum("pc,k->pkc", self.counts, np.arange(split.parts) == split.test)  # type: ignore[no-any-return]
+        starts = zip(self.survey.sources, self._earlier(self.counts), self.counts, strict=True)
+        return np.array([split.census_by_position(source.name, before, counts) for source, before, counts in starts])
+
+    def dealt(self, partitions: Sequence[Partition[Values]]) -> list[Partition[Values]]:
+        starts = zip(partitions, self.survey.sources, self._earlier(self.counts), strict=True)
+        return [p.then(partial(self.rule.deal, source.name, before)) for p, source, before in starts]
+
+    def blocks(self, encode: Encode) -> list[Partition[Block]]:
+        firsts = self._earlier(np.array([extent.scanned for extent in self.survey.tally.extents]))
+        starts = zip(self.dealt(self.survey.values()[1]), self.survey.sources, firsts, strict=True)
+        return [p.map(partial(encode, source=source.name, first_record=first)) for p, source, first in starts]
+
+    def _earlier(self, counts: Ints) -> Ints:
+        """For each partition, the sum of the `counts` of those before it in its file."""
+        earlier, sources = np.zeros_like(counts, np.int64), self.survey.sources
+        for index in range(1, len(counts)):
+            if sources[index] is sources[index - 1]:
+                earlier[index] = earlier[index - 1] + counts[index - 1]
+        return earlier

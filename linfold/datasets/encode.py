@@ -1,0 +1,111 @@
+"""From values to a block, by what an encoder has learned. Training and prediction share this path."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from linfold.core.block import Block
+from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, TargetColumn
+from linfold.core.model.model import Model
+from linfold.core.types import Array, Floats, Ints
+from linfold.datasets.cells import Coded
+from linfold.datasets.values import Values
+from linfold.errors import InputError
+
+
+class Encode:
+    def __init__(self, encoder: Encoder, means: Floats | None = None) -> None:
+        """`means` fill the numeric columns that had no missing value in training."""
+        self.encoder = encoder
+        fills = np.array([np.nan if column.fill is None else column.fill for column in encoder.numbers])
+        self.fills = fills if means is None else np.where(np.isnan(fills), means[: len(fills)], fills)
+        self.flagged = [index for index, column in enumerate(encoder.numbers) if column.indicator]
+        self.lookups = {column.name: _Lookup(column) for column in encoder.categorical}
+
+    @staticmethod
+    def like(model: Model) -> Encode:
+        return Encode(model.encoder, model.predictor.feature_mean)
+
+    def is_view(self, holes: frozenset[str]) -> bool:
+        """Whether a block's numbers are those of its values, not a copy."""
+        return not (holes or self.flagged or self.encoder.products)
+
+    def __call__(self, values: Values, source: str = "", first_record: int = 0) -> Block:
+        codes = target = None
+        if self.lookups:
+            codes = np.column_stack([find(values.levels[name]) for name, find in self.lookups.items()])
+        if values.targets and values.labels is None:
+            pairs = zip(self.encoder.targets, values.targets, strict=True)
+            target = np.column_stack([label_indices(t, cells) if t.labels else cells for t, cells in pairs])  # type: ignore[arg-type]
+        return Block(
+            dense=values.numbers if self.is_view(values.holes) else self._dense(values),
+            codes=codes,
+            sparse=self._sparse(values.sparse, source) if self.encoder.sparse else None,
+            labels=values.labels,
+            target=None if target is None else target.astype(np.float64, copy=False),
+            weight=values.weight,
+            offset=values.offset,
+            part=values.part,
+            source=source,
+            records=values.records + first_record,
+        )
+
+    def _dense(self, values: Values) -> Floats:
+        columns, products = self.encoder.numbers, self.encoder.products
+        dense = np.empty((len(values), len(self.encoder.layout.dense)), order="F")
+        linear, terms, flags = np.split(dense, [len(columns), len(columns) + len(products)], axis=1)
+        linear[:] = values.numbers
+        flags[:] = np.isnan(linear[:, self.flagged])
+        for index in (index for index, column in enumerate(columns) if column.name in values.holes):
+            linear[np.isnan(linear[:, index]), index] = self.fills[index]
+        # One pow is accurate to the last bit, where repeated products would round at every step.
+        with np.errstate(over="ignore", invalid="ignore"):
+            powers = {(i, p): linear[:, i] ** p for i, p in {factor for term in products for factor in term}}
+            for column, (first, *others) in zip(terms.T, products, strict=True):
+                column[:] = powers[first]
+                for factor in others:
+                    column *= powers[factor]
+        return dense
+
+    def _sparse(self, sparse: csr_array | None, source: str) -> csr_array:
+        """Columns that training never saw have no effect."""
+        start = self.encoder.sparse_start
+        if sparse is None:
+            raise InputError(f"The model takes sparse rows, which {source} does not hold. Give a LIBSVM file.")
+        if sparse.indices.min(initial=start) < start:
+            raise InputError(f"{source} has feature index 0, but the training data counts from 1. Renumber it.")
+        is_known = sparse.indices < start + self.encoder.sparse
+        ends = np.append(0, np.cumsum(is_known))[sparse.indptr].astype(sparse.indptr.dtype)
+        shape = (sparse.shape[0], self.encoder.sparse)
+        return csr_array((sparse.data[is_known], sparse.indices[is_known] - start, ends), shape)
+
+
+class _Lookup:
+    """Level codes. A missing value is a level like any other: its own, pooled or unseen."""
+
+    def __init__(self, column: LevelColumn) -> None:
+        known = (*column.levels, *column.pooled)
+        pool = column.levels.index(POOLED_LEVEL) if column.pooled else 0
+        self.known = pa.array(known, pa.string())
+        self.missing = known.index(MISSING_LEVEL) if MISSING_LEVEL in known else -1
+        self.codes = np.r_[: len(column.levels), [pool] * len(column.pooled), len(column.levels)].astype(np.int32)
+
+    def __call__(self, cells: Coded) -> Ints:
+        return self.codes[cells.positions(self.known, unknown=-1, missing=self.missing)]
+
+
+def label_indices(target: TargetColumn, cells: Coded | Floats) -> Ints:
+    """Each row's position among the target's labels, which the profile has shown to include them all."""
+    if isinstance(cells, Coded):
+        return cells.positions(pa.array(target.labels, pa.string()), unknown=-1, missing=-1)
+    return _positions(target.labels, cells)
+
+
+def _positions(labels: Sequence[object], cells: Array) -> Ints:
+    known = np.array(labels, np.float64)
+    order = np.argsort(known).astype(np.int32)
+    return order[np.searchsorted(known[order], cells)]

@@ -1,0 +1,91 @@
+"""CSV and its relatives. Arrow splits the fields, which stay text until their column's role is known."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from linfold.core.model.encoder import ReadOptions
+from linfold.datasets.formats.header import find_header, find_notation
+from linfold.datasets.formats.lines import LONGEST_QUOTE, Text, TextSource
+from linfold.datasets.source import Batch
+from linfold.errors import InputError
+
+_TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum|summe|gesamt|合计|总计):?\s*")
+
+
+class Delimited(TextSource):
+    is_text = True
+
+    def __init__(
+        self, text: Text, head: bytes, options: ReadOptions, wanted: Collection[str], target: Collection[str]
+    ) -> None:
+        raw = head.removeprefix(codecs.BOM_UTF8).splitlines(keepends=True)
+        try:
+            lines = [line.decode() for line in raw]
+        except UnicodeError:
+            raise text.misencoded() from None
+        header = find_header(lines, options, wanted, target, text.file.location)
+        schema = pa.schema([(name, pa.string()) for name in header.names])
+        super().__init__(text, head, schema, len(head) - sum(map(len, raw[header.lines :])), header.delimiter)
+        self.notation = find_notation(lines, header, options.decimal)
+
+    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        batch = None
+        for batch in super().read(columns, span):
+            yield batch
+        if batch is not None and span.stop >= self.nbytes:
+            self._refuse_totals(batch.columns)
+
+    def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
+        uneven: list[Any] = []
+
+        def skip_if_blank(row: Any) -> str:
+            if not row.text.strip(f' \t\x1a"{self.delimiter}'):
+                return "skip"
+            uneven.append(row)
+            return "error"
+
+        # A file that cannot be cut into spans is one task, which Arrow's own threads then share.
+        threads = 1 if self.text.is_seekable else pa.cpu_count()
+        included = list(columns) or self.schema.names[:1]
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(chunk),
+                csv.ReadOptions(
+                    column_names=self.schema.names,
+                    use_threads=threads > 1,
+                    block_size=max(len(chunk) // threads + 1, 2 * LONGEST_QUOTE),
+                ),
+                csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
+                csv.ConvertOptions(column_types=dict.fromkeys(included, pa.string()), include_columns=included),
+            )
+        except pa.ArrowInvalid as error:
+            if uneven:
+                raise self._uneven(uneven[0], bytes(chunk), place) from None
+            if "UTF8" in str(error):
+                raise self.text.misencoded() from None
+            raise
+        fields = pa.record_batch([column.combine_chunks() for column in table.columns], included)
+        return Batch(fields.select(columns), notation=self.notation, is_text=True)
+
+    def _uneven(self, row: Any, chunk: bytes, place: Callable[[int], str]) -> InputError:
+        line = re.search(rb"(?<![^\r\n])" + re.escape(row.text.encode()) + rb"(?![^\r\n])", chunk)
+        return InputError(
+            f"{place(line.start() if line else 0)} has {row.actual_columns} fields, not "
+            f"{row.expected_columns}: {row.text[:80]!r}. Correct or delete the line, and quote any field "
+            f"that holds {self.delimiter!r}."
+        )
+
+    def _refuse_totals(self, fields: pa.RecordBatch) -> None:
+        """Nothing else would show that a spreadsheet's row of sums had been taken for a record."""
+        for cells in fields.columns if fields.num_rows > 3 else ():
+            last = next(filter(None, reversed(cells[-5:].to_pylist())), "")
+            if _TOTAL.fullmatch(last) and pc.sum(pc.equal(cells, last)).as_py() == 1:
+                raise InputError(f"{self.location} ends with a row of totals ({last!r}). Delete that row.")

@@ -1,0 +1,160 @@
+"""pandas, Polars and Arrow tables, viewed in place, and Dask data frames, computed once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from linfold.core import engine
+from linfold.core.engine import Partition
+from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, no_columns
+from linfold.errors import InputError
+
+NAME = "the data frame"
+
+
+def is_frame(data: object) -> bool:
+    """Whether `data` is a pandas, Polars, Arrow or Dask table; it imports none of them."""
+    library = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    return bool(library & {"pandas", "polars", "pyarrow", "dask"}) and hasattr(type(data), "columns")
+
+
+def frame_source(frame: Any, extra: Mapping[str, Any], name: str = NAME) -> Source:
+    return DaskFrame(frame, extra) if hasattr(frame, "dask") else Frame(_to_table(frame, extra), name)
+
+
+class Frame(Source):
+    def __init__(self, table: pa.Table, name: str) -> None:
+        super().__init__(name, table.schema)
+        self.table = table
+
+    @property
+    def nbytes(self) -> int:
+        return int(8 * self.table.num_rows * self.table.num_columns)
+
+    def incomplete(self) -> set[str]:
+        return {name for name, cells in zip(self.schema.names, self.table, strict=True) if cells.null_count}
+
+    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+        return even_spans(self.table.num_rows, size // (8 * max(self.table.num_columns, 1)))
+
+    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        return map(Batch, batches_of(self.table.slice(span.start, len(span)).select(columns)))
+
+    def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
+        pieces = []
+        for span, _ in self.spans(columns, size):
+            rows = self.table.slice(span.start, len(span)).select(columns) if columns else no_columns(len(span))
+            if columns and engine.cluster() is not None:
+                rows = rows.take(np.arange(len(span)))  # a view would be sent with all that it is cut from
+            read = partial(_batches, rows, self.location, span.start)
+            pieces.append(Piece(self, Partition(read, in_memory=True), is_bounded=True))
+        return pieces
+
+
+class DaskFrame(Source):
+    """Spans are partitions. Extra columns are matched by position, however they are chunked."""
+
+    is_costly = True
+
+    def __init__(self, frame: Any, extra: Mapping[str, Any]) -> None:
+        lengths = tuple(frame.map_partitions(len).compute()) if extra else ()
+        chunked = {name: _chunked(name, values, lengths) for name, values in extra.items()}
+        examples = {name: example for name, (_, example) in chunked.items()}
+        super().__init__(NAME, _to_table(frame._meta, examples).schema)
+        self.extra = list(extra)
+        self.chunks = list(zip(frame.to_delayed(), *(chunks for chunks, _ in chunked.values()), strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return 0  # unknown, and no matter: the frame has partitions of its own
+
+    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+        return even_spans(len(self.chunks), 1)
+
+    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        for index in span:
+            yield from _partition(columns, self.extra, index, *(c.compute() for c in self.chunks[index]))
+
+    def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
+        return [
+            Piece(self, Partition(partial(_partition, columns, self.extra, index), inputs), is_bounded=True)
+            for index, inputs in enumerate(self.chunks)
+        ]
+
+
+def _chunked(name: str, values: Any, lengths: tuple[int, ...]) -> tuple[list[Any], Any]:
+    """Delayed chunks of these lengths, and an empty example of them."""
+    import dask.array
+
+    example = getattr(values, "_meta", None)
+    if hasattr(values, "to_dask_array"):
+        values = values.to_dask_array(lengths=True)
+    elif not isinstance(values, dask.array.Array):
+        values = dask.array.from_array(np.asarray(values), chunks=-1)
+    elif np.isnan(values.shape[0]):
+        values = values.copy().compute_chunk_sizes()
+    _check_length(name, values.shape[0], sum(lengths))
+    chunks = values.reshape(-1).rechunk((lengths,)).to_delayed()
+    example = np.empty(0, values.dtype) if example is None or isinstance(example, np.ndarray) else example
+    return list(chunks), example
+
+
+def _partition(columns: Sequence[str], extra: list[str], index: int, frame: Any, *more: Any) -> Iterator[Batch]:
+    table = _to_table(frame, dict(zip(extra, more, strict=True)))
+    return _batches(table.select(columns), f"{NAME}'s partition {index}", 0)
+
+
+def _batches(table: pa.Table, location: str, before: int) -> Iterator[Batch]:
+    start = 0
+    for batch in map(Batch, batches_of(table)):
+        yield replace(batch, location=location, start=start, rows_before=partial(int, before))
+        start += len(batch)
+
+
+def _to_table(frame: Any, extra: Mapping[str, Any]) -> pa.Table:
+    if hasattr(frame, "iloc"):
+        names = [str(name) for name in frame.columns]
+        table = pa.table([_to_array(cells) for _, cells in frame.items()], names)
+    else:
+        table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
+    for name, values in extra.items():
+        _check_length(name, len(values), table.num_rows)
+        table = table.append_column(name, _to_array(values))
+    # Few of Arrow's functions take the string views that Polars exports.
+    return table.cast(pa.schema(f.with_type(_plain(f.type)) for f in table.schema)) if _has_views(table) else table
+
+
+def _has_views(table: pa.Table) -> bool:
+    return any(kind != _plain(kind) for kind in table.schema.types)
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain(kind.value_type), kind.ordered)
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
+
+
+def _to_array(values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if hasattr(values, "to_arrow"):
+        return values.to_arrow()
+    if not len(values) and getattr(values, "dtype", None) == np.dtype(object):
+        return pa.array([], pa.string())
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):  # Python objects of several types, such as 1.5 and "?"
+        from pandas import isna
+
+        return pa.array([None if isna(value) is True else str(value) for value in values], pa.string())
+
+
+def _check_length(name: str, length: int, rows: int) -> None:
+    if length != rows:
+        raise InputError(f"{name} has {length} rows and the data frame has {rows}. Give one for each row.")

@@ -1,0 +1,223 @@
+"""Cuts a text file into runs of whole records, which any worker can find and read on its own."""
+
+from __future__ import annotations
+
+import codecs
+import io
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import chardet
+import numpy as np
+import pyarrow as pa
+
+from linfold.core.block import BLOCK_BYTES
+from linfold.core.jit import kernel
+from linfold.core.types import Array, Ints
+from linfold.datasets.files import File
+from linfold.datasets.source import Batch, Source, batch_rows, even_spans
+from linfold.errors import InputError
+
+HEAD_BYTES = 1 << 20
+LONGEST_QUOTE = 1 << 20
+
+# With rarer ones on offer, a few accents among many digits are often put down to the wrong one.
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
+_QUOTE, _SPACE, _LF, _CR = b'" \n\r'
+
+
+@dataclass(frozen=True)
+class Text:
+    """A file's characters as UTF-8 bytes; offsets count those."""
+
+    file: File
+    encoding: str
+
+    @staticmethod
+    def of(file: File, head: bytes, encoding: str | None) -> Text:
+        name = encoding or chardet.detect(head, include_encodings=_ENCODINGS.split())["encoding"]
+        if name is None:
+            raise InputError(f"{file.location} is not text, Parquet, Arrow or .npy. Save it as one of these.")
+        try:
+            return Text(file, codecs.lookup(name).name.removesuffix("-sig"))
+        except LookupError:
+            raise InputError(f"There is no encoding {name!r}. Give --encoding a name like cp1252.") from None
+
+    @property
+    def is_seekable(self) -> bool:
+        return self.encoding == "utf-8" and not self.file.is_compressed and self.file.size > 0
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with self.file.open() as raw:
+            try:
+                yield raw if self.encoding == "utf-8" else _Recoded(raw, self.encoding)
+            except UnicodeError:
+                raise self.misencoded() from None
+
+    def head(self) -> bytes:
+        """The first megabyte or so, as whole lines; more if it takes that to hold a few."""
+        with self.open() as stream:
+            head = b""
+            while more := stream.read(HEAD_BYTES):
+                head += more
+                if len(head) >= HEAD_BYTES and max(head.count(_LF), head.count(_CR)) > 2:
+                    return head[: max(head.rfind(_LF), head.rfind(_CR)) + 1]
+        return head
+
+    def misencoded(self) -> InputError:
+        return InputError(
+            f"{self.file.location} is not {self.encoding} text throughout. Name its encoding with "
+            "--encoding (Excel on Windows writes cp1252), or save it as UTF-8."
+        )
+
+    def place(self, offset: int) -> str:
+        """The file and the line that holds the byte at `offset`."""
+        feeds = returns = 0
+        with self.open() as stream:
+            while offset and (chunk := stream.read(min(offset, BLOCK_BYTES))[:offset]):
+                feeds, returns = feeds + chunk.count(_LF), returns + chunk.count(_CR)
+                offset -= len(chunk)
+        return f"{self.file.location}, line {max(feeds, returns) + 1}"
+
+
+class _Recoded:
+    def __init__(self, raw: Any, encoding: str) -> None:
+        self.characters = io.TextIOWrapper(raw, encoding, newline="")
+
+    def read(self, size: int) -> bytes:
+        return self.characters.read(size).encode()
+
+
+class TextSource(Source):
+    """Spans are ranges of bytes; each begins and ends at the first record boundary after its ends."""
+
+    is_costly = True
+
+    def __init__(self, text: Text, head: bytes, schema: pa.Schema, body: int, delimiter: str | None) -> None:
+        """Records start at byte `body`. With a `delimiter`, quoted fields may hold line breaks."""
+        super().__init__(text.file, schema)
+        self.text, self.body, self.delimiter = text, body, delimiter
+        line_bytes = len(head) / (max(head.count(_LF), head.count(_CR)) + 1)
+        self.chunk_bytes = int(min(max(line_bytes * batch_rows(len(schema)), HEAD_BYTES), BLOCK_BYTES))
+        if not text.encoding.startswith("utf"):
+            self.notes.append(f"Read {self.location} as {text.encoding}; --encoding names another.")
+
+    @abstractmethod
+    def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
+        """The records in `chunk`; `place` turns an offset within it into a file and line."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.text.file.size
+
+    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+        if not self.text.is_seekable:
+            return [(range(max(self.nbytes, 1)), False)]
+        return even_spans(self.nbytes, min(size, 4 * self.chunk_bytes))
+
+    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        for offset, chunk in self._chunks(span):
+            yield self.parse(chunk, columns, lambda at, offset=offset: self.text.place(offset + at))  # type: ignore[misc]
+
+    def _chunks(self, span: range) -> Iterator[tuple[int, memoryview]]:
+        with self.text.open() as stream:
+            offset, left = 0, float("inf")
+            if self.text.is_seekable:
+                offset = self._boundary(stream, span.start)
+                left = self._boundary(stream, span.stop) - offset
+                stream.seek(offset)
+            buffer = bytearray()
+            while True:
+                more = stream.read(int(min(self.chunk_bytes, left))) if left > 0 else b""
+                left -= len(more)
+                buffer += more
+                if (header := min(self.body - offset, len(buffer))) > 0:
+                    del buffer[:header]
+                    offset += header
+                is_last = not more or left <= 0
+                end = self._whole_records(buffer, offset, is_last)
+                if end:
+                    yield offset, memoryview(buffer)[:end]
+                if is_last:
+                    return
+                buffer, offset = buffer[end:], offset + end
+
+    def _whole_records(self, buffer: bytearray, offset: int, is_last: bool) -> int:
+        """How many bytes of `buffer`, which starts at a record, are whole records."""
+        if self.delimiter is None or _QUOTE not in buffer:
+            return len(buffer) if is_last else buffer.rfind(_LF) + 1 or buffer.rfind(_CR) + 1
+        ends, opened, is_broken = _scan(np.frombuffer(buffer, np.uint8), ord(self.delimiter), False)
+        if is_broken or (opened >= 0 and (is_last or len(buffer) - opened > LONGEST_QUOTE)):
+            raise InputError(
+                f"{self.text.place(offset + opened)}: a quote is not closed, or its field is longer than "
+                '1 MB. Close it; a quote inside a quoted field is written twice ("").'
+            )
+        return len(buffer) if is_last else int(ends[-1]) if len(ends) else 0
+
+    def _boundary(self, stream: Any, offset: int) -> int:
+        """The start of a record soon after `offset`, found without reading what comes before it.
+
+        A line break may lie inside quotes or not. Reading on under both assumptions, either one proves
+        impossible or both come to agree on where a record ends.
+        """
+        if offset <= self.body or offset >= self.nbytes:
+            return min(max(offset, self.body), self.nbytes)
+        size = LONGEST_QUOTE
+        while True:
+            stream.seek(offset)
+            window = bytearray(stream.read(size))
+            if line := window.find(_LF) + 1 or window.find(_CR) + 1:
+                if self.delimiter is None or _QUOTE not in window:
+                    return offset + line
+                rest, delimiter = np.frombuffer(window, np.uint8)[line:], ord(self.delimiter)
+                outside, _, is_inside = _scan(rest.copy(), delimiter, False)
+                inside, _, is_outside = _scan(rest.copy(), delimiter, True)
+                if len(agreed := np.intersect1d(outside, inside, assume_unique=True)):
+                    return offset + line + int(agreed[0])
+                if is_outside or not len(inside):
+                    return offset + line
+                if is_inside:
+                    return offset + line + int(inside[0])
+            if len(window) < size:
+                return self.nbytes
+            size *= 2
+
+
+@kernel
+def _scan(text: Array, delimiter: int, is_quoted: bool) -> tuple[Ints, int, bool]:
+    """Where records end; where a quote that is still open began, or −1; and whether that quote is broken.
+
+    A quote is broken when it runs over a line break to one that no delimiter follows, since that one opens
+    a later field. Quotes that follow padding are moved to the front of their field, where Arrow needs them.
+    """
+    ends = np.empty(len(text), np.int64)
+    count, field, opened, has_break = 0, 0, 0 if is_quoted else -1, is_quoted
+    at = 0
+    while at < len(text):
+        byte = text[at]
+        if opened >= 0:
+            following = text[at + 1] if at + 1 < len(text) else _LF
+            if byte != _QUOTE:
+                has_break |= byte in (_LF, _CR)
+            elif following == _QUOTE:
+                at += 1
+            elif has_break and following != delimiter and following > _SPACE:
+                return ends[:count], opened, True
+            else:
+                opened, field = -1, -1
+        elif byte == delimiter:
+            field = at + 1
+        elif byte in (_LF, _CR):
+            ends[count] = field = at + 1
+            count += 1
+        elif byte == _QUOTE and field >= 0:
+            text[at], text[field] = text[field], byte
+            opened, has_break = field, False
+        elif byte != _SPACE:
+            field = -1
+        at += 1
+    return ends[:count], opened, False

@@ -1,0 +1,200 @@
+"""A model's predictions for a table: one row out for each row in, in order and in bounded memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.engine.meter import begin_pass
+from linfold.core.model.model import Model
+from linfold.core.types import Array
+from linfold.datasets.encode import Encode
+from linfold.datasets.output import format_of, replacing
+from linfold.datasets.prepare import unseen_notes
+from linfold.datasets.source import Batch, Piece, batch_rows
+from linfold.datasets.table import Table, frame_table
+from linfold.datasets.values import Extractor
+from linfold.errors import InputError
+
+T = TypeVar("T")
+
+WIDEST_HELD_OUTPUT = 32
+"""Output columns that a whole partition may have in memory, unless its input is wider still."""
+
+
+@dataclass(frozen=True)
+class Written:
+    rows: int
+    unseen: dict[str, int]
+    """For each column, the rows with a level that training did not have."""
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class _Predicted:
+    columns: Any
+    """A record batch, or what an output format has made of it."""
+    rows: int
+    unseen: Counter[str]
+    holes: frozenset[str]
+    escaped: int = 0
+
+
+class _Features:
+    """A table's batches as blocks."""
+
+    def __init__(self, model: Model, table: Table) -> None:
+        encoder = model.encoder
+        na_values = table.options.na_values or encoder.options.na_values or ()
+        self.extract = Extractor(encoder.changed(targets=(), weight=None), na_values, keeps_rows=True)
+        self.encode = Encode.like(model)
+
+    def __call__(self, batch: Batch) -> tuple[Block, frozenset[str]]:
+        values = self.extract(batch)
+        return self.encode(values, batch.location), values.holes
+
+    def block(self, batch: Batch) -> Block:
+        return self(batch)[0]
+
+
+class _Predict:
+    def __init__(self, model: Model, table: Table, keep: Sequence[str], project: bool) -> None:
+        if project and not model.predictor.can_project:
+            raise InputError("Only a native LDA model has discriminant coordinates. Leave out --project.")
+        table.require([*model.encoder.inputs, *keep])
+        self.model, self.project, self.features = model, project, _Features(model, table)
+        self.kept = pa.schema([(name, _common_type(table.types[name])) for name in keep])
+        results = self._results(_no_rows(model))
+        if twice := [name for name, count in Counter([*keep, *results]).items() if count > 1]:
+            raise InputError(f"The output would have two columns named {twice[0]!r}. Change --keep.")
+        self.schema = pa.schema([*self.kept, *((name, cells.type) for name, cells in results.items())])
+
+    def pieces(self, table: Table) -> list[Piece]:
+        return table.scan([*self.model.encoder.inputs, *self.kept.names])
+
+    def __call__(self, batches: Iterable[Batch]) -> Iterator[_Predicted]:
+        step, categorical = batch_rows(len(self.schema)), self.model.encoder.categorical
+        for batch in batches:
+            whole, holes = self.features(batch)
+            kept = [batch[field.name].cast(field.type) for field in self.kept]
+            for start in range(0, len(batch), step):
+                block = whole[start : start + step]
+                columns = [*(cells[start : start + step] for cells in kept), *self._results(block).values()]
+                codes = () if block.codes is None else block.codes.T
+                unseen = {c.name: int((at == len(c.levels)).sum()) for c, at in zip(categorical, codes, strict=True)}
+                yield _Predicted(pa.record_batch(columns, self.schema), len(block), Counter(unseen), holes)
+
+    def _results(self, block: Block) -> dict[str, pa.Array]:
+        predictor, targets = self.model.predictor, self.model.encoder.targets
+        value, probabilities, score = predictor.predict(block)
+        results: dict[str, Array | pa.Array] = {}
+        if score is not None:
+            results = {"prediction": value, "score": score}
+        else:
+            for target, cells in zip(targets, value.reshape(len(block), len(targets)).T, strict=True):
+                name = "prediction" if len(targets) == 1 else f"prediction_{target.name}"
+                results[name] = pa.array(target.labels).take(cells.astype(np.int32)) if target.labels else cells
+        if probabilities is not None:
+            names = targets[0].labels if len(targets) == 1 else [target.name for target in targets]
+            results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
+        if self.project:
+            results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
+        return {name: pa.array(cells) for name, cells in results.items()}
+
+
+def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
+    """The table's rows as the model's predictor takes them."""
+    return [piece.batches.map(_Features(model, table).block) for piece in table.scan(model.encoder.inputs)]
+
+
+def predict_table(
+    model: Model, table: Table, keep: Sequence[str] = (), project: bool = False
+) -> list[Partition[pa.RecordBatch]]:
+    predict = _Predict(model, table, keep, project)
+    return [piece.batches.then(predict).map(_columns) for piece in predict.pieces(table)]
+
+
+def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: bool = False) -> Any:
+    """A pandas frame, which has the index of `frame` if that is one."""
+    table = frame_table(frame)
+    predict = _Predict(model, table, keep, project)
+    batches = [predicted.columns for predicted in _in_order(predict, table, _itself)]
+    results = pa.Table.from_batches(batches, predict.schema).to_pandas()
+    return results.set_axis(frame.index) if isinstance(frame, type(results)) else results
+
+
+def write_predictions(
+    model: Model, table: Table, out: str | Path, keep: Sequence[str] = (), project: bool = False
+) -> Written:
+    """Write CSV or Parquet by suffix. `out` is replaced whole, or not at all."""
+    output, predict = format_of(out), _Predict(model, table, keep, project)
+    if any(file.is_local and Path(file.path).resolve() == Path(out).resolve() for file in table.files):
+        raise InputError(f"{out} is also the input, which the predictions would replace. Choose another --out.")
+    rows, escaped, unseen, holes = 0, 0, Counter[str](), frozenset[str]()
+    with replacing(out) as file, output.writer(file, predict.schema) as write:
+        for predicted in _in_order(predict, table, partial(_rendered, output.render)):
+            write(predicted.columns)
+            rows, escaped, holes = rows + predicted.rows, escaped + predicted.escaped, holes | predicted.holes
+            unseen += predicted.unseen
+    notes = [*table.sources[0].notes, *unseen_notes(unseen)]
+    if holes:
+        notes.append(f"Filled missing values of {', '.join(map(repr, sorted(holes)))} with the training mean.")
+    if escaped:
+        notes.append(
+            f"{escaped:,} cells that a spreadsheet would run as formulas start with '; Parquet keeps them as is."
+        )
+    return Written(rows, dict(unseen), tuple(notes))
+
+
+def _in_order(predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:
+    """Bounded pieces are predicted side by side. Any other would not fit in memory, so it streams here."""
+    pieces = predict.pieces(table)
+    is_narrow = len(predict.schema) <= max(WIDEST_HELD_OUTPUT, len(table.columns))
+    report, done = begin_pass("predict", len(pieces)), 0
+    for is_held, run in groupby(pieces, lambda piece: piece.is_bounded and is_narrow):
+        waiting, wave = list(run), engine.parallelism() if is_held else 1
+        for start in range(0, len(waiting), wave):
+            now = waiting[start : start + wave]
+            if is_held:
+                yield from engine.stream([piece.batches.then(predict).map(finish) for piece in now], None)
+            else:
+                yield from map(finish, predict(now[0].read_here()))
+            done += len(now)
+            report(done)
+
+
+def _itself(predicted: _Predicted) -> _Predicted:
+    return predicted
+
+
+def _columns(predicted: _Predicted) -> pa.RecordBatch:
+    return predicted.columns
+
+
+def _rendered(render: Callable[[pa.RecordBatch], tuple[Any, int]], predicted: _Predicted) -> _Predicted:
+    columns, escaped = render(predicted.columns)
+    return replace(predicted, columns=columns, escaped=escaped)
+
+
+def _no_rows(model: Model) -> Block:
+    return Block(np.empty((0, len(model.encoder.layout.dense))))
+
+
+def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    schemas = [pa.schema([("", kind.value_type if pa.types.is_dictionary(kind) else kind)]) for kind in kinds]
+    try:
+        kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowTypeError:
+        return pa.string()
+    return pa.string() if pa.types.is_null(kind) else kind

@@ -1,0 +1,206 @@
+"""From a profiled table to rows that a model can be fitted to or scored on."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.model.encoder import Encoder, TargetColumn
+from linfold.core.model.model import Model
+from linfold.core.rows import Rows
+from linfold.core.selection.split import Split
+from linfold.core.types import Ints, Label
+from linfold.datasets.dealing import Dealer, Rule
+from linfold.datasets.encode import Encode
+from linfold.datasets.learning import find_label, learn, positive_label, summarize_training
+from linfold.datasets.profile import MOST_CLASSES, Counts, Profile, Survey, survey
+from linfold.datasets.roles import listed
+from linfold.datasets.table import Table
+from linfold.datasets.values import Extractor
+from linfold.errors import InputError
+
+__all__ = ["Dataset", "find_label", "labelled_rows", "prepare", "unseen_notes"]
+
+MOST_SPARSE_COLUMNS = 50_000_000
+SMALL_SHARE = 0.15
+"""Data within this share of the memory limit may be kept twice: as parsed, and encoded."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    rows: Rows
+    encoder: Encoder
+    counts: dict[str, int]
+    """The rows that were read, that train, that test and that were dropped."""
+    notes: tuple[str, ...]
+
+
+def prepare(profile: Profile, split: Split, as_classes: bool, test: Table | None = None) -> Dataset:
+    """Deal the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
+
+    This reads nothing, unless means, pools, rare levels or a split by group or time need a second profile.
+    """
+    found, roles = profile.survey, profile.roles
+    targets = _targets(profile, as_classes)
+    encoder = _with_sparse(found.extractor.encoder.changed(targets=targets), found)
+    split = split if test is None else replace(split, test_size=0.0)
+    cuts = None if roles.time is None else found.tally.timeline.cuts(split.time_quantiles)
+    dealer = _with_every_class(Dealer(found, Rule(split, _classes(encoder), cuts)))
+    dealers = [dealer]
+    if test is not None:
+        tested = survey(test, Extractor(encoder, found.extractor.na_values), thorough=True)
+        _check_labels(tested, encoder)
+        dealers.append(Dealer(tested, replace(dealer.rule, is_test=True)))
+
+    holes = frozenset().union(*(each.survey.tally.holes for each in dealers))
+    training = summarize_training(dealer, holes, pools=bool(roles.min_level_count or roles.max_levels))
+    census = np.concatenate([training.census, *(each.census() for each in dealers[1:])])
+    trained = census[:, :-1].sum(axis=(0, 1))
+    _check_split(profile, dealer, census.sum(axis=0))
+    encoder, notes = learn(encoder, training, roles)
+    if len(encoder.layout.classes) == 2:
+        encoder = encoder.changed(positive=positive_label(encoder.layout.classes, trained.tolist(), roles.positive))
+    elif roles.positive is not None and not encoder.is_multilabel:
+        raise InputError("--positive needs a target with two classes. Leave it out.")
+    if unsplit := dealer.rule.split.unsplit:
+        rare = listed([encoder.layout.classes[index] for index in unsplit])
+        notes.append(f"No row of {rare} is tested, since none would be left to train on.")
+    return _dataset(dealers, Encode(encoder), census, [*profile.notes, *notes])
+
+
+def labelled_rows(table: Table, model: Model) -> Dataset:
+    """New rows, encoded as the model's were, all in the test part."""
+    encoder, notes = model.encoder, []
+    if encoder.weight is not None and encoder.weight not in table.types:
+        notes.append(f"There is no column {encoder.weight!r}, so every row has weight 1.")
+    reading = encoder.changed(weight=None) if notes else encoder
+    na_values = table.options.na_values or encoder.options.na_values or ()
+    found = survey(table, Extractor(reading, na_values), thorough=encoder.missing == "drop")
+    found = replace(found, extractor=replace(found.extractor, unprofiled=frozenset()))  # the model has every mean
+    _check_labels(found, encoder)
+    dealer = Dealer(found, Rule(Split(), _classes(encoder), is_test=True))
+    return _dataset([dealer], Encode.like(model), dealer.census(), notes)
+
+
+def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
+    return [
+        f"{rows:,} rows have a level of {name!r} that training did not; they get its mean effect."
+        for name, rows in unseen.items()
+        if rows
+    ]
+
+
+def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Sequence[str]) -> Dataset:
+    encoder, tallies = encode.encoder, [dealer.survey.tally for dealer in dealers]
+    partitions: list[Partition[Block]] = [partition for dealer in dealers for partition in dealer.blocks(encode)]
+    row_bytes = 8 * (len(encoder.layout.dense) + len(encoder.categorical) + 4)
+    if not encoder.sparse and census.sum() * row_bytes < SMALL_SHARE * engine.memory_limit():
+        partitions = [replace(partition, in_memory=False) for partition in partitions]
+    rows = Rows(tuple(partitions), encoder.layout, census, dealers[0].rule.split)
+
+    unlabelled, incomplete = sum(t.unlabelled for t in tallies), sum(t.incomplete for t in tallies)
+    dropped = {"have no target": unlabelled, "have a missing value": incomplete}
+    unseen: Counter[str] = Counter()
+    for column in encoder.categorical:
+        known = {*column.levels, *column.pooled}
+        unseen[column.name] = sum(
+            n for t in tallies for level, n in t.levels[column.name].items() if level not in known
+        )
+    counts = {
+        "read": int(census.sum()) + unlabelled + incomplete,
+        "train": int(census[:, :-1].sum()),
+        "test": int(census[:, -1].sum()),
+        "dropped": unlabelled + incomplete,
+    }
+    drops = [f"Dropped {count:,} rows that {why}." for why, count in dropped.items() if count]
+    return Dataset(rows, encoder, counts, (*notes, *drops, *unseen_notes(unseen)))
+
+
+def _classes(encoder: Encoder) -> TargetColumn | None:
+    return encoder.targets[0] if encoder.layout.classes else None
+
+
+def _targets(profile: Profile, as_classes: bool) -> tuple[TargetColumn, ...]:
+    targets = profile.targets
+    for target in targets:
+        if not as_classes and target.kind == "text":
+            examples = f", such as {listed(target.labels[:3])}" if target.labels else ""
+            raise InputError(
+                f"The target {target.name!r} holds text{examples}, and this model needs numbers. Choose "
+                "--model logistic or lda."
+            )
+        if as_classes and not target.labels:
+            raise InputError(
+                f"The target {target.name!r} has over {MOST_CLASSES:,} different values, the limit for classes. "
+                "Choose another --target, or --model linear for numbers."
+            )
+        if as_classes and target.kind == "float" and max(abs(float(label)) for label in target.labels) >= 2**53:
+            raise InputError(f"The labels of {target.name!r} are too large to tell apart. Store them as text.")
+    if not as_classes:
+        return tuple(target.changed(labels=()) for target in targets)
+    if len(targets) == 1:
+        return targets
+    counted = zip(targets, profile.survey.tally.total.labels, strict=True)
+    return tuple(_one_of_several(target, counts, profile.roles.positive) for target, counts in counted)
+
+
+def _one_of_several(target: TargetColumn, counts: Counts, positive: Label | None) -> TargetColumn:
+    """With its labels in the order negative, positive."""
+    if len(target.labels) != 2 or counts is None:
+        raise InputError(
+            f"Each of several class targets needs two values, and {target.name!r} has {len(target.labels)}: "
+            f"{listed(target.labels)}. Train on it alone, or leave it out of --target."
+        )
+    index = positive_label(target.labels, [counts[label] for label in target.labels], positive)
+    return target.changed(labels=(target.labels[1 - index], target.labels[index]))
+
+
+def _with_sparse(encoder: Encoder, found: Survey) -> Encoder:
+    if not found.table.sources[0].is_sparse:
+        return encoder
+    first, last = found.tally.sparse
+    if last - first >= MOST_SPARSE_COLUMNS:
+        raise InputError(f"The data has feature index {last:,}; the limit is {MOST_SPARSE_COLUMNS:,}. Renumber them.")
+    return encoder.changed(sparse=max(last - first + 1, 1), sparse_start=first)
+
+
+def _with_every_class(dealer: Dealer) -> Dealer:
+    if not dealer.is_by_position or not dealer.rule.split.test_size:
+        return dealer
+    absent = np.flatnonzero(dealer.census()[:, :-1].sum(axis=(0, 1)) == 0)
+    return replace(dealer, rule=replace(dealer.rule, split=replace(dealer.rule.split, unsplit=tuple(absent.tolist()))))
+
+
+def _check_split(profile: Profile, dealer: Dealer, counts: Ints) -> None:
+    """Groups and times can be too few, or too uneven, for every part to get rows."""
+    column, split, classes = profile.roles.time or profile.roles.group, dealer.rule.split, dealer.rule.classes
+    if dealer.is_by_position:
+        return
+    if not counts[: split.parts if split.test_size else split.folds].sum(axis=1).all():
+        raise InputError(
+            f"Column {column!r} has too few different values to give rows to every part of the split. Lower --cv, "
+            "change --test-size or --seed, or give test data with --test."
+        )
+    if classes is not None and not (trained := counts[:-1].sum(axis=0)).all():
+        raise InputError(
+            f"Split by {column!r}, label {classes.labels[int(trained.argmin())]!r} occurs only in test rows. "
+            "Remove its rows, or change --test-size or --seed."
+        )
+
+
+def _check_labels(found: Survey, encoder: Encoder) -> None:
+    location = found.table.sources[0].location if len(found.table.sources) == 1 else "The test data"
+    for target, counts in zip(encoder.targets, found.tally.total.labels, strict=True):
+        if target.labels and (counts is None or counts.keys() - set(target.labels)):
+            new = sorted((counts or {}).keys() - set(target.labels))
+            shown = listed([int(n) if isinstance(n, float) and n.is_integer() else n for n in new]) or "many"
+            raise InputError(
+                f"{location} has labels in {target.name!r} that training never saw: {shown}. Remove those rows, "
+                f"or train with them; the known labels are {listed(target.labels)}."
+            )

@@ -1,0 +1,48 @@
+"""`linfold.read`: files and the roles of their columns, as one value that estimators take."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, fields
+from typing import Any
+
+from linfold.core.model.encoder import ReadOptions
+from linfold.datasets.roles import Roles
+from linfold.datasets.table import Table, open_table
+
+_LISTS = ("target", "features", "drop", "categorical", "columns", "na_values")
+
+
+@dataclass(frozen=True)
+class Reading:
+    table: Table
+    roles: Roles
+
+    def __repr__(self) -> str:
+        sources, columns = len(self.table.sources), len(self.table.columns)
+        return f"<linfold.read: {sources} sources, {columns} columns, target {list(self.roles.target)}>"
+
+
+def read(
+    data: Any,
+    target: str | list[str] | None = None,
+    *,
+    target_file: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Reading:
+    """Open files, folders, globs, URLs or a frame for `fit` and `predict`. Only headers are read now.
+
+    The options are those of a job's data: `features`, `drop`, `categorical`, `ordinal`, `min_level_count`,
+    `max_levels`, `weight`, `offset`, `exposure`, `missing`, `degree`, `columns`, `delimiter`, `decimal`,
+    `encoding`, `skip_rows` and `na_values`.
+    """
+    given = {name: value for name, value in {"target": target, **options}.items() if value is not None}
+    for name in given.keys() & _LISTS:
+        given[name] = tuple(map(str, [given[name]] if isinstance(given[name], str | int | float) else given[name]))
+    text = ReadOptions(**{name: given.pop(name) for name in given.keys() & ReadOptions.model_fields})
+    if unknown := given.keys() - {field.name for field in fields(Roles)}:
+        raise TypeError(f"read() got an unexpected keyword argument {min(unknown)!r}")
+    table = open_table(data, text, given.get("target", ()), target_file, given.get("features", ()))
+    roles = Roles(**{"target": table.target, **given})
+    table.require(roles.reserved)
+    return Reading(table, roles)

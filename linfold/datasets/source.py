@@ -1,0 +1,167 @@
+"""What every format offers: named columns, read span by span in batches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from linfold.core import engine
+from linfold.core.block import BLOCK_BYTES
+from linfold.core.engine import Partition
+from linfold.core.rows import PARTITIONS_PER_THREAD, SMALLEST_PARTITION_BYTES
+from linfold.core.types import Array
+from linfold.datasets.cells import Notation
+from linfold.datasets.files import File
+
+PARTITION_BYTES = 4 * BLOCK_BYTES
+MOST_BATCH_ROWS = 1 << 17
+"""Labels, parts and record numbers would outweigh the columns of a longer, narrow batch."""
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some rows as their source holds them; those of a text file are still text."""
+
+    columns: pa.RecordBatch
+    matrix: Array | None = None
+    """The columns x0, x1, ... of an array, which Arrow would have to transpose."""
+    sparse: csr_array | None = None
+    notation: Notation = Notation()  # noqa: RUF009
+    is_text: bool = False
+    location: str = ""
+    start: int = 0
+    """How many rows of its partition come before this batch."""
+    rows_before: Callable[[], int] = int
+    """Counts the file's rows before its partition. It may read them, so only messages call it."""
+
+    def __len__(self) -> int:
+        return int(self.columns.num_rows)
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if self.matrix is None or self.columns.schema.get_field_index(name) >= 0:
+            return self.columns.column(name)
+        return pa.array(self.matrix[:, int(name[1:])])
+
+    def place(self, row: int) -> str:
+        return f"{self.location}, row {self.rows_before() + self.start + row + 1}"
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """One partition of a source."""
+
+    source: Source
+    batches: Partition[Batch]
+    is_bounded: bool
+    """It holds a few blocks at most. Others, such as a compressed file, must be streamed."""
+
+    def read_here(self) -> Iterable[Batch]:
+        """In the calling thread, a batch at a time."""
+        return self.batches.read(*(value.compute() for value in self.batches.inputs))
+
+
+class Source(ABC):
+    """One file or frame. A span is a range of whatever it can be cut at: bytes, row groups or rows."""
+
+    is_costly: ClassVar[bool] = False
+    """Reading means parsing or computing, so a run reads it once and keeps the result."""
+    is_text: ClassVar[bool] = False
+    """Its columns have no types of their own."""
+    is_sparse: ClassVar[bool] = False
+
+    def __init__(self, origin: File | str, schema: pa.Schema) -> None:
+        self.name, self.location = (origin, origin) if isinstance(origin, str) else (origin.name, origin.location)
+        self.keys = {} if isinstance(origin, str) else origin.keys
+        self.schema = schema
+        self.label: tuple[str, ...] = ()
+        """The target, in formats that set it apart."""
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+        """Spans of about `size` bytes where the format allows, and whether each is that small."""
+
+    @abstractmethod
+    def read(self, columns: Sequence[str], span: range) -> Iterable[Batch]: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    def incomplete(self) -> set[str]:
+        """The columns that are known, without reading them, to have missing values."""
+        return set()
+
+    def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
+        return [
+            Piece(self, Partition(partial(self._batches, columns, span)), is_bounded)
+            for span, is_bounded in self.spans(columns, size)
+        ]
+
+    def _batches(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        start, rows_before = 0, partial(self._count, range(span.start))
+        stored = [name for name in columns if name not in self.keys or name in self.schema.names]
+        keys = {name: self.keys[name] for name in self.keys.keys() & set(columns).difference(stored)}
+        for batch in self.read(stored, span):
+            table = batch.columns
+            for name, value in keys.items():
+                table = table.append_column(name, pa.repeat(value, len(batch)))
+            yield replace(batch, columns=table, location=self.location, start=start, rows_before=rows_before)
+            start += len(batch)
+
+    def _count(self, span: range) -> int:
+        return sum(map(len, self.read([], span))) if span else 0
+
+
+def partition_bytes(total: int) -> int:
+    """Small enough to share `total` bytes among the threads, and to stay bounded when it is large."""
+    share = total // (PARTITIONS_PER_THREAD * engine.parallelism())
+    return min(max(share, SMALLEST_PARTITION_BYTES), PARTITION_BYTES)
+
+
+def batch_rows(columns: int) -> int:
+    return min(max(BLOCK_BYTES // (8 * max(columns, 1)), 1), MOST_BATCH_ROWS)
+
+
+def even_spans(length: int, step: int) -> list[tuple[range, bool]]:
+    step = max(step, 1)
+    return [(range(at, min(at + step, length)), True) for at in range(0, length, step)]
+
+
+def grouped_spans(sizes: Sequence[int], size: int) -> list[tuple[range, bool]]:
+    """Runs of consecutive units, such as row groups, of about `size` bytes."""
+    spans, start, held = [], 0, 0
+    for index, unit in enumerate(sizes):
+        held += unit
+        if index + 1 == len(sizes) or held + sizes[index + 1] > size:
+            spans.append((range(start, index + 1), held <= 2 * PARTITION_BYTES))
+            start, held = index + 1, 0
+    return spans
+
+
+def batches_of(table: pa.Table | pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Views of block size. Chunks far smaller than that are joined, since each batch has a fixed cost."""
+    step = batch_rows(table.num_columns)
+    for start in range(0, table.num_rows, step):
+        rows = min(step, table.num_rows - start)
+        if not table.num_columns:
+            yield no_columns(rows)
+        elif isinstance(table, pa.RecordBatch):
+            yield table.slice(start, rows)
+        else:
+            yield from table.slice(start, rows).combine_chunks().to_batches()
+
+
+def no_columns(rows: int) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(rows)], ["rows"]).select([])
+
+
+def matrix_names(columns: int) -> list[str]:
+    return np.char.add("x", np.arange(columns).astype(str)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,211 @@
+"""A table is the rows of some files, or of a frame, with their columns matched by name."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any
+
+import pyarrow as pa
+
+from linfold.core.model.encoder import Encoder, ReadOptions
+from linfold.datasets.files import File, find_files
+from linfold.datasets.formats.delimited import Delimited
+from linfold.datasets.formats.frames import frame_source, is_frame
+from linfold.datasets.formats.ipc import Ipc
+from linfold.datasets.formats.json_lines import JsonLines
+from linfold.datasets.formats.libsvm import Libsvm, is_libsvm
+from linfold.datasets.formats.lines import HEAD_BYTES, Text
+from linfold.datasets.formats.ndarray import Labels, Matrix, Npy, Stored, Zarr
+from linfold.datasets.formats.parquet import Parquet
+from linfold.datasets.sample import PREFIX, load_sample
+from linfold.datasets.source import Piece, Source, partition_bytes
+from linfold.errors import InputError
+
+__all__ = ["Table", "frame_table", "is_frame", "open_for", "open_table"]
+
+DEFAULT_LABEL = "y"
+OPENING_THREADS = 16
+_DETECT = ReadOptions()
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    sources: tuple[Source, ...]
+    files: tuple[File, ...] = ()
+    """Every file that it reads, those of labels too."""
+    options: ReadOptions = field(default_factory=ReadOptions)
+
+    @cached_property
+    def types(self) -> dict[str, list[pa.DataType]]:
+        """The distinct types of each column among the sources, where Hive keys are text."""
+        types: dict[str, dict[pa.DataType, None]] = {}
+        for source in self.sources:
+            stored = dict(zip(source.schema.names, source.schema.types, strict=True))
+            for name in {**stored, **source.keys}:
+                types.setdefault(name, {})[stored.get(name, pa.string())] = None
+        return {name: list(kinds) for name, kinds in types.items()}
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(self.types)
+
+    @property
+    def target(self) -> tuple[str, ...]:
+        """The label columns of formats that set them apart."""
+        return self.sources[0].label
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when any file is added, removed, renamed or rewritten, but not when their folder moves."""
+        versions = [(f.name, f.size, f.stamp) for f in self.files] or [(s.name, s.nbytes) for s in self.sources]
+        return sha256(repr(versions).encode()).hexdigest()[:16]
+
+    def is_numeric(self, column: str) -> bool:
+        return all(pa.types.is_floating(kind) or pa.types.is_integer(kind) for kind in self.types[column])
+
+    def only(self, names: Collection[str]) -> Table:
+        """The rows of the files with these names."""
+        others = {source.name for source in self.sources}.difference(names)
+        sources = tuple(source for source in self.sources if source.name not in others)
+        return replace(self, sources=sources, files=tuple(f for f in self.files if f.name not in others))
+
+    def require(self, columns: Iterable[str]) -> None:
+        """Every source must have each column, once."""
+        columns = list(columns)
+        for source in self.sources:
+            held = Counter([*source.schema.names, *(source.keys.keys() - source.schema.names)])
+            for name in columns:
+                if held[name] > 1:
+                    raise InputError(f"{source.location} has {held[name]} columns named {name!r}. Rename one.")
+                if not held[name]:
+                    raise InputError(self._lacks(source, name, list(held)))
+
+    def _lacks(self, source: Source, name: str, held: list[str]) -> str:
+        folded = {other.casefold(): other for other in held}
+        if close := difflib.get_close_matches(name.casefold(), folded, 1, 0.8):
+            remedy = f"Did you mean {folded[close[0]]!r}?"
+        elif name in self.types:
+            remedy = "Other files have it: add it to this one, or leave out the file or the column."
+        elif isinstance(source, Matrix) and not source.label:
+            remedy = "An array's columns are x0, x1, ...; give its labels with --target-file."
+        else:
+            remedy = f"Its columns are {', '.join(held[:20])}{', ...' if len(held) > 20 else '.'}"
+        return f"{source.location} has no column {name!r}. {remedy}"
+
+    def scan(self, columns: Sequence[str]) -> list[Piece]:
+        """Lazy batches of these columns, in order. The pieces are the same whichever columns they are."""
+        columns = list(dict.fromkeys(columns))
+        self.require(columns)
+        return [piece for source in self.sources for piece in source.pieces(columns, self._partition_bytes)]
+
+    @cached_property
+    def _partition_bytes(self) -> int:
+        return partition_bytes(sum(source.nbytes for source in self.sources))
+
+
+def open_table(
+    data: Any,
+    options: ReadOptions = _DETECT,
+    target: Sequence[str] = (),
+    target_file: str | os.PathLike[str] | None = None,
+    features: Sequence[str] = (),
+) -> Table:
+    """Open a frame, or paths, folders, globs and URLs, reading only headers.
+
+    A text file's header is the row that names `target` and `features`. In formats without names, `target`
+    names the labels.
+    """
+    if is_frame(data):
+        return replace(frame_table(data), options=options)
+    patterns = [os.fspath(path) for path in ([data] if isinstance(data, str | os.PathLike) else data)]
+    if len(patterns) == 1 and patterns[0].startswith(PREFIX):
+        frame, label = load_sample(patterns[0])
+        source = frame_source(frame, {}, patterns[0])
+        source.label = (label,)
+        return Table((source,), options=options)
+
+    label_files = [] if target_file is None else find_files([os.fspath(target_file)])
+    files = [file for file in find_files(patterns) if file.path not in {f.path for f in label_files}]
+    opening = partial(_open, options=options, target=target, features=features)
+    with ThreadPoolExecutor(1 if all(file.is_local for file in files) else OPENING_THREADS) as pool:
+        opened = [source for source in pool.map(opening, files) if source is not None]
+    if not opened:
+        raise InputError(f"{files[0].location if files else 'The data'} is empty. Give a file with rows.")
+    arrays = [array for array in opened if isinstance(array, Stored)]
+    if len({isinstance(item, Stored) or (item.is_sparse and "sparse") for item in opened}) > 1:
+        raise InputError("Tables, arrays and LIBSVM files cannot be read together. Give files of one kind.")
+    if label_files and not arrays:
+        raise InputError("--target-file is for .npy and Zarr data. Name a table's label column with --target.")
+    labels = _labels([opening(file) for file in label_files], arrays, target) if label_files else None
+    sources, rows = [], 0
+    for item in opened:
+        sources.append(Matrix(item, labels, rows) if isinstance(item, Stored) else item)
+        rows += item.rows if isinstance(item, Stored) else 0
+    return Table(tuple(sources), (*files, *label_files), options)
+
+
+def open_for(
+    encoder: Encoder,
+    data: Any,
+    options: ReadOptions = _DETECT,
+    target_file: str | os.PathLike[str] | None = None,
+) -> Table:
+    """Open new data for a model. It lends its column names and missing values; the rest is each file's own."""
+    lent = {"columns": encoder.options.columns, "na_values": encoder.options.na_values}
+    options = ReadOptions(**{**lent, **options.model_dump(exclude_none=True)})
+    return open_table(data, options, [target.name for target in encoder.targets], target_file, encoder.inputs)
+
+
+def frame_table(frame: Any, extra: Mapping[str, Any] | None = None) -> Table:
+    """A pandas, Polars, Arrow or Dask table, with `extra` columns such as labels, matched by position."""
+    return Table((frame_source(frame, extra or {}),))
+
+
+def _open(file: File, options: ReadOptions, target: Sequence[str], features: Sequence[str]) -> Source | Stored | None:
+    """A file's first bytes give its format, whatever it is called. An empty file has none."""
+    if file.is_folder:
+        return Zarr(file)
+    with file.open() as raw:
+        start = raw.read(HEAD_BYTES)
+    if start.startswith(b"PAR1") or file.name.endswith(".parquet"):
+        return Parquet(file)
+    if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return Ipc(file, is_stream=not start.startswith(b"ARROW1"))
+    if start.startswith(b"\x93NUMPY"):
+        return Npy(file)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{file.location} is a workbook or an archive. Save its table as CSV or Parquet.")
+
+    text = Text.of(file, start, options.encoding)
+    head = text.head()
+    words = head.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not words:
+        return None
+    if re.match(rb'\[\s*\{\s*"', words):
+        raise InputError(f"{file.location} is one JSON array. Write it as JSON Lines, one object a line.")
+    if re.match(rb'\{\s*["}]', words):
+        return JsonLines(text, head)
+    if is_libsvm(head):
+        return Libsvm(text, head, target[0] if target else DEFAULT_LABEL)
+    return Delimited(text, head, options, [*target, *features], target)
+
+
+def _labels(opened: Sequence[Source | Stored | None], arrays: Sequence[Stored], names: Sequence[str]) -> Labels:
+    stored = tuple(array for array in opened if isinstance(array, Stored))
+    if len(stored) < len(opened):
+        raise InputError("--target-file takes a .npy file or a Zarr array. Save the labels with numpy.save.")
+    location, width = stored[0].file.location, stored[0].columns
+    if (rows := sum(array.rows for array in stored)) != (expected := sum(array.rows for array in arrays)):
+        raise InputError(f"{location} has {rows} labels for {expected} rows. Give one for each row.")
+    if names and len(names) != width:
+        raise InputError(f"{location} has {width} columns, but --target names {len(names)}. Name each once.")
+    unnamed = [DEFAULT_LABEL] if width == 1 else [f"{DEFAULT_LABEL}{index}" for index in range(width)]
+    return Labels(tuple(names or unnamed), stored)

@@ -1,0 +1,262 @@
+"""A batch's cells, read according to their roles. A run keeps these in place of the text it has parsed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from linfold.core.model.encoder import Encoder, LevelColumn, NumberColumn, TargetColumn
+from linfold.core.sampling.chance import Keys
+from linfold.core.types import Array, Floats, Ints, Mask
+from linfold.datasets.cells import MARKERS, BadCell, Coded, Notation, to_days, to_levels, to_numbers
+from linfold.datasets.source import Batch, matrix_names
+from linfold.errors import InputError
+
+_ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "group", "time", "records", "labels", "part")
+
+
+class HiddenMissing(InputError):
+    """A column that the profile did not read has missing values after all. `retrying` answers it."""
+
+
+class CellError(InputError):
+    """A cell of `column` cannot be read."""
+
+    column: str
+    cell: str
+
+
+@dataclass(frozen=True, eq=False)
+class Values:
+    numbers: Array
+    """(n, d), where a missing value is NaN."""
+    holes: frozenset[str]
+    """The numeric columns with a missing value."""
+    levels: dict[str, Coded]
+    targets: tuple[Coded | Floats, ...]
+    sparse: csr_array | None
+    weight: Floats | None
+    offset: Floats | None
+    group: Keys | None
+    time: Floats | None
+    records: Ints
+    """Row numbers within the partition."""
+    scanned: int
+    """How many rows the batch had. Those that are not here are blank, unlabelled or incomplete."""
+    unlabelled: int = 0
+    incomplete: int = 0
+    labels: Ints | None = None
+    part: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, rows: Mask) -> Values:
+        kept = {name: values[rows] for name, values in self._columns().items()}
+        levels = {name: cells[rows] for name, cells in self.levels.items()}
+        return replace(self, levels=levels, targets=tuple(cells[rows] for cells in self.targets), **kept)
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: values for name in _ROW_FIELDS if (values := getattr(self, name)) is not None}
+
+    @property
+    def nbytes(self) -> int:
+        columns = self._columns()
+        sparse = columns.pop("sparse", None)
+        stored = () if sparse is None else (sparse.data, sparse.indices, sparse.indptr)
+        return sum(part.nbytes for part in (*columns.values(), *self.levels.values(), *self.targets, *stored))
+
+
+@dataclass(frozen=True)
+class Extractor:
+    """Reads the columns that an encoder names, refuses bad cells, and drops the rows that cannot be used."""
+
+    encoder: Encoder
+    na_values: tuple[str, ...]
+    group: LevelColumn | None = None
+    time: NumberColumn | None = None
+    keeps_rows: bool = False
+    """For predictions, which need one row out for each row in."""
+    unprofiled: frozenset[str] = frozenset()
+    """Numeric columns that are believed to have no missing value."""
+
+    @property
+    def columns(self) -> list[str]:
+        others = (*self.encoder.targets, *filter(None, (self.group, self.time)))
+        return [*self.encoder.inputs, *(column.name for column in others), *filter(None, [self.encoder.weight])]
+
+    def only(self, numbers: frozenset[str]) -> Extractor:
+        """Without the other numeric features."""
+        kept = tuple(column for column in self.encoder.numbers if column.name in numbers)
+        return replace(self, encoder=self.encoder.changed(numbers=kept))
+
+    def __call__(self, batch: Batch) -> Values:
+        encoder, gaps = self.encoder, _Gaps(batch)
+        numbers = self._matrix(batch, gaps)
+        levels = {c.name: gaps.coded(c.name, self._levels(batch, c)) for c in encoder.categorical}
+        targets = tuple(self._target(batch, target, gaps) for target in encoder.targets)
+        weight, offset, exposure = (
+            None if name is None else self._floats(batch, NumberColumn(name=name), gaps)
+            for name in (encoder.weight, encoder.offset, encoder.exposure)
+        )
+        time = None if self.time is None else self._floats(batch, self.time, gaps)
+        group = None
+        if self.group is not None:
+            group = _hashes(gaps.coded(self.group.name, self._levels(batch, self.group)))
+
+        blank, unlabelled, incomplete = self._unusable(gaps)
+        kept = ~(blank | unlabelled | incomplete)
+        if weight is not None:
+            _refuse(batch, encoder.weight, kept & (weight < 0), "is negative. Weights must be zero or more")
+        if exposure is not None:
+            remedy = "is not positive, and exposure enters as its logarithm. Remove such rows"
+            _refuse(batch, encoder.exposure, kept & (exposure <= 0), remedy)
+            logarithm = np.log(exposure, out=np.zeros(len(batch)), where=kept)
+            offset = logarithm if offset is None else offset + logarithm
+        holes = frozenset(c.name for c in encoder.numbers if c.name in gaps and (gaps[c.name] & kept).any())
+        records = np.arange(batch.start, batch.start + len(batch))
+        values = Values(numbers, holes, levels, targets, batch.sparse, weight, offset, group, time, records, len(batch))
+        if kept.all():
+            return values
+        return replace(values[kept], unlabelled=int(unlabelled.sum()), incomplete=int(incomplete.sum()))
+
+    def _unusable(self, gaps: _Gaps) -> tuple[Mask, Mask, Mask]:
+        """Rows that are blank, that lack a target, or that `missing` drops. Each is in one of the three."""
+        encoder, batch = self.encoder, gaps.batch
+        targets = [target.name for target in encoder.targets]
+        blank = np.zeros(len(batch), bool)
+        if batch.is_text and not self.keeps_rows:  # as spreadsheets save them: ,,,
+            blank = gaps.in_all(self.columns)
+        unlabelled = gaps.in_any(targets) & ~blank
+        usable = ~(blank | unlabelled)
+        drops = encoder.missing == "drop" and not self.keeps_rows
+        for name in (name for name in self.columns if name in gaps and (gaps[name] & usable).any()):
+            if encoder.missing == "error":
+                remedy = "Fill it in" + ("" if self.keeps_rows else ", or choose --missing impute or drop")
+                _refuse(batch, name, gaps[name] & usable, f"is missing, and --missing is error. {remedy}")
+            if name in self.unprofiled:
+                raise HiddenMissing(f"Column {name!r} of {batch.location} has missing values; profile it first.")
+            if not drops and name not in encoder.features:
+                remedy = "Fill it in" + ("" if self.keeps_rows else ", or drop such rows with --missing drop")
+                _refuse(batch, name, gaps[name] & usable, f"is missing, and only features are imputed. {remedy}")
+        return blank, unlabelled, usable & gaps.in_any(self.columns if drops else ())
+
+    @cached_property
+    def _is_whole_matrix(self) -> bool:
+        numbers = self.encoder.numbers
+        is_plain = not self.na_values and not any(column.order for column in numbers)
+        return is_plain and [column.name for column in numbers] == matrix_names(len(numbers))
+
+    def _matrix(self, batch: Batch, gaps: _Gaps) -> Array:
+        columns = self.encoder.numbers
+        if not columns or not len(batch):
+            return np.empty((len(batch), len(columns)))
+        if batch.matrix is not None and self._is_whole_matrix:
+            matrix = batch.matrix[:, : len(columns)]
+            if matrix.dtype.kind != "f" or matrix.itemsize < 4:
+                matrix = matrix.astype(np.float64)
+        else:
+            cells = [self._numbers(batch, column) for column in columns]
+            cells = [c if c.type == pa.float64() else c.cast(pa.float64(), safe=False) for c in cells]
+            tensor = pa.record_batch(cells, [""] * len(cells)).to_tensor(null_to_nan=True, row_major=False)
+            matrix = tensor.to_numpy()
+        with np.errstate(all="ignore"):
+            if not np.isfinite(matrix.sum()):  # the one scan that clean data pays for
+                for index in np.flatnonzero(~np.isfinite(matrix.sum(axis=0))):
+                    gaps.floats(columns[index].name, matrix[:, index])
+        return matrix
+
+    def _numbers(self, batch: Batch, column: NumberColumn) -> pa.Array:
+        cells = batch[column.name]
+        if cells.type == pa.float64() and not (column.order or column.is_time or self.na_values):
+            return cells
+        with _reading(batch, column.name):
+            if column.is_time:
+                return to_days(cells, self.na_values)
+            if not column.order:
+                return to_numbers(cells, batch.notation, self.na_values)
+            order = to_levels(pa.array(column.order), (), Notation()).values
+            markers = [marker for marker in (*MARKERS, *self.na_values) if marker not in column.order]
+            ranks = to_levels(cells, markers, batch.notation).positions(order, unknown=-2, missing=-1)
+            if (ranks == -2).any():
+                known = ", ".join(column.order)
+                raise BadCell(int(ranks.argmin()), f"is not one of the ordered levels {known}. Add it to --ordinal")
+            return pa.array(ranks, mask=ranks < 0)
+
+    def _floats(self, batch: Batch, column: NumberColumn, gaps: _Gaps) -> Floats:
+        cells = self._numbers(batch, column).cast(pa.float64(), safe=False)
+        return gaps.floats(column.name, cells.to_numpy(zero_copy_only=False, writable=True))
+
+    def _levels(self, batch: Batch, column: LevelColumn) -> Coded:
+        markers = self.na_values if column.is_literal else (*MARKERS, *self.na_values)
+        with _reading(batch, column.name):
+            return to_levels(batch[column.name], markers, batch.notation if column.is_numeric else None)
+
+    def _target(self, batch: Batch, target: TargetColumn, gaps: _Gaps) -> Coded | Floats:
+        if target.kind != "text":
+            return self._floats(batch, NumberColumn(name=target.name), gaps)
+        return gaps.coded(target.name, self._levels(batch, LevelColumn(name=target.name, is_literal=target.is_literal)))
+
+
+class _Gaps(dict[str, Mask]):
+    """Where each column of a batch is missing; a complete column has no entry."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def floats(self, name: str, cells: Floats) -> Floats:
+        if not np.isfinite(cells).all():
+            _refuse(self.batch, name, np.isinf(cells), "is infinite. Replace it with a number, or a blank")
+            self[name] = np.isnan(cells)
+        return cells
+
+    def coded(self, name: str, cells: Coded) -> Coded:
+        if cells.codes.min(initial=0) < 0:
+            self[name] = cells.codes < 0
+        return cells
+
+    def in_any(self, names: Sequence[str]) -> Mask:
+        return self._combined(np.any, [name for name in names if name in self])
+
+    def in_all(self, names: Sequence[str]) -> Mask:
+        return self._combined(np.all, names if self.keys() >= set(names) else ())
+
+    def _combined(self, combine: Callable[..., Mask], names: Sequence[str]) -> Mask:
+        return combine([self[name] for name in names], axis=0) if names else np.zeros(len(self.batch), bool)
+
+
+def _hashes(groups: Coded) -> Keys:
+    from pandas.util import hash_array  # SipHash with a fixed key: the same in every process
+
+    names = np.append(groups.values.to_numpy(zero_copy_only=False), "")
+    return hash_array(names, categorize=False)[groups.codes]  # type: ignore[no-any-return]
+
+
+def _refuse(batch: Batch, name: str | None, bad: Mask, complaint: str) -> None:
+    if bad.any():
+        with _reading(batch, str(name)):
+            raise BadCell(int(bad.argmax()), complaint)
+
+
+@contextmanager
+def _reading(batch: Batch, name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadCell as bad:
+        value = batch[name][bad.row].as_py()
+        shown = "the value" if value in (None, "") else repr(str(value).strip()[:60])
+        error = CellError(f"{batch.place(bad.row)}, column {name!r}: {shown} {bad.complaint}.")
+        error.column, error.cell = name, str(value)
+        raise error from None
+    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+        kind = batch[name].type
+        raise InputError(
+            f"{batch.location}, column {name!r}: its {kind} values cannot be used. Convert them."
+        ) from None
