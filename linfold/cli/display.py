@@ -67,7 +67,7 @@ def progress() -> Iterator[None]:
 def training(result: Training) -> None:
     if result.candidates:
         keys = [f"{part}_{result.metric}" for part in ("cv", "test") if f"{part}_{result.metric}" in result.metrics]
-        rows = [
+        rows: list[Row] = [
             (
                 one.name,
                 *(one.metrics.get(key) for key in keys),

@@ -57,6 +57,12 @@ def candidates_of(job: Job, targets: Sequence[TargetColumn]) -> list[Candidate]:
     """Every combination that makes sense. An option that applies to none of them is an error."""
     models = tuple(dict.fromkeys(job.model or [_implied_model(job, targets)]))
     on_classes = _on_classes(job, models, targets)
+    for target in targets if on_classes else ():
+        if len(target.labels) > AMBIGUOUS_VALUES and any(isinstance(v, float) and v % 1 for v in target.labels):
+            raise InputError(
+                f"Column {target.name!r} holds {len(target.labels)} different fractions, which are not classes. "
+                "Use --model linear, without classification options."
+            )
     family = job.family or ("poisson" if job.exposure else "binomial" if job.link in _BINARY_LINKS else "gaussian")
     candidates = []
     for model in models:
@@ -83,7 +89,8 @@ def _is_given(job: Job, name: str) -> bool:
 
 def _asks_for_classes(job: Job) -> bool:
     neutral = {"resample": ("none",)}
-    return any(getattr(job, name) not in (None, neutral.get(name)) for name in _CLASS_OPTIONS)
+    is_categorical = not set(job.target).isdisjoint(job.categorical or ())
+    return is_categorical or any(getattr(job, name) not in (None, neutral.get(name)) for name in _CLASS_OPTIONS)
 
 
 def _is_labels(target: TargetColumn) -> bool:

@@ -26,11 +26,11 @@ class Loaded:
 def load(job: Job, thorough: bool) -> Loaded:
     if job.metric and job.metric not in HIGHER_IS_BETTER:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
-    table = open_table(list(job.data), read_options(job), job.target, job.target_file)
-    test = open_table(list(job.test), read_options(job), job.target) if job.test else None
+    table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
+    test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
     if job.promote and test and (both := {f.location for f in table.files} & {f.location for f in test.files}):
         raise InputError(f"--promote judges on rows that no model trained on, but {min(both)} is in DATA and --test.")
-    found = profile(table, roles_of(job, table.target), thorough)
+    found = profile(table, roles_of(job, job.target or table.target), thorough)
     candidates = candidates_of(job, found.targets)
     return Loaded(table, test, found, candidates, metric_of(job, candidates))
 

@@ -46,7 +46,7 @@ def _read(location: str, classes: Sequence[Label]) -> tuple[list[str], Cells]:
             lines = [line.strip(" \r\n") for line in file if line.strip(",; \t\r\n")]
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {location} as a CSV file in UTF-8: {error}.") from None
-    delimiter = next((mark for mark in "\t;," if lines and mark in lines[-1]), " ")
+    delimiter = next((mark for mark in "\t;," if any(mark in line for line in lines)), " ")
     cells = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
     if len(cells) - len(classes) not in (0, 1):
         raise InputError(f"{location} has {len(cells)} rows, but needs one for each of {len(classes)} classes.")

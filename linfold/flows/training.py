@@ -69,7 +69,7 @@ def _contest(run: Run, thorough: bool) -> Contest:
     loaded = run.stage("load", load, job, thorough)
     run.log(evidence.of_data(loaded.table, loaded.test))
     if not job.model:
-        run.note(f"No --model is given, so the model is {loaded.candidates[0].name}.")
+        run.note(f"No --model is given, so the model is {loaded.candidates[0].model}.")
     dataset = run.stage("split", split, job, loaded)
     run.note(*dataset.notes)
     run.log(evidence.of_split(job, loaded.candidates, dataset))
