@@ -13,6 +13,9 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
     AWS_EC2_METADATA_DISABLED="true",
+    # Test processes share the cores, where the threads of the reference solvers would spin against each other.
+    OPENBLAS_NUM_THREADS="1",
+    OMP_NUM_THREADS="1",
 )
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)

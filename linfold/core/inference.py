@@ -61,7 +61,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         summarize = partial(_sums, layout, problem, loss, coef, centre, _null_intercept(fit, loss), robust)
         sums = problem.within(rows).fold(summarize, "inference")
     if fit.solution.factor is None:
-        factor = Factor.of_gram(sums["information"].columns[0], free)
+        factor = Factor.of_gram(sums["information"].columns[0] - sums["concave"].columns.sum(axis=0), free)
         root, aliased = factor.inverse_root(), factor.null_space()[1:].any(axis=1)
     else:
         root, aliased = _least_squares_root(fit.solution.factor, columns, centre, recipe.intercept)
@@ -161,18 +161,18 @@ def _sums(
 ) -> Keyed[str, Any]:
     weights, targets, width = problem.row_weights(0, block), _target(block, problem), len(coef)
     theta = np.r_[coef[0] + centre @ coef[1:], coef[1:]][:, None]
-    # Classical errors use the expected information; the sandwich uses the observed where that is definite.
-    informer = replace(loss, expected=not robust)
-    information, meat = Grams.zeros(1, width, width), Grams.zeros(int(robust), width, width)
-    total: Keyed[str, Any] = Keyed(information=information, meat=meat)
+    informer = replace(loss, information="observed" if robust else "expected")
+    information, concave, meat = (Grams.zeros(count, width, width) for count in (1, int(robust), int(robust)))
+    total: Keyed[str, Any] = Keyed(information=information, concave=concave, meat=meat)
     for tile in tiles(block, layout, np.flatnonzero(weights), 1, centre[None, : len(layout.dense)]):
         tile.dense[:, 0] = 1
         weight, target = weights[tile.rows, None], targets[tile.rows]
         offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]
         predictor = tile.times(theta) + offset
         terms, mean = informer.terms(predictor, target, weight), loss.mean(predictor)
-        tile.add_grams(terms.curvature, information)
+        tile.add_grams(np.maximum(terms.curvature, 0), information)
         if robust:
+            tile.add_grams(np.maximum(-terms.curvature, 0), concave)
             tile.add_grams(terms.slope**2, meat)
         total += Keyed(
             deviance=2 * terms.value.sum(),

@@ -78,7 +78,8 @@ class Recipe:
     decode: Decoding | None = None
 
     rebalance: Rebalance = Rebalance()
-    class_weight: tuple[float, ...] | None = None
+    class_weight: tuple[float, ...] | Matrix | None = None
+    """For each class, or for each code column and class."""
     threshold: float | str | None = None
     """A probability, "prior", or the name of a metric to maximise on validation rows."""
     costs: Matrix | None = None

@@ -73,7 +73,9 @@ class Factor:
         """An estimate of the condition of the scaled Gram matrix of the independent columns."""
         if not self.rank:
             return 1.0
-        return 1 / max(float(lapack.dpocon(self._triangle, 1.0)[0]), EPSILON**4)
+        sizes = np.abs(np.triu(self._triangle))
+        norm = (sizes.sum(axis=1) @ sizes).max()
+        return 1 / max(float(lapack.dpocon(self._triangle, norm)[0]), EPSILON**4)
 
     def solve(self, right: Floats) -> Floats:
         """The solution of A x = right that is zero on the dependent columns; `right` is a vector or matrix."""

@@ -70,7 +70,7 @@ class Tile:
         matrix = np.zeros((len(self.dense), width))
         matrix[:, : self.dense.shape[1]] = self.dense
         starts, slots, values = self.compressed
-        matrix[np.repeat(np.arange(len(matrix)), np.diff(starts)), slots] = values
+        matrix[np.repeat(np.arange(len(matrix)), np.diff(starts).astype(np.int64)), slots] = values
         return matrix
 
 

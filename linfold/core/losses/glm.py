@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -25,8 +26,8 @@ class GLMLoss:
     name: FamilyName
     link: LinkName
     power: float | None = None
-    expected: bool = False
-    """Use the expected curvature (Fisher's information) even where the observed one is safe."""
+    information: Literal["observed", "expected"] | None = None
+    """Which curvature to give. Solvers get the observed one only where it is never negative."""
     outputs = 1
 
     @cached_property
@@ -35,7 +36,7 @@ class GLMLoss:
 
     @property
     def has_exact_curvature(self) -> bool:
-        return not self.expected and self.family.is_convex(self.link)
+        return self.information == "observed" if self.information else self.family.is_convex(self.link)
 
     @property
     def can_separate(self) -> bool:
@@ -57,7 +58,8 @@ class GLMLoss:
             curvature = mean.slope
             if self.has_exact_curvature:
                 curvature = curvature + error * (mean.bend - ratio * variance_slope)
-            terms = (self.family.half_deviance(target, mean), ratio * error, np.maximum(ratio * curvature, 0))
+            curvature = ratio * curvature if self.information else np.maximum(ratio * curvature, 0)
+            terms = (self.family.half_deviance(target, mean), ratio * error, curvature)
             if not weight.all():  # rows that do not count may be out of range
                 return Terms(*(np.where(weight > 0, weight * term, 0) for term in terms))
             return Terms(*(weight * term for term in terms))

@@ -48,6 +48,15 @@ def is_complete(design: Design, has_l1: bool) -> bool:
     return whole and (design.coupled or design.loss.outputs == 1)
 
 
+def curvature_cost(design: Design) -> float:
+    """Roughly what measuring the curvature adds to a pass, in gradient passes."""
+    if design.head < design.width:
+        return 0.0  # a diagonal, or the counts of a column of many levels, for which no sample would do
+    dense, coded = 1 + len(design.layout.dense), len(design.layout.categorical) + np.sqrt(design.layout.sparse)
+    gram, gradient = dense**2 / 2 + 4 * coded * (dense + coded), 4 * dense + 16 * coded + 200
+    return float(design.grams * gram / (design.loss.outputs * gradient)) / 2
+
+
 @dataclass(frozen=True, eq=False)
 class _Arrow:
     """[[A, Bᵀ], [B, D]] with D diagonal, solved through the Schur complement A − BᵀD⁻¹B."""
@@ -85,6 +94,7 @@ class Curvature:
         self.objective, has_l1 = objective, bool(objective.l1.any())
         self.is_complete = is_complete(design, has_l1)
         self.eliminates = self.is_complete and design.head < design.width
+        self.measured = grams
         self.grams = _assemble_softmax(grams, design, has_l1) if design.coupled else grams
 
     @cached_property
@@ -99,7 +109,7 @@ class Curvature:
         """Only where the curvature is one dense block."""
         return symmetric(self.grams.columns[0]) + np.diag(self.objective.l2)
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return sum(block.factor.rank + int(np.count_nonzero(block.inverse_tail)) for block in self.blocks)
 

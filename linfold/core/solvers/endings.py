@@ -12,14 +12,14 @@ from linfold.errors import ConvergenceError, InputError, LinfoldError, Separatio
 
 def conclude(descent: Descent, solution: Solution, is_final: bool) -> Floats:
     """The one answer among equivalent ones. Records what users should know in `solution`."""
-    layout, objective, curvature = descent.design.layout, descent.objective, descent.curvature
+    layout, objective = descent.design.layout, descent.objective
     theta, outputs = descent.theta.copy(), descent.design.loss.outputs
     if descent.ending is not Ending.CONVERGED:
         solution.failure = solution.failure or _failure(descent)
         return theta
     aliased, rank = np.zeros(layout.width, bool), None
-    if not objective.is_penalised and curvature is not None and curvature.is_complete:
-        flat = curvature.null_space()
+    if not objective.is_penalised and descent.curvature.is_complete:
+        flat = descent.curvature.null_space()
         theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
         aliased = flat.any(axis=1).reshape(outputs, -1).any(axis=0)[1:]
         rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)

@@ -60,8 +60,10 @@ class NormalEquations:
         return (np.maximum(spread, 0) + bias**2).mean(axis=1) / 2  # type: ignore[no-any-return]
 
 
-def solve_least_squares(rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None]) -> Solution:
-    """`scoring` holds the totals of the request's validation rows. Reads `rows` only to refine."""
+def solve_least_squares(
+    rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool = True
+) -> Solution:
+    """`scoring` holds the totals of the request's validation rows. Reads `rows` only to refine, if they allow."""
     layout, recipe = rows.layout, request.recipe
     systems = [NormalEquations.of(own.moments, layout, recipe.intercept) for own in totals]
     columns = [own.columns for own in totals]
@@ -97,7 +99,7 @@ def solve_least_squares(rows: Rows, request: Request, totals: list[Totals], scor
         slopes, factor = _solve(*system.system(), chosen, own[:, 1:], 0)
         own[:] = system.with_intercepts(slopes)
         if factor is not None:
-            if not layout.classes and needs_refinement(factor, system.moments, own):
+            if rereadable and not layout.classes and needs_refinement(factor, system.moments, own):
                 own[:], factor = refine(rows, request.problems[[problem]], chosen, factor, own)
             aliased = factor.null_space().any(axis=1)
             solution.rank, solution.factor = factor.rank, factor

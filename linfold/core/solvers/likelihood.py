@@ -177,6 +177,8 @@ class Likelihood:
             request, solution = self.requests[entry.request], solutions[entry.request]
             is_final = entry.problem >= request.final.start
             coef = self._raw(conclude(descent, solution, is_final))
+            if len(coef) > 1:
+                coef[:, 0] -= coef[:, 0].mean()  # a softmax's intercepts matter only by their differences
             entry.columns.fill_unseen(self.layout, coef[:, 1:])
             solution.coef[entry.problem, at] = coef
             solution.train_loss[entry.problem, at] = descent.loss / entry.columns.weight
@@ -200,10 +202,7 @@ class Likelihood:
             run_in_lockstep(stage.rows, design, stage.reweigh(problems), descents, REHEARSAL_PASSES)
             later = self.stages[self.stages.index(stage) + 1].rates
             shares = np.where(used, stage.rates / np.where(later > 0, later, 1), 1).min(axis=(1, 2))
-            starts = [
-                Start(descent.theta, start.null, descent.null_loss, descent.grams, share)
-                for descent, start, share in zip(descents, starts, shares, strict=True)
-            ]
+            starts = [descent.handover(share) for descent, share in zip(descents, shares, strict=True)]
         sizes = (used * self.rows.counts).sum(axis=(1, 2))
         descents = [
             Descent(design, objective, recipe, size, start, rehearsal=False)

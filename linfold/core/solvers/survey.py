@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ def _held(blocks: tuple[Block, ...], rows: Rows) -> Rows:
     """The sample as rows on the driver, in one piece per thread."""
     pieces = min(engine.local_threads(), len(blocks))
     ends = np.linspace(0, len(blocks), pieces + 1).astype(int)
-    groups = [blocks[start:end] for start, end in zip(ends[:-1], ends[1:], strict=True)]
+    groups = [blocks[start:end] for start, end in pairwise(ends)]
     # Small blocks would cut each class's rows into slivers; large ones are not worth copying again.
     merged = [group if rows.layout.strata <= 2 and len(group) <= 16 else [Block.stack(group)] for group in groups]
     size = rows.counts.size

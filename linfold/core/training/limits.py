@@ -88,7 +88,7 @@ def _check_decisions(rows: Rows, recipe: Recipe) -> None:
         ("class weights", recipe.class_weight),
         ("costs", recipe.costs),
     ):
-        if values is not None and np.shape(values) != (classes,) * (1 + (name == "costs")):
+        if values is not None and np.shape(values)[-1 - (name == "costs") :] != (classes,) * (1 + (name == "costs")):
             raise InputError(f"The {name} have shape {np.shape(values)}, but the target has {classes} classes.")
         if values is not None and not (np.isfinite(values).all() and np.min(values) >= 0):
             raise InputError(f"The {name} must be finite and not negative.")

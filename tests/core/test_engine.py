@@ -1,0 +1,87 @@
+from dataclasses import replace
+from functools import partial
+
+import dask
+import numpy as np
+import pytest
+
+from linfold.core import engine
+from linfold.core.engine import Meter, Partition
+from linfold.core.model.encoder import Encoder
+from linfold.core.model.model import Model
+from linfold.core.recipe import Rebalance, Recipe
+from linfold.core.training import train
+from linfold.errors import InputError, ScratchError
+from tests.core.building import UNIT_RIDGE, classification, error, rows_of, theta, whole
+
+RECIPES = {
+    "linear": Recipe(),
+    "poisson": Recipe("glm", family="poisson"),
+    "log-linear": Recipe("log-linear"),
+    "lda": Recipe("lda"),
+    "softmax": Recipe("logistic", UNIT_RIDGE),
+    "ecoc": Recipe("logistic", UNIT_RIDGE, multiclass="ecoc", rebalance=Rebalance("smote")),
+    "anomaly": Recipe("anomaly", normal=1),
+}
+
+
+def rows_for(name, partition_rows=None):
+    x, y = classification(300, classes=3)
+    return rows_of(x, y + 1, partition_rows, classes=name not in ("linear", "poisson", "log-linear"))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_scheduler_gives_the_same_bits(name, client):
+    fits = [theta(train(rows_for(name, 100), RECIPES[name]))]
+    for scheduler in ("threads", "sync"):
+        with dask.config.set(scheduler=scheduler):
+            fits.append(theta(train(rows_for(name, 100), RECIPES[name])))
+    assert (fits[0] == fits[1]).all()
+    assert (fits[0] == fits[2]).all()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_empty_and_one_row_partitions_give_the_same_fit(name):
+    rows = rows_for(name, 1)
+    empty = (Partition.of(), Partition.of(whole(rows)[:0]))
+    padded = replace(rows, partitions=empty + rows.partitions, census=np.pad(rows.census, ((2, 0), (0, 0), (0, 0))))
+    assert error(theta(train(padded, RECIPES[name])), theta(train(rows_for(name), RECIPES[name]))) < 1e-10
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_saved_model_predicts_the_same(name, tmp_path):
+    rows = rows_for(name)
+    predictor = train(rows, RECIPES[name]).predictor
+    Model(Encoder.plain(rows.layout), predictor, {"seed": 3}).save(tmp_path / "a.model")
+    loaded = Model.load(tmp_path / "a.model")
+    np.testing.assert_equal(loaded.predictor.predict(whole(rows)), predictor.predict(whole(rows)))
+    assert loaded.about == {"seed": 3}
+    assert [path.name for path in tmp_path.iterdir()] == ["a.model"]
+
+
+@pytest.mark.parametrize("content", [b"", b"a,b\n1,2\n", b"PK\x03\x04 cut short"])
+def test_other_files_are_not_models(content, tmp_path):
+    (tmp_path / "a.model").write_bytes(content)
+    with pytest.raises(InputError, match="not a linfold model"):
+        Model.load(tmp_path / "a.model")
+
+
+def recording(reads, index):
+    reads.append(index)
+    return [np.full(1000, index), np.full(1000, 0.5)]
+
+
+@pytest.mark.parametrize("memory", ["1GB", "40kB", "1kB"])
+def test_cache_reads_once_and_leaves_no_file(memory, tmp_path):
+    reads = []
+    with engine.limits(memory, str(tmp_path)), Meter().running() as meter:
+        cached = engine.cache([Partition(partial(recording, reads, index)) for index in range(6)])
+        assert [engine.fold(cached, np.sum, "sum") for _ in range(3)] == [18_000] * 3
+    assert sorted(reads) == list(range(6))
+    assert meter.passes == 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_unusable_scratch_is_a_clear_error(tmp_path):
+    with engine.limits("1kB", str(tmp_path / "absent")), pytest.raises(ScratchError, match="absent"):
+        engine.fold(engine.cache([Partition(partial(recording, [], 0))]), np.sum, "sum")

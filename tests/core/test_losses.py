@@ -1,0 +1,53 @@
+"""Derivatives against finite differences, and the vectorised functions against the C library's."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction
+from linfold.core.losses.glm import GLMLoss
+from linfold.core.losses.logistic import Logistic, Softmax
+from linfold.core.problems import Problems
+from linfold.core.solvers.curvature import _assemble_softmax
+from linfold.core.summaries.derivatives import Design, Differentiator, Want
+from tests.core.building import block_of, classification
+
+GLMS = [
+    *(GLMLoss("binomial", link) for link in ("logit", "probit", "cloglog")),
+    *(GLMLoss(name, "log") for name in ("poisson", "gamma", "tweedie", "negative-binomial", "inverse-gaussian")),
+    *(GLMLoss(name, "inverse") for name in ("gamma", "inverse-gaussian")),
+    *(GLMLoss(name, "identity") for name in ("gaussian", "poisson")),
+]
+
+
+@pytest.mark.parametrize("loss", [Logistic(), *GLMS], ids=str)
+def test_slope_and_curvature_are_the_derivatives(loss):
+    random = np.random.default_rng(0)
+    eta, weight, y = random.uniform(0.2, 2, (3, 50, 1))
+    y = (y > 1) * 1.0 if isinstance(loss, Logistic) else y / 2
+    below, at, above = (loss.terms(eta + step, y, weight) for step in (-1e-6, 0, 1e-6))
+    np.testing.assert_allclose((above.value - below.value) / 2e-6, at.slope, rtol=1e-5, atol=1e-8)
+    if loss.has_exact_curvature:
+        np.testing.assert_allclose((above.slope - below.slope) / 2e-6, at.curvature, rtol=1e-5, atol=1e-8)
+
+
+def test_softmax_gradient_and_hessian_are_the_derivatives():
+    x, y = classification(80, 2, classes=5)
+    block, layout = block_of(x, y, classes=True, levels=pd.DataFrame({"a": np.arange(80) % 2}))
+    design = Design(layout, Softmax(5), np.zeros(2), 6, True)
+    problems = Problems.single(np.ones((2, 5)), np.arange(5))
+    point, direction = np.random.default_rng(0).normal(size=(2, 1, 5, 6))
+    direction -= direction.mean(axis=1)
+    below, at, above = (
+        Differentiator(design, problems, point + step * direction, np.array([Want.EXACT]))(block)
+        for step in (-1e-6, 0, 1e-6)
+    )
+    hessian = _assemble_softmax(at.curvature, design, has_l1=False).columns[0]
+    assert (above.value - below.value) / 2e-6 == pytest.approx(np.sum(at.gradient * direction), rel=1e-7)
+    np.testing.assert_allclose((above.gradient - below.gradient).ravel() / 2e-6, hessian @ direction.ravel(), atol=1e-6)
+
+
+def test_elementary_functions_are_good_to_a_few_ulps():
+    for x in -np.geomspace(1e-12, 340, 2000):
+        assert exp_of_negative(x) == pytest.approx(np.exp(x), rel=1e-15, abs=0)
+        assert log1p_of_fraction(np.exp(x)) == pytest.approx(np.log1p(np.exp(x)), rel=1e-15, abs=0)
