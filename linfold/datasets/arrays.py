@@ -1,0 +1,235 @@
+"""NumPy, SciPy and Dask arrays as rows. Arrays in memory are viewed, not copied."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, issparse
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.layout import Layout
+from linfold.core.rows import Rows
+from linfold.core.types import Array, Ints
+from linfold.errors import InputError
+
+WIDEST_LABEL_RANGE = 1 << 16
+"""Integer labels that span no more than this are encoded by a table."""
+DENSE_VALUES = 1 << 21
+"""Sparse rows are expanded, and dense ones compressed, this many values at a time."""
+
+
+def is_lazy(values: object) -> bool:
+    return hasattr(values, "__dask_graph__")
+
+
+def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tuple[Rows, Array | None]:
+    """The rows, and the sorted classes in the type of `y`. Any of the columns beside `X` may be None."""
+    columns = {"y": y, "sample_weight": weight, "offset": offset}
+    layout = _layout(X, y)
+    if not is_lazy(X):
+        y, weight, offset = (_column(name, values, X.shape[0]) for name, values in columns.items())
+        classes, labels = encode_labels(y) if as_classes else (None, None)
+        block = replace(_block(X, None if as_classes else y, weight, offset), labels=labels)
+        return Rows.of(block, _with_classes(layout, classes)).map(_computable), classes
+
+    chunks, lengths = row_chunks(X)
+    beside = [chunks_like(name, values, lengths) for name, values in columns.items()]
+    classes, counts = _count_labels(beside[0]) if as_classes else (None, np.array(lengths)[:, None])
+    given = tuple(values is not None for values in columns.values())
+    inputs = zip(chunks, *filter(None, beside), strict=True)
+    starts = np.cumsum([0, *lengths])
+    partitions = (Partition(partial(_read, classes, given, at), own) for at, own in zip(starts, inputs, strict=False))
+    census = np.stack([counts, np.zeros_like(counts)], axis=1)
+    return Rows(tuple(partitions), _with_classes(layout, classes), census), classes
+
+
+def array_blocks(X: Any, offset: Any, layout: Layout) -> list[Partition[Block]]:
+    """Rows to predict, dense or sparse as `layout` is. A lazy array has one partition for each chunk of rows."""
+    if is_lazy(X) and offset is None and np.isnan(X.shape[0]):  # counting the rows would compute them
+        read = partial(_read, None, (False, False, False), 0)
+        partitions: Sequence[Partition[Block]] = [Partition(read, (chunk,)) for chunk in delayed_rows(X)]
+    else:
+        partitions = array_rows(X, None, None, offset, as_classes=False)[0].partitions
+    return [partition.then(partial(_stored_like, layout)) for partition in partitions]
+
+
+def encode_labels(y: Array) -> tuple[Array, Ints]:
+    """The sorted classes, and each row's index among them, in time linear in the rows."""
+    if y.dtype.kind == "f":
+        whole = _whole_numbers(y)
+        classes, codes = encode_labels(whole)
+        return classes.astype(y.dtype), codes
+    if y.dtype.kind in "biu" and len(y) and (span := int(y.max()) - int(low := y.min())) < WIDEST_LABEL_RANGE:
+        codes = np.subtract(y, low, dtype=np.int32, casting="unsafe")
+        present = np.bincount(codes) > 0 if span > 1 else np.ones(span + 1, bool)
+        classes = np.add(np.flatnonzero(present), low, dtype=y.dtype if y.dtype != bool else int, casting="unsafe")
+        return classes.astype(y.dtype), codes if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[codes]
+    if y.dtype.kind in "SU":
+        classes = np.sort(np.unique_values(y))
+        return classes, np.searchsorted(classes, y).astype(np.int32)
+    from pandas import factorize
+
+    codes, classes = factorize(y, sort=True)
+    if codes.min(initial=0) < 0:
+        raise InputError(f"y has no label in the row with index {codes.argmin()}: drop the rows without one.")
+    if len({isinstance(label, str) for label in classes}) > 1:
+        raise InputError(f"Unknown label type: y mixes {classes[0]!r} with {classes[-1]!r}. Use text or numbers.")
+    return classes, codes.astype(np.int32)
+
+
+def _whole_numbers(y: Array) -> Ints:
+    with np.errstate(invalid="ignore"):
+        whole = y.astype(np.int64)
+    for row in np.flatnonzero(whole != y)[:1]:
+        if not np.isfinite(y[row]):
+            shown = "NaN" if np.isnan(y[row]) else "infinity"
+            raise InputError(f"Input y contains {shown} in the row with index {row}: drop the rows without a label.")
+        raise InputError(f"Unknown label type: continuous. y holds {y[row]:g}, and a classifier needs classes.")
+    return whole
+
+
+def row_chunks(X: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """The delayed row chunks of a Dask array or frame, and their lengths, which may take a pass."""
+    chunks = delayed_rows(X)
+    if hasattr(X, "chunks") and not np.isnan(X.shape[0]):
+        return chunks, X.chunks[0]
+    lengths = engine.each([Partition(_alone, (chunk,)) for chunk in chunks], _length, "lengths")
+    return chunks, tuple(lengths)
+
+
+def chunks_like(name: str, values: Any, lengths: tuple[int, ...]) -> list[Any]:
+    """Delayed NumPy chunks of these lengths, however `values` is chunked; none for None."""
+    if values is None:
+        return []
+    import dask.array
+
+    if not is_lazy(values):
+        values = dask.array.from_array(_column(name, values, sum(lengths)), chunks=-1, name=False)
+    elif not isinstance(values, dask.array.Array):
+        values = values.to_dask_array(lengths=True).map_blocks(np.asarray)
+    elif np.isnan(values.shape[0]):
+        values = values.copy().compute_chunk_sizes()
+    _check_length(name, values.shape[0], sum(lengths))
+    return delayed_rows(values.rechunk({0: lengths}))
+
+
+def delayed_rows(values: Any) -> list[Any]:
+    if not hasattr(values, "chunks"):
+        return list(values.to_delayed())
+    whole_rows = values if values.numblocks[1:] in ((), (1,)) else values.rechunk({1: -1})
+    # Fusing would compute twice what X and y have in common.
+    return list(whole_rows.to_delayed(optimize_graph=False).ravel())
+
+
+def _alone(chunk: Any) -> list[Any]:
+    return [chunk]
+
+
+def _length(chunks: Iterable[Any]) -> int:
+    return sum(chunk.shape[0] for chunk in chunks)
+
+
+def _count_labels(chunks: list[Any]) -> tuple[Array, Ints]:
+    """The classes, and (chunks, classes) counts, from a pass over the labels alone."""
+    found = engine.each([Partition(_alone, (chunk,)) for chunk in chunks], _tally, "labels")
+    classes, _ = encode_labels(np.concatenate([own for own, _ in found if len(own)] or [found[0][0]]))
+    counts = np.zeros((len(chunks), len(classes)), np.int64)
+    for row, (own, sizes) in zip(counts, found, strict=True):
+        row[np.searchsorted(classes, own)] = sizes
+    return classes, counts
+
+
+def _tally(chunks: Iterable[Any]) -> tuple[Array, Ints]:
+    (chunk,) = chunks
+    classes, codes = encode_labels(np.asarray(chunk))
+    return classes, np.bincount(codes)
+
+
+def _read(classes: Array | None, given: tuple[bool, ...], start: int, X: Any, *beside: Any) -> list[Block]:
+    present = iter(beside)
+    y, weight, offset = (np.asarray(next(present)) if is_given else None for is_given in given)
+    block = _computable(_block(X, y if classes is None else None, weight, offset, start))
+    if classes is None or y is None:
+        return [block]
+    own, codes = encode_labels(y)
+    return [replace(block, labels=np.searchsorted(classes, own).astype(np.int32)[codes])]
+
+
+def _layout(X: Any, y: Any) -> Layout:
+    targets = () if y is None else ("y",) if y.ndim == 1 else tuple(f"y{index}" for index in range(y.shape[1]))
+    if issparse(getattr(X, "_meta", X)):
+        return Layout(sparse=X.shape[1], targets=targets)
+    return Layout(dense=tuple(f"x{index}" for index in range(X.shape[1])), targets=targets)
+
+
+def _with_classes(layout: Layout, classes: Array | None) -> Layout:
+    if classes is None:
+        return layout
+    labels = (label.item() if isinstance(label, np.generic) else label for label in classes)
+    return replace(layout, classes=tuple(own if isinstance(own, int | float | str) else str(own) for own in labels))
+
+
+def _column(name: str, values: Any, rows: int) -> Any:
+    if values is None:
+        return None
+    values = np.asarray(values)
+    _check_length(name, len(values), rows)
+    return values
+
+
+def _check_length(name: str, length: int, rows: int) -> None:
+    if length != rows:
+        raise InputError(f"Found inconsistent numbers of samples: {name} has {length} rows and X has {rows}.")
+
+
+def _block(X: Any, target: Any, weight: Any, offset: Any, start: int = 0) -> Block:
+    rows, sparse = X.shape[0], None
+    if issparse(X):
+        X, sparse = np.empty((rows, 0)), csr_array(X, dtype=np.float64)
+        if not sparse.has_canonical_format:
+            sparse = sparse.copy()
+            sparse.sum_duplicates()
+    return Block(
+        np.asarray(X),
+        sparse=sparse,
+        target=_floats("y", target[:, None] if target is not None and target.ndim == 1 else target),
+        weight=_floats("sample_weight", weight),
+        offset=_floats("offset", offset),
+        records=np.arange(start, start + rows, dtype=np.min_scalar_type(-start - rows - 1)),
+    )
+
+
+def _floats(name: str, values: Array | None) -> Array | None:
+    if values is not None and values.dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} must hold real numbers.")
+    try:
+        return None if values is None else np.ascontiguousarray(values, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold numbers: {error}.") from None
+
+
+def _computable(block: Block) -> Block:
+    """Compiled loops take native integers, float32 and float64. Other types are widened a block at a time."""
+    kind = block.dense.dtype
+    if kind.isnative and (kind.kind in "iu" or kind.char in "fd"):
+        return block
+    return replace(block, dense=block.dense.astype(np.float64))
+
+
+def _stored_like(layout: Layout, blocks: Iterable[Block]) -> Iterable[Block]:
+    step = max(DENSE_VALUES // layout.width, 1)
+    for block in blocks:
+        if (block.sparse is not None) == bool(layout.sparse):
+            yield block
+            continue
+        for piece in (block[start : start + step] for start in range(0, len(block), step)):
+            if piece.sparse is None:
+                yield replace(piece, dense=piece.dense[:, :0], sparse=csr_array(piece.dense, dtype=np.float64))
+            else:
+                yield replace(piece, dense=piece.sparse.toarray(), sparse=None)

@@ -1,0 +1,151 @@
+"""scikit-learn's `cv` and `scoring`, in terms of the parts that all fits of a pass share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
+from linfold.core.sampling.rebalance import rebalance
+from linfold.core.selection.scoring import Exam, examine
+from linfold.core.selection.split import Split
+from linfold.core.training import Fit, fit_all
+from linfold.core.training.fit import assemble
+from linfold.core.types import Floats, Ints
+from linfold.errors import InputError, LinfoldError
+
+DEFAULT_FOLDS = 5
+REGRESSION_SCORES = {
+    "r2": ("r2", 1),
+    "neg_mean_squared_error": ("deviance", -1),
+    "neg_root_mean_squared_error": ("rmse", -1),
+    "neg_mean_absolute_error": ("mae", -1),
+}
+CLASS_SCORES = {
+    **{name: (name, 1) for name in ("accuracy", "balanced_accuracy", "f1", "precision", "recall")},
+    **{name: (name, 1) for name in ("roc_auc", "average_precision")},
+    "neg_log_loss": ("log_loss", -1),
+}
+"""scikit-learn's name: linfold's metric, and the sign that makes higher better."""
+
+
+def fit_paths(rows: Rows, cv: Any, recipes: Sequence[Recipe]) -> list[Fit]:
+    """Every recipe's path of penalties on every fold, in shared passes."""
+    rows = _in_runs(rows, cv or DEFAULT_FOLDS) if isinstance(cv, Integral | None) and cv != 0 else _as_split(rows, cv)
+    rebalanced, fits = rebalance(rows, recipes[0]), []
+    for fit in fit_all([(rebalanced, recipe) for recipe in recipes]):
+        if isinstance(fit, LinfoldError):
+            raise fit
+        fits.append(fit)
+    return fits
+
+
+def as_path(alphas: Iterable[float]) -> tuple[float, ...]:
+    """Only a choice is validated, so a lone penalty is listed twice."""
+    path = tuple(map(float, alphas))
+    return path * 2 if len(path) == 1 else path
+
+
+def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
+    """(fits, folds, alphas) scores on the validation rows, from one pass. Alphas descend."""
+    metric, sign = (REGRESSION_SCORES | CLASS_SCORES)[scoring]
+    exams = [
+        Exam((number, fold, at), predictor, (fold,))
+        for number, fit in enumerate(fits)
+        for at in range(len(fit.solution.alphas))
+        for fold, predictor in at_alpha(fit, at).validators.items()
+    ]
+    found = examine(fits[0].plan.rebalanced.rows, exams)
+    scores = [found[exam.key].metrics().get(metric, np.nan) if exam.key in found else np.nan for exam in exams]
+    if np.isnan(scores).any():
+        raise InputError(f"A fold has no {scoring} score, for lack of a class or of weight: use fewer folds.")
+    return sign * np.reshape(scores, (len(fits), len(fits[0].solution.alphas), -1)).swapaxes(1, 2)
+
+
+def at_alpha(fit: Fit, at: int) -> Fit:
+    """The fit as if validation had chosen the penalty at this place in its path."""
+    losses = (np.arange(len(fit.solution.alphas)) != at).astype(np.float64)
+    return assemble(fit.plan, replace(fit.solution, validation_loss=losses[None]))
+
+
+def _in_runs(rows: Rows, folds: Any) -> Rows:
+    """The folds of `KFold`, or for classes `StratifiedKFold`, found from counts: no list of rows is made."""
+    counts = rows.counts.sum(axis=0)
+    if not 2 <= folds <= counts.sum():
+        raise InputError(f"cv is {folds}: it must be from 2 to the number of rows, n_samples={counts.sum()}.")
+    # scikit-learn lines up the classes in order of appearance and deals them round the folds to get the sizes.
+    order, starts = _order_of_appearance(rows), np.empty_like(counts)
+    starts[order] = np.cumsum(counts[order]) - counts[order]
+    sizes = counts[:, None] // folds + ((np.arange(folds) - starts[:, None]) % folds < counts[:, None] % folds)
+    ends = np.cumsum(sizes, axis=1)
+    through = np.minimum(np.cumsum(rows.census.sum(axis=1), axis=0)[:, :, None], ends)
+    census = np.diff(np.diff(through, axis=0, prepend=0), axis=2, prepend=0).swapaxes(1, 2)
+    dealt = rows.numbered().map(partial(_by_ordinal, np.cumsum(counts) - counts, np.cumsum(sizes), folds))
+    return replace(dealt, census=np.pad(census, ((0, 0), (0, 1), (0, 0))), split=Split(cv=int(folds)))
+
+
+def _by_ordinal(class_starts: Ints, ends: Ints, folds: int, block: Block) -> Block:
+    assert block.ordinal is not None
+    place = block.ordinal if block.labels is None else block.ordinal + class_starts[block.labels]
+    fold_of_run = (np.arange(len(ends)) % folds).astype(np.int32)
+    return replace(block, part=fold_of_run[np.searchsorted(ends, place, side="right")], ordinal=None)
+
+
+def _order_of_appearance(rows: Rows) -> list[int]:
+    if not rows.layout.classes:
+        return [0]
+    firsts = np.unique((rows.census.sum(axis=1) > 0).argmax(axis=0))
+    found = engine.each([rows.partitions[index] for index in firsts], _appearances, None)
+    return list(dict.fromkeys(label for labels in found for label in labels))
+
+
+def _appearances(blocks: Iterable[Block]) -> list[int]:
+    from pandas import unique
+
+    return [label for block in blocks for label in unique(block.labels).tolist()]
+
+
+def _as_split(rows: Rows, cv: Any) -> Rows:
+    """A splitter lists rows, so it needs every row's class on the driver."""
+    from sklearn.model_selection import check_cv
+
+    sizes, strata = rows.census.sum(axis=(1, 2)), rows.layout.strata
+    labels = np.zeros(sizes.sum(), np.int32)
+    if rows.layout.classes:
+        labels = np.concatenate(list(engine.stream([p.map(_labels_of) for p in rows.partitions], "labels")))
+    splits = list(check_cv(cv).split(np.empty((len(labels), 0)), labels))
+    part = np.full(len(labels), -1, np.int32)
+    for fold, (_, tested) in enumerate(splits):
+        part[tested] = fold
+    split = Split(cv=len(splits), by_time=bool((part < 0).any()))
+    part += split.by_time
+    for (trained, tested), (folds, fold) in zip(splits, split.validations, strict=True):
+        wanted = np.flatnonzero(np.isin(part, folds)), np.flatnonzero(part == fold)
+        if not all(map(np.array_equal, (np.sort(trained), np.sort(tested)), wanted)):
+            raise InputError(
+                "Folds share one pass over the data, so cv needs disjoint test folds, each trained on all other "
+                "rows or all earlier ones: use an integer, KFold, StratifiedKFold or TimeSeriesSplit."
+            )
+    ends = np.cumsum(sizes)[:-1]
+    census = [np.bincount(own, minlength=split.parts * strata) for own in np.split(part * strata + labels, ends)]
+    partitions = (p.then(partial(_by_list, own)) for p, own in zip(rows.partitions, np.split(part, ends), strict=True))
+    return Rows(tuple(partitions), rows.layout, np.reshape(census, (-1, split.parts, strata)), split)
+
+
+def _labels_of(block: Block) -> Ints:
+    assert block.labels is not None
+    return block.labels
+
+
+def _by_list(parts: Ints, blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield replace(block, part=parts[: len(block)])
+        parts = parts[len(block) :]

@@ -1,0 +1,46 @@
+"""`partial_fit` for the models that moments determine."""
+
+from typing import Any, Self
+
+from linfold.core.recipe import Recipe
+from linfold.core.training import Fit
+from linfold.errors import InputError
+from linfold.estimators.base import Estimator
+from linfold.estimators.inputs import Data, Inputs, with_data
+from linfold.estimators.parameters import check_parameters
+from linfold.estimators.tally import Tally
+
+
+class Incremental(Estimator):
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add a batch to the rows of earlier calls, and of `fit`. The model is that of one fit on them all."""
+        return self._add(Inputs(X, y, sample_weight))
+
+    def _incremental_recipe(self, data: Data) -> Recipe:
+        return self._recipe(data)
+
+    def _classes_needed(self) -> int:
+        return 1
+
+    def _add(self, inputs: Inputs) -> Self:
+        check_parameters(self, self._choices)
+        tally = with_data(inputs, self._target, self._tally_with)
+        weights = tally.moments.weight
+        if weights.all() and len(weights) >= self._classes_needed():
+            self._adopt(tally.data, tally.solve(self._incremental_recipe(tally.data)), 1, None)
+        self._tally = tally
+        return self
+
+    def _tally_with(self, data: Data) -> Tally:
+        if self.__sklearn_is_fitted__() and data.columns is None:
+            self._check_width(data.rows.layout.width)
+        batch = Tally.read(data, self._incremental_recipe(data))
+        if not hasattr(self, "_tally"):
+            return batch
+        if self._tally.moments.scatter.ndim == 1:
+            raise InputError("The earlier fit was too wide to keep a scatter matrix: use fit on all the rows.")
+        return self._tally + batch
+
+    def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
+        super()._adopt(data, fit, passes, inputs)
+        self._tally = Tally.of(data, fit.solution.totals[-1].moments)

@@ -1,0 +1,195 @@
+"""Logistic regression and generalised linear models, solved to the full-data optimum."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from numbers import Integral
+from typing import Any, ClassVar, Self, get_args
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.recipe import FamilyName, LinkName, Penalty, Recipe, SolverName
+from linfold.core.training import Fit
+from linfold.core.types import Floats
+from linfold.errors import InputError
+from linfold.estimators import outputs
+from linfold.estimators.base import Classifier, Estimator, Inferential, Regressor
+from linfold.estimators.folds import CLASS_SCORES, as_path, at_alpha, fit_paths, fold_scores
+from linfold.estimators.inputs import Data, Inputs
+from linfold.estimators.parameters import one_ratio
+
+OWN_SOLVERS = get_args(SolverName)
+BORROWED_SOLVERS = ("newton-cg", "newton-cholesky", "sag", "saga", "liblinear", "irls-ls", "irls-cd")
+"""scikit-learn's and glum's names. They seek the same optimum, so they mean "auto"."""
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Iterative(Estimator):
+    fit_intercept: bool = True
+    solver: str = "auto"
+    tol: float = Recipe.tolerance
+    max_iter: int | None = None
+    verbose: int = 0
+    random_state: Any = None
+
+    _choices: ClassVar = {"solver": (*OWN_SOLVERS, *BORROWED_SOLVERS)}
+
+    def _settings(self) -> Recipe:
+        """A looser `tol` than exactness allows is not taken up, nor a tighter one than rounding does."""
+        if self.solver == "liblinear" and self.fit_intercept:
+            raise InputError("The liblinear solver penalises the intercept, which linfold never does: omit solver.")
+        return Recipe(
+            intercept=bool(self.fit_intercept),
+            solver=self.solver if self.solver in OWN_SOLVERS else "auto",  # type: ignore[arg-type]
+            tolerance=float(np.clip(self.tol, 1e-12, Recipe.tolerance)),
+            max_passes=self.max_iter,
+        )
+
+
+@dataclass(eq=False, repr=False)
+class GLM(Inferential, _Iterative, Regressor):
+    """Minimises the weighted mean of half the deviance + alpha (l1_ratio ‖β‖₁ + (1 − l1_ratio) ‖β‖² / 2).
+
+    `power` is Tweedie's variance power (1.5) or the negative binomial's dispersion (1).
+    """
+
+    family: FamilyName = "gaussian"
+    link: LinkName | None = None
+    alpha: float = 0.0
+    l1_ratio: float = 0.0
+    _: KW_ONLY
+    power: float | None = None
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None) -> Self:
+        """`offset` is added to the linear predictor: for counts with an exposure, pass its logarithm."""
+        return self._fit(Inputs(X, y, sample_weight, offset))
+
+    def predict(self, X: Any, offset: Any = None) -> Any:
+        """The fitted mean of each row; a Dask array for lazy input."""
+        return self._apply(X, partial(outputs.means, self._predictor, True), offset)
+
+    def _recipe(self, data: Data) -> Recipe:
+        if self.power is not None and self.family not in ("tweedie", "negative-binomial"):
+            raise InputError(f"The {self.family} family takes no power: omit it, or use the tweedie family.")
+        penalty = Penalty((float(self.alpha),), one_ratio(self.l1_ratio))
+        family: dict[str, Any] = {"family": self.family, "link": self.link, "power": self.power}
+        return replace(self._settings(), model="glm", penalty=penalty, **family)
+
+    def _describe(self, data: Data, fit: Fit) -> None:
+        super()._describe(data, fit)
+        self.n_iter_ = len(fit.losses)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.family != "gaussian"
+        return tags
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Logistic(_Iterative, Classifier):
+    class_weight: Any = None
+    dual: bool = False
+    intercept_scaling: float = 1
+    n_jobs: int | None = None
+
+    def _logistic(self, data: Data, alphas: tuple[float, ...], l1_ratio: float) -> Recipe:
+        penalty, weights = Penalty(alphas, l1_ratio, per_weight=True), class_weights(self.class_weight, data)
+        return replace(self._settings(), model="logistic", penalty=penalty, class_weight=weights)
+
+    def _describe(self, data: Data, fit: Fit) -> None:
+        self.coef_, self.intercept_ = self._coefficients()
+        self.n_iter_ = np.array([len(fit.losses)])
+
+
+@dataclass(eq=False, repr=False)
+class LogisticRegression(Inferential, _Logistic):
+    """Minimises C Σ w log-loss + l1_ratio ‖β‖₁ + (1 − l1_ratio) ‖β‖² / 2; softmax for three classes or more.
+
+    `C=np.inf` or `penalty=None` removes the penalty, and gives two classes a `summary()`.
+    """
+
+    penalty: str | None = "deprecated"
+    _: KW_ONLY
+    C: float = 1.0
+    l1_ratio: float | None = 0.0
+    warm_start: bool = False
+
+    def _recipe(self, data: Data) -> Recipe:
+        ratio = {"l1": 1.0, "l2": 0.0, None: 0.0, "deprecated": self.l1_ratio or 0.0}.get(self.penalty, self.l1_ratio)
+        alpha = 0.0 if self.penalty is None else 1 / self.C
+        return self._logistic(data, (alpha,), one_ratio(ratio) if alpha else 0.0)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class LogisticRegressionCV(_Logistic):
+    """`LogisticRegression` with the C and `l1_ratios` entry that score best on stratified folds (by accuracy)."""
+
+    Cs: Any = 10
+    l1_ratios: Any = None
+    cv: Any = None
+    penalty: str = "deprecated"
+    scoring: str | None = None
+    refit: bool = True
+    use_legacy_attributes: bool = True
+
+    _choices: ClassVar = _Iterative._choices | {
+        "scoring": (*CLASS_SCORES, None),
+        "penalty": ("deprecated", "l1", "l2", "elasticnet"),
+    }
+
+    def _train(self, data: Data, inputs: Inputs) -> Fit:
+        listed = np.logspace(-4, 4, self.Cs) if isinstance(self.Cs, Integral) else np.array(self.Cs, np.float64)
+        if self.penalty == "elasticnet" and self.l1_ratios is None:
+            raise InputError("The elasticnet penalty needs l1_ratios: a list of numbers from 0 to 1.")
+        given = [0.0] if self.l1_ratios is None else list(self.l1_ratios)
+        ratios = {"l1": [1.0], "l2": [0.0]}.get(self.penalty, given)
+        fits = fit_paths(data.rows, self.cv, [self._logistic(data, as_path(1 / listed), own) for own in ratios])
+        places = np.searchsorted(np.sort(listed), listed)
+        scores = np.moveaxis(fold_scores(fits, self.scoring or "accuracy")[:, :, places], 0, -1)
+        at, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
+        layout = data.rows.layout
+        columns = np.r_[1 + np.flatnonzero(layout.is_term), [0][: bool(self.fit_intercept)]].astype(int)
+        paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits], axis=2)
+        self.Cs_, self.l1_ratios_ = listed, np.array(ratios)
+        self._describe_choice(data, float(listed[at]), float(ratios[ratio]), scores, paths)
+        return at_alpha(fits[ratio], int(places[at]))
+
+    def _describe_choice(self, data: Data, C: float, ratio: float, scores: Floats, paths: Floats) -> None:
+        """`scores` is (folds, Cs, ratios); `paths` has (outputs, coefficients) for each."""
+        self.C_: Any = C
+        self.l1_ratio_: Any = ratio
+        self.scores_: Any = scores.swapaxes(1, 2)
+        self.coefs_paths_: Any = paths.swapaxes(1, 2)
+        if self.use_legacy_attributes:
+            assert data.classes is not None
+            classes, own = data.classes[-paths.shape[3] :], 0 if self.l1_ratios is None else slice(None)
+            self.C_, self.l1_ratio_ = np.full(len(classes), C), np.full(len(classes), ratio)
+            self.scores_ = dict.fromkeys(classes, scores[:, :, own])
+            self.coefs_paths_ = {label: paths[:, :, own, index] for index, label in enumerate(classes)}
+
+
+def class_weights(class_weight: Any, data: Data) -> tuple[float, ...] | None:
+    if class_weight is None:
+        return None
+    if data.classes is None:
+        raise InputError("class_weight needs one column of classes, and y has several labels.")
+    from sklearn.utils import compute_class_weight
+
+    totals = class_totals(data) if class_weight == "balanced" else None
+    return tuple(compute_class_weight(class_weight, classes=data.classes, y=data.classes, sample_weight=totals))
+
+
+def class_totals(data: Data) -> Floats:
+    """The weight of each class. Only rows with weights of their own take a pass."""
+    rows = data.rows
+    if data.encoder.weight is None:
+        return rows.counts.sum(axis=0).astype(np.float64)
+    totals = rows.fold(partial(_weigh_classes, rows.layout.strata), "class weights")
+    return np.where(totals > 0, totals, 1)  # the solver names a class without weight
+
+
+def _weigh_classes(classes: int, block: Block) -> Floats:
+    assert block.labels is not None
+    return np.bincount(block.labels, block.weight, classes).astype(np.float64)

@@ -1,0 +1,88 @@
+"""Applies a fitted model to rows: in parallel for data in memory, and lazily for lazy data."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.engine import Partition
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Classification
+from linfold.core.types import Array, Floats
+from linfold.estimators.inputs import Features
+
+_NO_ROWS = Block(np.empty((0, 0)))
+
+
+def apply(features: Features, function: Callable[[Block], Array]) -> Any:
+    """`function` of every block, as one NumPy or Dask array."""
+    consume = partial(_joined, function)
+    if features.lengths is None:
+        pieces = engine.each(features.partitions, consume, "predict") or [function(_NO_ROWS)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    import dask.array
+
+    example = function(_NO_ROWS)
+    chunks = [
+        dask.array.from_delayed(chunk, (length, *example.shape[1:]), meta=example)
+        for chunk, length in zip(delayed_each(features.partitions, consume), features.lengths, strict=True)
+    ]
+    return dask.array.concatenate(chunks or [example])
+
+
+def delayed_each(partitions: Iterable[Partition[Block]], consume: Callable[[Iterable[Block]], Any]) -> list[Any]:
+    """The lazy counterpart of `engine.each`."""
+    from dask import delayed
+
+    shared = delayed(consume, traverse=False)
+    return [delayed(_consumed)(shared, delayed(p.read, traverse=False), *p.inputs) for p in partitions]
+
+
+def _consumed(consume: Callable[[Iterable[Block]], Any], read: Callable[..., Iterable[Block]], *inputs: Any) -> Any:
+    with engine.one_blas_thread():
+        return consume(read(*inputs))
+
+
+def _joined(function: Callable[[Block], Array], blocks: Iterable[Block]) -> Array:
+    pieces = [function(block) for block in blocks] or [function(_NO_ROWS)]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def means(predictor: Predictor, is_flat: bool, block: Block) -> Array:
+    values = predictor.predict(block, probabilities=False).value
+    return values[:, 0] if is_flat else values
+
+
+def labels(predictor: Predictor, classes: Array, block: Block) -> Array:
+    return classes[predictor.predict(block, probabilities=False).value.astype(np.intp, copy=False)]
+
+
+def probabilities(predictor: Predictor, block: Block) -> Floats:
+    shares = predictor.predict(block).probabilities
+    assert shares is not None
+    return shares
+
+
+def log_probabilities(predictor: Predictor, block: Block) -> Floats:
+    with np.errstate(divide="ignore"):
+        return np.log(probabilities(predictor, block))
+
+
+def decisions(predictor: Predictor, block: Block) -> Floats:
+    """One score for each class or label; for two classes, that of the second."""
+    rule, tiles = predictor.rule, predictor.linear(block)
+    if not isinstance(rule, Classification):
+        return np.concatenate(list(tiles))
+    scores = np.concatenate([rule.scores(tile) for tile in tiles])
+    if rule.is_binary:
+        return scores[:, 1]
+    return scores[:, 1] - scores[:, 0] if scores.shape[1] == 2 else scores
+
+
+def distances(predictor: Predictor, sign: float, shift: float, block: Block) -> Floats:
+    squared = predictor.predict(block).score
+    assert squared is not None
+    return sign * squared - shift

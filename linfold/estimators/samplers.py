@@ -1,0 +1,246 @@
+"""imbalanced-learn's samplers. Their choices depend on the seed alone, not on how the rows are chunked.
+
+`fit_resample` answers in the kind that it was given: NumPy, SciPy, pandas, Polars, Arrow or, lazily, Dask.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin
+
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.recipe import Rebalance, Recipe, Resample
+from linfold.core.rows import Rows
+from linfold.core.sampling.draws import Draw
+from linfold.core.sampling.rebalance import Rebalanced, rebalance
+from linfold.core.types import Array, Ints
+from linfold.datasets.arrays import array_rows, chunks_like, delayed_rows, is_lazy, row_chunks
+from linfold.errors import InputError
+from linfold.estimators.columns import Columns, categorical_positions
+from linfold.estimators.inputs import as_matrix, as_target, is_reading
+from linfold.estimators.outputs import delayed_each
+from linfold.estimators.parameters import check_parameters, seed_of
+from linfold.estimators.pieces import as_given, joined, joined_lazily, labels_like, plain, take
+from linfold.estimators.strategy import rows_wanted, targeted
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
+    sampling_strategy: Any = "auto"
+    random_state: Any = None
+
+    _method: ClassVar[Resample]
+    _choices: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Check the parameters against the data, and set `sampling_strategy_`."""
+        X, y = self._accept(X, y)
+        self._wanted(*_labels_alone(X, y)[:2], y)
+        return self
+
+    def fit_resample(self, X: Any, y: Any = None) -> tuple[Any, Any]:
+        """The resampled X and y. `linfold.read(...)` gives a Dask frame of its encoded columns, and a series."""
+        new_X, new_y = self._resample(*self._accept(X, y))
+        return as_given(new_X, X), as_given(new_y, y)
+
+    def _resample(self, X: Any, y: Any) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _accept(self, X: Any, y: Any) -> tuple[Any, Any]:
+        check_parameters(self, self._choices)
+        if is_reading(X):
+            from linfold.estimators.tables import as_dask_frame
+
+            X, y = as_dask_frame(X, y)
+        if y is None:
+            raise InputError("A sampler requires y to be passed, but the target y is None.")
+        X, y = plain(X), plain(y)
+        if X.ndim != 2:
+            raise InputError(f"Expected 2D array, got {X.ndim}D array instead: X needs rows and columns.")
+        y = as_target(getattr(y, "iloc", y)[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y, "class")
+        self.n_features_in_ = X.shape[1]
+        vars(self).pop("feature_names_in_", None)
+        if hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns):
+            self.feature_names_in_ = np.array(X.columns, object)
+        return X, y if is_lazy(X) or not is_lazy(y) else y.compute()
+
+    def _wanted(self, rows: Rows, classes: Array, y: Any) -> Ints:
+        strategy, counts, grow = self.sampling_strategy, rows.counts.sum(axis=0), self._method != "under"
+        strategy = strategy(y) if callable(strategy) else strategy
+        wanted, chosen = rows_wanted(strategy, classes, counts, grow), targeted(strategy, classes, counts, grow)
+        self.sampling_strategy_ = dict(zip(classes[chosen], (wanted - grow * counts)[chosen].tolist(), strict=True))
+        return wanted
+
+    def _rebalance(self, rows: Rows, classes: Array, y: Any, **settings: Any) -> Rebalanced:
+        method = Rebalance(self._method, counts=tuple(self._wanted(rows, classes, y)), **settings)
+        return rebalance(rows, Recipe("logistic", rebalance=method, seed=seed_of(self.random_state)))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.estimator_type, tags.target_tags.required, tags.input_tags.sparse = "sampler", True, True
+        return tags
+
+
+def _labels_alone(X: Any, y: Any) -> tuple[Rows, Array, list[Any]]:
+    """Rows without features, and for lazy input X's chunks, which they match one for one."""
+    chunks, nothing = [], None
+    if is_lazy(X):
+        import dask.array
+
+        chunks, lengths = row_chunks(X)
+        nothing = dask.array.empty((sum(lengths), 0), chunks=(lengths, (0,)))
+    rows, classes = array_rows(np.empty((X.shape[0], 0)) if nothing is None else nothing, y, None, None, True)
+    assert classes is not None
+    return rows, classes, chunks
+
+
+class _RandomSampler(_Sampler):
+    """Only picks rows, so their values may be of any type, or missing."""
+
+    def _resample(self, X: Any, y: Any) -> tuple[Any, Any]:
+        rows, classes, chunks = _labels_alone(X, y)
+        (draw,) = self._rebalance(rows, classes, y).draws
+        assert draw is not None
+        partitions, count = rows.numbered().partitions, partial(_times_taken, draw)
+        vars(self).pop("sample_indices_", None)
+        if not is_lazy(X):
+            times, labels = np.hstack(engine.each(partitions, count, None))
+            self.sample_indices_ = self._in_order(times, labels)
+            return take(X, self.sample_indices_), take(y, self.sample_indices_)
+        from dask import delayed
+
+        picks = [delayed(_repeated)(own) for own in delayed_each(partitions, count)]
+        labels = chunks_like("y", y, tuple(rows.census.sum(axis=(1, 2)).tolist()))
+        example = labels_like(y, classes[:0])
+        new_X = [delayed(take)(chunk, own) for chunk, own in zip(chunks, picks, strict=True)]
+        new_y = [delayed(labels_like)(example, chunk[own]) for chunk, own in zip(labels, picks, strict=True)]
+        return joined_lazily(new_X, X._meta, X.shape[1:]), joined_lazily(new_y, example, ())
+
+    def _in_order(self, times: Ints, labels: Ints) -> Ints:
+        """As imbalanced-learn: kept rows class by class; or all rows, then the copies class by class."""
+        grow = self._method == "over"
+        by_class = np.argsort(labels, kind="stable")
+        return np.r_[: len(times) * grow, np.repeat(by_class, times[by_class] - grow)]  # type: ignore[no-any-return]
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+
+def _times_taken(draw: Draw, blocks: Iterable[Block]) -> Ints:
+    """(2, rows): how often each row is taken, and its class."""
+    block = Block.stack(list(blocks))
+    assert block.labels is not None and block.ordinal is not None
+    return np.array([draw.multiplicity(block.labels, block.ordinal), block.labels])
+
+
+def _repeated(taken: Ints) -> Ints:
+    return np.repeat(np.arange(taken.shape[1]), taken[0])
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RandomUnderSampler(_RandomSampler):
+    """Keeps a random subset of the larger classes."""
+
+    replacement: bool = False
+
+    _method: ClassVar[Resample] = "under"
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class RandomOverSampler(_RandomSampler):
+    """Repeats the rows of the smaller classes: all equally often, and a random subset once more."""
+
+    shrinkage: None = None
+
+    _method: ClassVar[Resample] = "over"
+    _choices: ClassVar = {"shrinkage": (None,)}
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SMOTE(_Sampler):
+    """Appends rows on the lines from a class's rows to their `k_neighbors` exact nearest neighbours in it."""
+
+    k_neighbors: int = 5
+
+    _method: ClassVar[Resample] = "smote"
+
+    def _categorical(self, X: Any) -> list[int]:
+        return []
+
+    def _resample(self, X: Any, y: Any) -> tuple[Any, Any]:
+        categorical = self._categorical(X)
+        is_plain = not categorical and not hasattr(X, "iloc")
+        X = as_matrix(X) if is_plain else X
+        columns = Columns.of(X, categorical)
+        rows, classes = array_rows(X if is_plain else _numbers(X, columns), y, None, None, as_classes=True)
+        assert classes is not None
+        if not is_plain:
+            rows = replace(rows.map(columns.split), layout=columns.layout(rows.layout))
+        rebalanced = self._rebalance(rows, classes, y, neighbors=self.k_neighbors, standardize=False)
+        for note in rebalanced.notes:
+            warnings.warn(note, UserWarning, stacklevel=3)
+        made = rebalanced.rows.partitions[len(rows.partitions) :]
+        # Synthetic rows come class by class, so the census gives their labels.
+        counts = rebalanced.rows.census[len(rows.partitions) :].sum(axis=1)
+        example = labels_like(y, classes[:0])
+        if not is_lazy(X):
+            new_X = joined([columns.cast(X) if hasattr(X, "iloc") else X, *engine.each(made, columns.restore, "SMOTE")])
+            return new_X, joined([y, labels_like(example, np.repeat(classes, counts.sum(axis=0)))])
+        from dask import delayed
+
+        lengths = tuple(rows.census.sum(axis=(1, 2)).tolist())
+        sizes = (*lengths, *counts.sum(axis=1).tolist())
+        chunks = [delayed(columns.cast)(chunk) for chunk in delayed_rows(X)] + delayed_each(made, columns.restore)
+        labels = chunks_like("y", y, lengths) + [delayed(np.repeat)(classes, own) for own in counts]
+        new_y = [delayed(labels_like)(example, chunk) for chunk in labels]
+        return joined_lazily(chunks, columns.example, X.shape[1:], sizes), joined_lazily(new_y, example, (), sizes)
+
+
+def _numbers(X: Any, columns: Columns) -> Any:
+    if not is_lazy(X):
+        return columns.to_numbers(X)
+    from dask import delayed
+
+    chunks, lengths = row_chunks(X)
+    numbers = [delayed(columns.to_numbers)(chunk) for chunk in chunks]
+    return joined_lazily(numbers, np.empty((0, 0)), X.shape[1:], lengths)
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class BorderlineSMOTE(SMOTE):
+    """`SMOTE` from the rows in danger: those with at least half, but not all, of 10 neighbours in other classes."""
+
+    m_neighbors: int = 10
+    kind: str = "borderline-1"
+
+    _method: ClassVar[Resample] = "borderline-smote"
+
+
+@dataclass(eq=False, repr=False)
+class SMOTENC(SMOTE):
+    """`SMOTE` with categorical columns, each of which takes the commonest level among the neighbours.
+
+    `categorical_features` is a list of indices or names, a mask, or "auto" for a frame's non-numeric columns.
+    """
+
+    categorical_features: Any
+    _: KW_ONLY
+    categorical_encoder: None = None
+
+    def _categorical(self, X: Any) -> list[int]:
+        if issparse(X):
+            raise InputError("SMOTENC needs dense columns: call toarray() on X.")
+        positions = categorical_positions(self.categorical_features, X)
+        self.categorical_features_ = np.array(positions)
+        self.continuous_features_ = np.setdiff1d(np.arange(X.shape[1]), positions)
+        return positions

@@ -1,0 +1,146 @@
+"""All that least squares and scatter models need to remember of their rows, for `partial_fit`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import numpy as np
+
+from linfold.core.engine import Partition
+from linfold.core.layout import Layout
+from linfold.core.model.encoder import Encoder
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Regression
+from linfold.core.problems import Problems
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
+from linfold.core.sampling.rebalance import rebalance
+from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
+from linfold.core.solvers.least_squares import solve_least_squares
+from linfold.core.solvers.solution import require_rows
+from linfold.core.summaries.moments import Moments
+from linfold.core.summaries.pools import Totals, totals_of
+from linfold.core.training import Fit
+from linfold.core.training.fit import assemble
+from linfold.core.training.limits import WIDEST_SCATTER, is_direct, scatter_fits
+from linfold.core.training.plan import Plan
+from linfold.core.types import Array, Ints
+from linfold.errors import InputError
+from linfold.estimators.inputs import Data
+
+
+class RowsGoneError(InputError):
+    """Something tried to read rows of which only the moments were kept."""
+
+
+def _gone() -> NoReturn:
+    raise RowsGoneError("This needs the training rows, which partial_fit and pickling do not keep: call fit again.")
+
+
+def _unreadable(layout: Layout, counts: Ints) -> Rows:
+    return Rows((Partition(_gone),), layout, np.array([[counts, 0 * counts]]))
+
+
+def without_rows(fit: Fit) -> Fit:
+    rebalanced = fit.plan.rebalanced
+    rows = replace(rebalanced.rows, partitions=(Partition(_gone),), census=rebalanced.rows.counts[None])
+    return replace(fit, plan=replace(fit.plan, rebalanced=replace(rebalanced, rows=rows)))
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    data: Data
+    """Its rows are counted, but cannot be read."""
+    moments: Moments
+    """With one group for each class."""
+
+    @staticmethod
+    def of(data: Data, moments: Moments) -> Tally:
+        return Tally(replace(data, rows=_unreadable(data.rows.layout, data.rows.counts.sum(axis=0))), moments)
+
+    @staticmethod
+    def read(data: Data, recipe: Recipe) -> Tally:
+        """One pass. A batch may have a single class, or no weight at all."""
+        rows, layout = data.rows, data.rows.layout
+        if not (is_direct(recipe, layout) and scatter_fits(layout, WIDEST_SCATTER)):
+            raise InputError(f"{layout.width:,} terms are too many for partial_fit's scatter matrix: use fit.")
+        if not layout.classes:
+            rows = Plan.of(rebalance(rows, recipe), recipe).rows
+        totals = next(totals_of(rows, _by_class(rows)))
+        if totals is not None:
+            return Tally.of(data, totals.moments)
+        size = (layout.strata, layout.width + (0 if layout.classes else len(layout.targets)))
+        return Tally.of(data, Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2)))
+
+    def __add__(self, other: Tally) -> Tally:
+        """Either may have classes and levels that the other lacks."""
+        first, second = self.data, other.data
+        classes = None if first.classes is None or second.classes is None else np.union1d(first.classes, second.classes)
+        encoder = _united(first.encoder, second.encoder, classes)
+        (moments, counts), (more, added) = (own._widened(encoder.layout, classes) for own in (self, other))
+        rows = _unreadable(encoder.layout, counts + added)
+        return Tally(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
+
+    def _widened(self, layout: Layout, classes: Array | None) -> tuple[Moments, Ints]:
+        own, moments = self.data.rows.layout, self.moments
+        lead, slots = len(moments.scatter) - own.width, {term: slot for slot, term in enumerate(layout.terms)}
+        columns = np.r_[:lead, [lead + slots[term] for term in own.terms]].astype(int)
+        groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
+        size = lead + layout.width
+        weight, counts = np.zeros(layout.strata), np.zeros(layout.strata, np.int64)
+        origin, offset, scatter = np.zeros((len(weight), size)), np.zeros((len(weight), size)), np.zeros((size, size))
+        weight[groups], counts[groups] = moments.weight, self.data.rows.counts[0]
+        origin[np.ix_(groups, columns)], offset[np.ix_(groups, columns)] = moments.origin, moments.offset
+        scatter[np.ix_(columns, columns)] = moments.scatter
+        return Moments(weight, origin, offset, scatter), counts
+
+    def solve(self, recipe: Recipe) -> Fit:
+        """What would take another look at the rows, a smearing factor or a cut-off, comes from normal theory."""
+        rows, moments = self.data.rows, self.moments
+        layout, weight = rows.layout, moments.weight
+        sums = weight[:, None] * moments.mean[:, len(moments.scatter) - layout.width :]
+        plan = Plan.of(rebalance(rows, recipe), recipe)
+        totals = [Totals(moments, layout, weight, np.arange(len(weight)), sums)]
+        totals = require_rows(totals, plan.request.problems, layout)
+        if recipe.model == "lda":
+            return assemble(plan, solve_discriminants(rows, plan.request, totals))
+        if recipe.model == "anomaly":
+            from scipy.special import chdtri
+
+            solution, columns = solve_whitening(rows, plan.request, totals), totals[0].columns
+            coef = solution.coef[0, 0].T
+            rule = Anomaly(float(chdtri(coef.shape[1], recipe.contamination)))
+            predictor = Predictor(layout, coef[1:], coef[0], rule, layout.is_term, columns.mean, columns.variance)
+            return Fit(plan, solution, predictor, {})
+        solution = solve_least_squares(rows, plan.request, totals, [], rereadable=False)
+        fit = assemble(Plan.of(plan.rebalanced, replace(recipe, model="linear")), solution)
+        if recipe.model == "linear":
+            return fit
+        smeared = Regression(link="log", smearing=np.exp(solution.train_loss[0]))
+        return Fit(plan, solution, replace(fit.predictor, rule=smeared), {})
+
+
+def _by_class(rows: Rows) -> Problems:
+    return Problems.single(np.ones(rows.counts.shape), np.arange(rows.layout.strata, dtype=np.int32))
+
+
+def _united(first: Encoder, second: Encoder, classes: Array | None) -> Encoder:
+    others = {column.name: column for column in second.categorical}
+    if (set(first.layout.dense), first.sparse, len(first.targets)) != (
+        set(second.layout.dense),
+        second.sparse,
+        len(second.targets),
+    ) or others.keys() != {column.name for column in first.categorical}:
+        raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")
+    for encoder in (first, second):
+        if any(column.fill is not None for column in encoder.numbers) or any(c.pooled for c in encoder.categorical):
+            raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
+    categorical = []
+    for column in first.categorical:
+        levels = {*column.levels, *others[column.name].levels}
+        categorical.append(column.changed(levels=tuple(sorted(levels, key=float if column.is_numeric else None))))
+    targets = first.targets
+    if classes is not None:
+        targets = (targets[0].changed(labels=tuple(sorted({*targets[0].labels, *second.targets[0].labels}))),)
+    return first.changed(categorical=tuple(categorical), targets=targets)
