@@ -36,7 +36,7 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
         y, weight, offset = (_column(name, values, X.shape[0]) for name, values in columns.items())
         classes, labels = encode_labels(y) if as_classes else (None, None)
         block = replace(_block(X, None if as_classes else y, weight, offset), labels=labels)
-        return Rows.of(block, _with_classes(layout, classes)).map(_computable), classes
+        return Rows.of(block, with_classes(layout, classes)).map(_computable), classes
 
     chunks, lengths = row_chunks(X)
     beside = [chunks_like(name, values, lengths) for name, values in columns.items()]
@@ -46,7 +46,7 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
     starts = np.cumsum([0, *lengths])
     partitions = (Partition(partial(_read, classes, given, at), own) for at, own in zip(starts, inputs, strict=False))
     census = np.stack([counts, np.zeros_like(counts)], axis=1)
-    return Rows(tuple(partitions), _with_classes(layout, classes), census), classes
+    return Rows(tuple(partitions), with_classes(layout, classes), census), classes
 
 
 def array_blocks(X: Any, offset: Any, layout: Layout) -> list[Partition[Block]]:
@@ -81,6 +81,24 @@ def encode_labels(y: Array) -> tuple[Array, Ints]:
     if len({isinstance(label, str) for label in classes}) > 1:
         raise InputError(f"Unknown label type: y mixes {classes[0]!r} with {classes[-1]!r}. Use text or numbers.")
     return classes, codes.astype(np.int32)
+
+
+def class_codes(y: Any) -> tuple[Array, Any]:
+    """`encode_labels` for a vector of any kind. A lazy one takes a pass, and gives lazy codes."""
+    if not is_lazy(y):
+        return encode_labels(np.asarray(y))
+    import dask.array
+
+    chunks = delayed_rows(y)
+    classes, counts = _count_labels(chunks)
+    codes = (dask.delayed(_codes_among)(classes, chunk) for chunk in chunks)
+    sized = zip(codes, counts.sum(axis=1).tolist(), strict=True)
+    return classes, dask.array.concatenate([dask.array.from_delayed(own, (size,), np.int32) for own, size in sized])
+
+
+def _codes_among(classes: Array, y: Any) -> Ints:
+    own, codes = encode_labels(np.asarray(y))
+    return np.searchsorted(classes, own).astype(np.int32)[codes]
 
 
 def _whole_numbers(y: Array) -> Ints:
@@ -155,10 +173,7 @@ def _read(classes: Array | None, given: tuple[bool, ...], start: int, X: Any, *b
     present = iter(beside)
     y, weight, offset = (np.asarray(next(present)) if is_given else None for is_given in given)
     block = _computable(_block(X, y if classes is None else None, weight, offset, start))
-    if classes is None or y is None:
-        return [block]
-    own, codes = encode_labels(y)
-    return [replace(block, labels=np.searchsorted(classes, own).astype(np.int32)[codes])]
+    return [block if classes is None else replace(block, labels=_codes_among(classes, y))]
 
 
 def _layout(X: Any, y: Any) -> Layout:
@@ -168,7 +183,7 @@ def _layout(X: Any, y: Any) -> Layout:
     return Layout(dense=tuple(f"x{index}" for index in range(X.shape[1])), targets=targets)
 
 
-def _with_classes(layout: Layout, classes: Array | None) -> Layout:
+def with_classes(layout: Layout, classes: Array | None) -> Layout:
     if classes is None:
         return layout
     labels = (label.item() if isinstance(label, np.generic) else label for label in classes)

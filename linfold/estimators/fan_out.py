@@ -72,7 +72,7 @@ class _FanOut(Classifier):
         if isinstance(base, LogisticRegression):
             base.class_weight = None
         recipe = replace(base._recipe(data), **coding)
-        if class_weight is None or len(data.rows.layout.classes) == 1:
+        if class_weight is None or len(data.rows.layout.classes) == 1:  # training refuses a lone class
             return recipe
         if data.classes is None:
             raise InputError("class_weight needs one column of classes, and y has several labels.")

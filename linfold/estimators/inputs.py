@@ -60,12 +60,15 @@ class Features:
 
 
 def is_table(X: Any) -> bool:
-    """A data frame of any library, or `linfold.read(...)`."""
-    return hasattr(type(X), "columns") or is_reading(X)
+    """`linfold.read(...)`, or a data frame of any library unless it is just numbers in numbered columns."""
+    if not hasattr(type(X), "columns"):
+        return is_reading(X)
+    is_numbered = hasattr(X, "iloc") and not is_lazy(X) and X.columns.dtype.kind == "i"
+    return not (is_numbered and all(kind.kind in "biuf" for kind in X.dtypes))
 
 
 def is_reading(X: Any) -> bool:
-    return hasattr(X, "roles")
+    return "roles" in getattr(type(X), "__dataclass_fields__", ())
 
 
 def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
@@ -74,7 +77,7 @@ def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     if y is None and target != "none" and not is_reading(inputs.X):
         raise InputError("This estimator requires y to be passed, but the target y is None.")
     X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
-    weight, offset = _as_vector(WEIGHT, inputs.weight, X), _as_vector(OFFSET, inputs.offset, X)
+    weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
     y = None if y is None else as_target(y, target)
     if is_table(X):
         from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
@@ -117,7 +120,7 @@ def as_target(y: Any, target: Target) -> Any:
     return getattr(y, "iloc", y)[:, 0]
 
 
-def _as_vector(name: str, values: Any, X: Any) -> Any:
+def as_vector(name: str, values: Any, X: Any) -> Any:
     if values is None:
         return None
     values = values if is_lazy(values) else np.asarray(_unmasked(values))

@@ -9,7 +9,7 @@ import numpy as np
 
 from linfold.core.engine import Partition
 from linfold.core.layout import Layout
-from linfold.core.model.encoder import Encoder
+from linfold.core.model.encoder import MISSING_LEVEL, Encoder
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Regression
 from linfold.core.problems import Problems
@@ -139,7 +139,8 @@ def _united(first: Encoder, second: Encoder, classes: Array | None) -> Encoder:
     categorical = []
     for column in first.categorical:
         levels = {*column.levels, *others[column.name].levels}
-        categorical.append(column.changed(levels=tuple(sorted(levels, key=float if column.is_numeric else None))))
+        known = sorted(levels - {MISSING_LEVEL}, key=float if column.is_numeric else str)
+        categorical.append(column.changed(levels=(*known, *levels & {MISSING_LEVEL})))
     targets = first.targets
     if classes is not None:
         targets = (targets[0].changed(labels=tuple(sorted({*targets[0].labels, *second.targets[0].labels}))),)

@@ -1,0 +1,161 @@
+"""Data frames and `linfold.read(...)`, whose columns are matched by name and whose text becomes levels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from linfold.core.block import Block
+from linfold.core.layout import Layout
+from linfold.core.model.encoder import Encoder
+from linfold.core.model.model import Model
+from linfold.core.selection.scoring import score
+from linfold.core.selection.split import Split
+from linfold.core.types import Array
+from linfold.datasets.arrays import class_codes, is_lazy, with_classes
+from linfold.datasets.predictions import feature_blocks
+from linfold.datasets.prepare import labelled_rows, prepare
+from linfold.datasets.profile import profile, retrying
+from linfold.datasets.reading import Reading
+from linfold.datasets.roles import Roles
+from linfold.datasets.table import Table, frame_table
+from linfold.errors import InputError
+from linfold.estimators.inputs import OFFSET, WEIGHT, Data, Features, Inputs, Target, as_matrix, as_vector, is_table
+from linfold.estimators.outputs import delayed_each
+from linfold.estimators.pieces import joined_lazily
+
+T = TypeVar("T")
+
+
+def with_table(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
+    if isinstance(inputs.X, Reading):
+        if not (inputs.y is inputs.weight is inputs.offset is None):
+            raise InputError("With linfold.read, name the target, weight and offset columns there; pass no others.")
+        table, roles, classes = inputs.X.table, inputs.X.roles, None
+        roles = replace(roles, target=(), drop=(*roles.drop, *roles.target)) if target == "none" else roles
+        _check_targets(len(roles.target), target)
+    else:
+        table, roles, classes = _as_table(inputs, target)
+
+    def prepared(thorough: bool) -> T:
+        dataset = prepare(profile(table, roles, thorough), Split(), as_classes=target.startswith("class"))
+        if dataset.counts["dropped"] and not isinstance(inputs.X, Reading):
+            raise InputError(f"y contains NaN or no value in {dataset.counts['dropped']} rows: drop those rows.")
+        encoder = dataset.encoder.changed(positive=1, targets=() if target == "none" else dataset.encoder.targets)
+        own = _typed(encoder.layout) if classes is None else classes
+        if classes is not None:
+            (labelled,) = Encoder.plain(with_classes(encoder.layout, classes)).targets
+            encoder = encoder.changed(targets=(labelled,))
+        features = set(encoder.features)
+        columns = tuple(name for name in table.columns if name in features)
+        is_flat = len(roles.target) == 1 and (inputs.y is None or inputs.y.ndim == 1)
+        return work(Data(replace(dataset.rows, layout=encoder.layout), encoder, own, columns, is_flat, dataset.notes))
+
+    return retrying(prepared)
+
+
+def _check_targets(count: int, target: Target) -> None:
+    if target != "none" and (count == 0 or (count > 1 and target in ("number", "class"))):
+        raise InputError(f"This estimator needs one target column, and linfold.read was given {count}: set target.")
+
+
+def _typed(layout: Layout) -> Array | None:
+    if not layout.classes:
+        return None
+    return np.array(layout.classes, object if isinstance(layout.classes[0], str) else None)
+
+
+def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | None]:
+    """Every column of the frame is a feature, and as in scikit-learn a missing value is an error."""
+    y, features, classes = inputs.y, _names(inputs.X), None
+    extra: dict[str, Any] = {}
+
+    def add(name: object, values: Any) -> str:
+        name = str(name)
+        while name in features or name in extra:
+            name += "_"
+        extra[name] = values if is_lazy(inputs.X) or not is_lazy(values) else values.compute()
+        return name
+
+    if y is None:
+        targets = []
+    elif y.ndim == 2:
+        names = getattr(y, "columns", [f"y{index}" for index in range(y.shape[1])])
+        targets = [add(name, getattr(y, "iloc", y)[:, index]) for index, name in enumerate(names)]
+    else:
+        name = y.name if hasattr(y, "to_frame") else None
+        classes, y = class_codes(y) if target.startswith("class") else (None, y)
+        targets = [add("y" if name is None else name, y)]
+    weight = None if inputs.weight is None else add(WEIGHT, inputs.weight)
+    offset = None if inputs.offset is None else add(OFFSET, inputs.offset)
+    roles = Roles(targets, features, weight=weight, offset=offset, missing="error")
+    return frame_table(inputs.X, extra), roles, classes
+
+
+def _names(frame: Any) -> list[str]:
+    return [str(name) for name in (frame.column_names if hasattr(frame, "column_names") else frame.columns)]
+
+
+def table_features(model: Model, X: Any, offset: Any, columns: tuple[str, ...] | None) -> Features:
+    """`columns` names those of an array. An offset that `fit` took as an argument is zero unless given again."""
+    encoder = model.encoder
+    if isinstance(X, Reading):
+        if offset is not None:
+            raise InputError("With linfold.read, the offset is a column of the data; pass no other.")
+        table = X.table
+    else:
+        X = X if is_table(X) else _named(X, columns or ())
+        names = _names(X)
+        if offset is not None:
+            encoder = encoder.changed(offset=f"{OFFSET} of {max(names, key=len)}")
+        elif (encoder.offset or "").rstrip("_") == OFFSET and encoder.offset not in names:
+            encoder = encoder.changed(offset=None)
+        table = frame_table(X, {} if offset is None else {str(encoder.offset): as_vector(OFFSET, offset, X)})
+    partitions = feature_blocks(replace(model, encoder=encoder), table)
+    return Features(partitions, [np.nan] * len(partitions) if is_lazy(X) or isinstance(X, Reading) else None)
+
+
+def _named(X: Any, columns: tuple[str, ...]) -> Any:
+    X = as_matrix(X) if is_lazy(X) else np.asarray(X, None if hasattr(X, "dtype") else object)
+    if X.ndim != 2 or X.shape[1] != len(columns):
+        raise InputError(f"X has shape {X.shape}, but the model is expecting the {len(columns)} columns of its frame.")
+    if is_lazy(X):
+        import dask.dataframe
+
+        return dask.dataframe.from_dask_array(X, columns=list(columns))
+    return pd.DataFrame(X, columns=columns).infer_objects()
+
+
+def score_reading(model: Model, reading: Reading) -> dict[str, float]:
+    return score(labelled_rows(reading.table, model).rows, [model.predictor])[0]["test"].metrics()
+
+
+def as_dask_frame(reading: Reading, y: Any) -> tuple[Any, Any]:
+    """The encoded features, with levels as categories, and the labels."""
+    from dask import delayed
+
+    roles = reading.roles
+    if roles.weight or roles.offset or roles.exposure or reading.table.sources[0].is_sparse:
+        raise InputError("A sampler returns only dense X and y: for this data, use linfold.train with resample.")
+    data = with_table(Inputs(reading, y), "class", lambda data: data)
+    layout, name = data.rows.layout, roles.target[0]
+    nothing = Block(np.empty((0, len(layout.dense))), np.empty((0, len(layout.categorical)), np.int32))
+    decode = partial(_decoded, layout, data.classes, replace(nothing, labels=np.empty(0, np.int32)))
+    chunks, example = delayed_each(data.rows.partitions, decode), decode([])
+    features = [delayed(pd.DataFrame.drop)(chunk, columns=name) for chunk in chunks]
+    labels = [chunk[name] for chunk in chunks]
+    return joined_lazily(features, example.drop(columns=name), ()), joined_lazily(labels, example[name], ())
+
+
+def _decoded(layout: Layout, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
+    block = Block.stack(list(blocks) or [nothing])
+    columns = dict(zip(layout.dense, block.dense.T.astype(np.float64), strict=True))
+    for index, column in enumerate(layout.categorical):
+        assert block.codes is not None
+        columns[column.name] = pd.Categorical.from_codes(block.codes[:, index], column.levels)
+    return pd.DataFrame(columns | {layout.targets[0]: classes[block.labels]})
