@@ -23,6 +23,7 @@ NUMBER_MARKERS = (*MARKERS, "None", "none", "na", "Null")
 
 _EXPONENT = r"(?:[eE][+-]?\d+)?"
 _THOUSAND_OR_FRACTION = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_PLAIN_OR_HUGE = r"0|-?[1-9]\d*|.*[eE][+-]?\d{3,}"
 _SPACES = " '’\u00a0\u202f"
 _MICROSECONDS_A_DAY = 86_400e6
 
@@ -97,6 +98,15 @@ def matches(text: pa.Array, pattern: str) -> Mask:
     return found.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
 
 
+def are_numbers(text: pa.Array) -> bool:
+    """Whether all are plain numbers, which is far quicker to learn than any pattern."""
+    with suppress(pa.ArrowInvalid):
+        text[:16].cast(pa.float64())  # Arrow goes on to the end after a failure, and slowly
+        text.cast(pa.float64())
+        return True
+    return False
+
+
 def tidy(cells: pa.Array, markers: Sequence[str]) -> pa.Array:
     """As text without padding, where blanks and `markers` are null."""
     text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
@@ -104,17 +114,17 @@ def tidy(cells: pa.Array, markers: Sequence[str]) -> pa.Array:
 
 
 def to_numbers(cells: pa.Array, notation: Notation, na_values: Sequence[str]) -> pa.Array:
-    """Integers or floats, where a missing value is null or NaN."""
+    """As float64, where a missing value is null or NaN."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if is_text(cells.type) or pa.types.is_temporal(cells.type):
         cells = _parse_numbers(cells.cast(pa.string()), notation, na_values)
     elif pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string()).cast(pa.float64())  # a direct cast is not correctly rounded
-    elif not (pa.types.is_integer(cells.type) or cells.type in (pa.float32(), pa.float64())):
-        cells = cells.cast(pa.float64())
+    elif cells.type != pa.float64():
+        cells = cells.cast(pa.float64(), safe=False)
     if codes := [float(value) for value in na_values if re.fullmatch(r"[+-]?\d+\.?\d*", value)]:
-        cells = pc.if_else(pc.is_in(cells.cast(pa.float64(), safe=False), pa.array(codes)), None, cells)
+        cells = pc.if_else(pc.is_in(cells, pa.array(codes)), None, cells)
     return cells
 
 
@@ -192,17 +202,17 @@ def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None 
     if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
         values = pa.array([v and unicodedata.normalize("NFC", v) for v in values.to_pylist()], pa.string())
     if numbers is not None and not pa.types.is_integer(coded.dictionary.type):
-        number = re.compile(numbers.pattern, re.ASCII)
-        plain = [v and _plain_number(v, numbers, number) for v in values.to_pylist()]
-        values = pa.array(plain, pa.string())
+        is_odd = pa.array(matches(values, f"{numbers.pattern}|{BOOLEAN}") & ~matches(values, _PLAIN_OR_HUGE))
+        plain = [_plain_number(value, numbers) for value in values.filter(is_odd).to_pylist()]
+        values = pc.replace_with_mask(values, is_odd, pa.array(plain, pa.string()))
     renumbered = np.where(values.is_null().to_numpy(zero_copy_only=False), -1, np.arange(len(values)))
     codes = coded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
     return Coded(np.append(renumbered, -1).astype(np.int32)[codes], values.fill_null(""))
 
 
-def _plain_number(value: str, notation: Notation, number: re.Pattern[str]) -> str:
-    if not number.fullmatch(value) or re.search(r"[eE][+-]?\d{3}", value):
-        return value.lower() if value.lower() in ("true", "false") else value
+def _plain_number(value: str, notation: Notation) -> str:
+    if value.isalpha():
+        return value.lower()
     digits = re.sub(notation.separators, "", value).replace(notation.decimal, ".").replace("−", "-")
     plain = format(Decimal(digits), "f")
     return plain.rstrip("0").rstrip(".") if "." in plain else plain

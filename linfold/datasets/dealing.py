@@ -33,6 +33,7 @@ class Rule:
         split, seen = self.split, before.copy()
         for values in batches:
             labels = None if self.classes is None else label_indices(self.classes, values.targets[0])
+            part: Ints
             if self.is_test or (split.folds == 1 and not split.test_size):
                 part = np.full(len(values), split.test if self.is_test else 0, np.int32)
             elif values.time is not None and self.cuts is not None:
@@ -41,7 +42,7 @@ class Rule:
                 part = split.by_group(values.group)
             else:
                 strata = np.zeros(len(values), np.int32) if labels is None else labels
-                part = split.by_position(source, strata, count_off(strata, seen))  # type: ignore[assignment]
+                part = split.by_position(source, strata, count_off(strata, seen))
             yield replace(values, labels=labels, part=part)
 
 
@@ -79,7 +80,7 @@ class Dealer:
     def blocks(self, encode: Encode) -> list[Partition[Block]]:
         firsts = self._earlier(np.array([extent.scanned for extent in self.survey.tally.extents]))
         starts = zip(self.dealt(self.survey.values()[1]), self.survey.sources, firsts, strict=True)
-        return [p.map(partial(encode, source=source.name, first_record=first)) for p, source, first in starts]
+        return [p.then(partial(_encoded, encode, source.name, first)) for p, source, first in starts]
 
     def _earlier(self, counts: Ints) -> Ints:
         """For each partition, the sum of the `counts` of those before it in its file."""
@@ -88,3 +89,9 @@ class Dealer:
             if sources[index] is sources[index - 1]:
                 earlier[index] = earlier[index - 1] + counts[index - 1]
         return earlier
+
+
+def _encoded(encode: Encode, source: str, first_record: int, batches: Iterable[Values]) -> Iterator[Block]:
+    for values in batches:
+        yield encode(values, source, first_record)
+        first_record += values.scanned

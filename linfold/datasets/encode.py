@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
@@ -11,7 +9,7 @@ from scipy.sparse import csr_array
 from linfold.core.block import Block
 from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, TargetColumn
 from linfold.core.model.model import Model
-from linfold.core.types import Array, Floats, Ints
+from linfold.core.types import Floats, Ints
 from linfold.datasets.cells import Coded
 from linfold.datasets.values import Values
 from linfold.errors import InputError
@@ -34,13 +32,13 @@ class Encode:
         """Whether a block's numbers are those of its values, not a copy."""
         return not (holes or self.flagged or self.encoder.products)
 
-    def __call__(self, values: Values, source: str = "", first_record: int = 0) -> Block:
+    def __call__(self, values: Values, source: str, first_record: int) -> Block:
         codes = target = None
         if self.lookups:
             codes = np.column_stack([find(values.levels[name]) for name, find in self.lookups.items()])
         if values.targets and values.labels is None:
             pairs = zip(self.encoder.targets, values.targets, strict=True)
-            target = np.column_stack([label_indices(t, cells) if t.labels else cells for t, cells in pairs])  # type: ignore[arg-type]
+            target = np.column_stack([label_indices(t, cells) if t.labels else np.asarray(cells) for t, cells in pairs])
         return Block(
             dense=values.numbers if self.is_view(values.holes) else self._dense(values),
             codes=codes,
@@ -95,17 +93,13 @@ class _Lookup:
         self.codes = np.r_[: len(column.levels), [pool] * len(column.pooled), len(column.levels)].astype(np.int32)
 
     def __call__(self, cells: Coded) -> Ints:
-        return self.codes[cells.positions(self.known, unknown=-1, missing=self.missing)]
+        return np.asarray(self.codes[cells.positions(self.known, unknown=-1, missing=self.missing)])
 
 
 def label_indices(target: TargetColumn, cells: Coded | Floats) -> Ints:
     """Each row's position among the target's labels, which the profile has shown to include them all."""
     if isinstance(cells, Coded):
         return cells.positions(pa.array(target.labels, pa.string()), unknown=-1, missing=-1)
-    return _positions(target.labels, cells)
-
-
-def _positions(labels: Sequence[object], cells: Array) -> Ints:
-    known = np.array(labels, np.float64)
+    known = np.array(target.labels, np.float64)
     order = np.argsort(known).astype(np.int32)
     return order[np.searchsorted(known[order], cells)]

@@ -69,6 +69,11 @@ class File:
         return isinstance(self.system, LocalFileSystem)
 
     @property
+    def is_web(self) -> bool:
+        """Many web servers send a file only from its start."""
+        return self.path.startswith(("http://", "https://"))
+
+    @property
     def is_compressed(self) -> bool:
         return _suffix(self.name) in _DECOMPRESSORS
 
@@ -79,13 +84,14 @@ class File:
         return {unquote(k): "" if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
-        """The decompressed bytes. Failures inside the block are put down to this file."""
+    def open(self, in_order: bool = False) -> Iterator[Any]:
+        """The decompressed bytes, to be read at any offset or only `in_order`. Failures are put down to the file."""
+        streamed = {"block_size": 0} if in_order and self.is_web else {}
         with _explained(self.location, self.secrets):
             self.check_unchanged()
             try:
                 # Arrow reads its own files without the interpreter lock.
-                with pa.OSFile(self.path) if self.is_local else self.system.open(self.path, "rb") as raw:
+                with pa.OSFile(self.path) if self.is_local else self.system.open(self.path, "rb", **streamed) as raw:
                     yield _DECOMPRESSORS[_suffix(self.name)](raw) if self.is_compressed else raw
             except Exception:
                 self.check_unchanged()  # the likelier cause of any failure

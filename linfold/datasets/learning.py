@@ -15,7 +15,7 @@ from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, Lev
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.dealing import Dealer
 from linfold.datasets.profile import add_levels, count_levels
-from linfold.datasets.roles import Roles, listed
+from linfold.datasets.roles import Roles, counted, listed
 from linfold.datasets.values import Values
 from linfold.errors import InputError
 
@@ -60,10 +60,10 @@ def _itself(training: Training) -> Training:
 def _summarize(shape: tuple[int, int], numbers: dict[str, int], batches: Iterable[Values]) -> Iterator[Training]:
     def summarize(values: Values) -> Training:
         assert values.part is not None
-        census = np.zeros(shape, np.int64)
-        np.add.at(census, (values.part, 0 if values.labels is None else values.labels), 1)
-        values = replace(values, numbers=values.numbers[:, list(numbers.values())], sparse=None)
-        values = values[values.part < shape[0] - 1]  # type: ignore[operator]
+        cells = values.part if values.labels is None else values.part * shape[1] + values.labels
+        census = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+        is_training = values.part < shape[0] - 1
+        values = replace(values, numbers=values.numbers[:, list(numbers.values())], sparse=None)[is_training]
         weight = np.ones(len(values)) if values.weight is None else values.weight
         is_missing = np.isnan(values.numbers)
         sums = np.c_[weight @ np.where(is_missing, 0, values.numbers), weight @ ~is_missing, is_missing.sum(axis=0)]
@@ -77,7 +77,9 @@ def learn(encoder: Encoder, training: Training, roles: Roles) -> tuple[Encoder, 
     """The encoder with its levels and fills, and notes on them."""
     numbers = [_filled(column, training.sums.get(column.name)) for column in encoder.numbers]
     levels = [_with_levels(column, training.levels[column.name], roles) for column in encoder.categorical]
-    notes = [f"Pooled {len(c.pooled):,} rare levels of {c.name!r} as {POOLED_LEVEL}." for c in levels if c.pooled]
+    notes = [
+        f"Pooled {counted(len(c.pooled), 'rare level')} of {c.name!r} as {POOLED_LEVEL}." for c in levels if c.pooled
+    ]
     if imputed := [column.name for column in numbers if column.fill is not None]:
         notes.append(f"Filled missing values of {listed(imputed)} with the training mean.")
     levels.sort(key=lambda column: max(len(column.levels), MANY_LEVELS))  # solvers eliminate the last one cheaply

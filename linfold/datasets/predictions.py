@@ -22,6 +22,7 @@ from linfold.core.types import Array
 from linfold.datasets.encode import Encode
 from linfold.datasets.output import format_of, replacing
 from linfold.datasets.prepare import unseen_notes
+from linfold.datasets.roles import counted, listed
 from linfold.datasets.source import Batch, Piece, batch_rows
 from linfold.datasets.table import Table, frame_table
 from linfold.datasets.values import Extractor
@@ -62,7 +63,7 @@ class _Features:
 
     def __call__(self, batch: Batch) -> tuple[Block, frozenset[str]]:
         values = self.extract(batch)
-        return self.encode(values, batch.location), values.holes
+        return self.encode(values, batch.location, batch.start), values.holes
 
     def block(self, batch: Batch) -> Block:
         return self(batch)[0]
@@ -90,7 +91,12 @@ class _Predict:
             kept = [batch[field.name].cast(field.type) for field in self.kept]
             for start in range(0, len(batch), step):
                 block = whole[start : start + step]
-                columns = [*(cells[start : start + step] for cells in kept), *self._results(block).values()]
+                try:
+                    results = self._results(block)
+                except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
+                    first = batch.rows_before() + batch.start + start
+                    results = self._results(replace(block, records=first + np.arange(len(block))))
+                columns = [*(cells[start : start + step] for cells in kept), *results.values()]
                 codes = () if block.codes is None else block.codes.T
                 unseen = {c.name: int((at == len(c.levels)).sum()) for c, at in zip(categorical, codes, strict=True)}
                 yield _Predicted(pa.record_batch(columns, self.schema), len(block), Counter(unseen), holes)
@@ -149,10 +155,10 @@ def write_predictions(
             unseen += predicted.unseen
     notes = [*table.sources[0].notes, *unseen_notes(unseen)]
     if holes:
-        notes.append(f"Filled missing values of {', '.join(map(repr, sorted(holes)))} with the training mean.")
+        notes.append(f"Filled missing values of {listed(sorted(holes))} with the training mean.")
     if escaped:
         notes.append(
-            f"{escaped:,} cells that a spreadsheet would run as formulas start with '; Parquet keeps them as is."
+            f"Put ' before {counted(escaped, 'cell')} that a spreadsheet would run; Parquet output needs none."
         )
     return Written(rows, dict(unseen), tuple(notes))
 

@@ -20,7 +20,7 @@ from linfold.datasets.dealing import Dealer, Rule
 from linfold.datasets.encode import Encode
 from linfold.datasets.learning import find_label, learn, positive_label, summarize_training
 from linfold.datasets.profile import MOST_CLASSES, Counts, Profile, Survey, survey
-from linfold.datasets.roles import listed
+from linfold.datasets.roles import counted, listed
 from linfold.datasets.table import Table
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
@@ -49,7 +49,9 @@ def prepare(profile: Profile, split: Split, as_classes: bool, test: Table | None
     found, roles = profile.survey, profile.roles
     targets = _targets(profile, as_classes)
     encoder = _with_sparse(found.extractor.encoder.changed(targets=targets), found)
-    split = split if test is None else replace(split, test_size=0.0)
+    # One more file may turn the labels from integers into floats, which must not move any row.
+    labels = tuple(label if isinstance(label, str) else float(label) for label in encoder.layout.classes)
+    split = replace(split, labels=labels, test_size=split.test_size if test is None else 0.0)
     cuts = None if roles.time is None else found.tally.timeline.cuts(split.time_quantiles)
     dealer = _with_every_class(Dealer(found, Rule(split, _classes(encoder), cuts)))
     dealers = [dealer]
@@ -90,7 +92,7 @@ def labelled_rows(table: Table, model: Model) -> Dataset:
 
 def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
     return [
-        f"{rows:,} rows have a level of {name!r} that training did not; they get its mean effect."
+        f"Gave the mean effect of {name!r} to {counted(rows, 'row')} with a level unseen in training."
         for name, rows in unseen.items()
         if rows
     ]
@@ -99,13 +101,13 @@ def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
 def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Sequence[str]) -> Dataset:
     encoder, tallies = encode.encoder, [dealer.survey.tally for dealer in dealers]
     partitions: list[Partition[Block]] = [partition for dealer in dealers for partition in dealer.blocks(encode)]
-    row_bytes = 8 * (len(encoder.layout.dense) + len(encoder.categorical) + 4)
-    if not encoder.sparse and census.sum() * row_bytes < SMALL_SHARE * engine.memory_limit():
+    nbytes = max(sum(tally.nbytes for tally in tallies), 8 * int(census.sum()) * len(encoder.layout.dense))
+    if nbytes < SMALL_SHARE * engine.memory_limit():
         partitions = [replace(partition, in_memory=False) for partition in partitions]
     rows = Rows(tuple(partitions), encoder.layout, census, dealers[0].rule.split)
 
     unlabelled, incomplete = sum(t.unlabelled for t in tallies), sum(t.incomplete for t in tallies)
-    dropped = {"have no target": unlabelled, "have a missing value": incomplete}
+    dropped = {"without a target": unlabelled, "with a missing value": incomplete}
     unseen: Counter[str] = Counter()
     for column in encoder.categorical:
         known = {*column.levels, *column.pooled}
@@ -118,7 +120,7 @@ def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Seq
         "test": int(census[:, -1].sum()),
         "dropped": unlabelled + incomplete,
     }
-    drops = [f"Dropped {count:,} rows that {why}." for why, count in dropped.items() if count]
+    drops = [f"Dropped {counted(count, 'row')} {why}." for why, count in dropped.items() if count]
     return Dataset(rows, encoder, counts, (*notes, *drops, *unseen_notes(unseen)))
 
 
@@ -146,8 +148,8 @@ def _targets(profile: Profile, as_classes: bool) -> tuple[TargetColumn, ...]:
         return tuple(target.changed(labels=()) for target in targets)
     if len(targets) == 1:
         return targets
-    counted = zip(targets, profile.survey.tally.total.labels, strict=True)
-    return tuple(_one_of_several(target, counts, profile.roles.positive) for target, counts in counted)
+    pairs = zip(targets, profile.survey.tally.total.labels, strict=True)
+    return tuple(_one_of_several(target, counts, profile.roles.positive) for target, counts in pairs)
 
 
 def _one_of_several(target: TargetColumn, counts: Counts, positive: Label | None) -> TargetColumn:

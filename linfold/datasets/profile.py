@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
 from typing import TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.engine import Partition
-from linfold.core.model.encoder import MISSING_LEVEL, TargetColumn
+from linfold.core.model.encoder import MISSING_LEVEL, Encoder, NumberColumn, TargetColumn
 from linfold.core.types import Floats, Label
-from linfold.datasets.cells import Coded
+from linfold.datasets.cells import ANY_NUMBER, Coded, matches
 from linfold.datasets.roles import Roles, draft
 from linfold.datasets.source import Source
 from linfold.datasets.table import Table
@@ -27,6 +28,7 @@ T = TypeVar("T")
 
 MOST_CLASSES = 1_000
 MOST_LEVELS = 1_000_000
+FEW_LEVELS = 20
 
 Counts = Counter[Label] | None
 """The rows of each label; None where there are more labels than `MOST_CLASSES`."""
@@ -55,6 +57,7 @@ class Tally:
     sparse: tuple[int, int] = (1, 0)
     """The lowest and highest sparse index; the lowest is 0 or 1."""
     timeline: Timeline = field(default_factory=Timeline)
+    nbytes: int = 0
 
     def __add__(self, other: Tally) -> Tally:
         levels = add_levels(self.levels, other.levels)
@@ -68,6 +71,7 @@ class Tally:
             self.holes | other.holes,
             (min(self.sparse[0], other.sparse[0]), max(self.sparse[1], other.sparse[1])),
             self.timeline + other.timeline,
+            self.nbytes + other.nbytes,
         )
 
     @property
@@ -121,9 +125,31 @@ def profile(table: Table, roles: Roles, thorough: bool = False) -> Profile:
         if error.column not in plan.unsure or any(map(str.isdigit, error.cell)):
             raise
         return profile(table, replace(roles, categorical=[*roles.categorical, error.column]), thorough)
+    _refuse_numbers_among_words(found, roles)
     counted = zip(plan.extractor.encoder.targets, found.tally.total.labels, strict=True)
     notes = (*(note for source in table.sources[:1] for note in source.notes), *plan.notes)
-    return Profile(found, roles, tuple(_described(target, counts) for target, counts in counted), notes)
+    targets = tuple(_described(target, counts) for target, counts in counted)
+    spellings = {**found.tally.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
+    return Profile(found, roles, targets, (*notes, *_case_notes(spellings)))
+
+
+def _refuse_numbers_among_words(found: Survey, roles: Roles) -> None:
+    """The first rows of a column of numbers may be mostly a word, such as "pending". Its levels give it away."""
+    for name, counts in found.tally.levels.items():
+        if len(counts) > FEW_LEVELS and name not in roles.categorical and not found.table.is_categorical(name):
+            is_number = matches(pa.array(counts.keys() - {MISSING_LEVEL}), ANY_NUMBER)
+            if 0.9 < is_number.mean() < 1:
+                as_numbers = Extractor(Encoder(numbers=(NumberColumn(name=name),)), found.extractor.na_values)
+                engine.fold([piece.batches.map(as_numbers) for piece in found.table.scan([name])], len, None)
+
+
+def _case_notes(spellings: Mapping[str, Iterable[Label]]) -> Iterator[str]:
+    for name, values in spellings.items():
+        first: dict[str, Label] = {}
+        for value in sorted(values):
+            if (other := first.setdefault(str(value).casefold(), value)) != value:
+                yield f"Column {name!r} has both {other!r} and {value!r}, which count as different."
+                break
 
 
 def survey(table: Table, extractor: Extractor, thorough: bool) -> Survey:
@@ -177,6 +203,7 @@ def _tally(values: Values) -> Tally:
         values.holes,
         (int(indices.min(initial=1)), int(indices.max(initial=0))),
         Timeline() if values.time is None else Timeline.of(values.time),
+        values.nbytes,
     )
 
 
@@ -193,7 +220,7 @@ def add_levels(a: dict[str, Counter[str]], b: dict[str, Counter[str]]) -> dict[s
 
 def _count_labels(cells: Coded | Floats) -> Counts:
     if isinstance(cells, Coded):
-        return _capped(Counter(dict(cells.counts(MISSING_LEVEL))))  # type: ignore[arg-type]
+        return _capped(Counter(dict(cells.counts(MISSING_LEVEL).items())))
     if len(np.unique(cells[: 2 * MOST_CLASSES])) > MOST_CLASSES:
         return None
     labels, counts = np.unique(cells, return_counts=True)

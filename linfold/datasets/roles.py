@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from linfold.core.model.encoder import Encoder, LevelColumn, Missing, NumberColumn, TargetColumn, TargetKind
 from linfold.core.types import Label
-from linfold.datasets.cells import ANY_NUMBER, BOOLEAN, INFINITY, NUMBER_MARKERS, is_text, matches, tidy
+from linfold.datasets.cells import ANY_NUMBER, BOOLEAN, INFINITY, NUMBER_MARKERS, are_numbers, is_text, matches, tidy
 from linfold.datasets.formats.header import is_unnamed
 from linfold.datasets.table import Table
 from linfold.datasets.values import Extractor
@@ -28,8 +28,9 @@ IDENTIFIER_SHARE = 0.95
 """Text identifies rows when this share of its values differ, among at least `IDENTIFIER_ROWS`."""
 IDENTIFIER_ROWS = 10
 
-Kind = Literal["number", "digits", "boolean", "text", "identifier", "time", "blank", "unusable"]
-"""Digits are whole numbers that a number would respell: 007, or those too long for a float."""
+Kind = Literal["number", "digits", "boolean", "text", "code", "identifier", "time", "blank", "unusable"]
+"""Digits are whole numbers that a number would respell: 007, or those too long for a float.
+Codes are whole numbers that a format with types has stored as text, as it would postcodes."""
 
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DAYS = (
@@ -82,7 +83,8 @@ class Draft:
 def draft(table: Table, roles: Roles) -> Draft:
     candidates = _candidates(table, roles)
     kinds, is_whole = _kinds(table, [*candidates, *roles.reserved], roles.target)
-    numbers, levels, left_out = [], [], {}
+    numbers, levels = [], []
+    left_out: dict[str, list[str]] = {}
     for name in candidates:
         kind, is_chosen = kinds[name], roles.features is not None
         if name in roles.ordinal:
@@ -91,12 +93,16 @@ def draft(table: Table, roles: Roles) -> Draft:
             raise InputError(f"Column {name!r} holds {table.types[name][0]} values. Turn them into numbers or text.")
         elif name not in roles.categorical and not is_chosen and (why := _why_not(table, name, kind, is_whole)):
             left_out.setdefault(why, []).append(name)
-        elif name in roles.categorical or kind in ("text", "identifier"):
+        elif name in roles.categorical or kind in ("text", "code", "identifier"):
             is_numeric = kind in ("number", "digits", "boolean")
             levels.append(LevelColumn(name=name, is_numeric=is_numeric, is_literal=not _is_untyped(table, name)))
         else:
             numbers.append(NumberColumn(name=name, is_time=kind == "time"))
     notes = [f"Left out {listed(names)}: {why}." for why, names in left_out.items()]
+    if coded := [c.name for c in levels if c.name not in roles.categorical and kinds[c.name] == "code"]:
+        notes.append(f"Took {listed(coded)} for levels, being stored as text. Store them as numbers if they are.")
+    if is_whole and all(kind == "blank" for kind in kinds.values()):
+        raise InputError(f"There are no rows in {table.sources[0].location}. Give data with rows.")
     if not (numbers or levels or table.sources[0].is_sparse):
         raise InputError(" ".join([f"{table.sources[0].location} has no feature columns.", *notes]))
     if (terms := comb(len(numbers) + roles.degree, roles.degree) - 1) > MOST_TERMS:
@@ -134,6 +140,10 @@ def listed(names: Sequence[object], most: int = 10) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _candidates(table: Table, roles: Roles) -> list[str]:
     table.require([*roles.reserved, *(roles.features or ()), *roles.categorical, *roles.ordinal])
     table.require(name for name in roles.drop if name not in table.types)  # one file may lack it
@@ -147,6 +157,8 @@ def _candidates(table: Table, roles: Roles) -> list[str]:
     ):
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"Column {twice[0]!r} {problem}. Give it one role.")
+    if roles.group is not None and roles.time is not None:
+        raise InputError("Rows are split by --group or by --time, not both. Leave one out.")
     taken = {*roles.reserved, *roles.drop}
     names = [name for name in table.columns if name not in taken] if roles.features is None else list(roles.features)
     if unused := [name for name in (*roles.categorical, *roles.ordinal) if name not in {*names, *roles.target}]:
@@ -180,7 +192,7 @@ def _target(table: Table, name: str, kind: Kind, is_categorical: bool) -> Target
     if kind in ("unusable", "time") and not is_categorical:
         raise InputError(f"The target {name!r} holds neither numbers nor labels. Choose another with --target.")
     is_typed_number = not any(is_text(_values(t)) for t in table.types[name])
-    if kind in ("text", "identifier", "digits") or (is_categorical and not is_typed_number):
+    if kind in ("text", "code", "identifier", "digits") or (is_categorical and not is_typed_number):
         return TargetColumn(name=name, kind="text", is_literal=is_categorical or not _is_untyped(table, name))
     is_float = any(pa.types.is_floating(_values(t)) for t in table.types[name])
     target_kind: TargetKind = "boolean" if kind == "boolean" else "float" if is_float else "integer"
@@ -241,18 +253,24 @@ def _spelled_kind(cells: pa.Array, is_untyped: bool) -> Kind:
     def share(pattern: str) -> float:
         return float(matches(cells, pattern).mean())
 
+    if is_untyped and share(_DIGITS) and share(r"\d+") == 1:
+        return "digits"
+    if is_untyped and are_numbers(cells):
+        return "number"
+    if share(_TIME) > 0.5:
+        return "time"
     distinct = pc.count_distinct(cells).as_py()
-    # A format with types has said that these are text, as it would of postcodes.
-    if is_untyped or share(r"[+-]?\d+") < 1:
+    is_code = not is_untyped and share(r"[+-]?\d+") == 1
+    if not is_code:
         if share(f"{ANY_NUMBER}|{INFINITY}|{_MONEY}") > 0.5:
-            return "digits" if share(r"\d+") == 1 and share(_DIGITS) else "number"
+            return "number"
         if distinct > 20 and share(_MEASURE) > 0.9 and len(_units(cells)) == 1:
             return "number"
     if is_untyped and share(BOOLEAN) == 1:
         return "boolean"
-    if share(_TIME) > 0.5:
-        return "time"
-    return "identifier" if len(cells) >= IDENTIFIER_ROWS and distinct >= IDENTIFIER_SHARE * len(cells) else "text"
+    if len(cells) >= IDENTIFIER_ROWS and distinct >= IDENTIFIER_SHARE * len(cells):
+        return "identifier"
+    return "code" if is_code else "text"
 
 
 def _units(cells: pa.Array) -> set[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
@@ -21,6 +20,7 @@ from linfold.datasets.cells import Notation
 from linfold.datasets.files import File
 
 PARTITION_BYTES = 4 * BLOCK_BYTES
+BOUNDED_BYTES = 2 * PARTITION_BYTES
 MOST_BATCH_ROWS = 1 << 17
 """Labels, parts and record numbers would outweigh the columns of a longer, narrow batch."""
 
@@ -34,7 +34,8 @@ class Batch:
     """The columns x0, x1, ... of an array, which Arrow would have to transpose."""
     sparse: csr_array | None = None
     notation: Notation = Notation()  # noqa: RUF009
-    is_text: bool = False
+    has_blank_rows: bool = False
+    """It may hold rows of delimiters alone, as spreadsheets save them."""
     location: str = ""
     start: int = 0
     """How many rows of its partition come before this batch."""
@@ -68,41 +69,50 @@ class Piece:
 
 
 class Source(ABC):
-    """One file or frame. A span is a range of whatever it can be cut at: bytes, row groups or rows."""
+    """One file or frame."""
 
     is_costly: ClassVar[bool] = False
     """Reading means parsing or computing, so a run reads it once and keeps the result."""
     is_text: ClassVar[bool] = False
-    """Its columns have no types of their own."""
+    """Its cells are spelled out, so numbers and missing values may look like any other text."""
     is_sparse: ClassVar[bool] = False
 
-    def __init__(self, origin: File | str, schema: pa.Schema) -> None:
-        self.name, self.location = (origin, origin) if isinstance(origin, str) else (origin.name, origin.location)
-        self.keys = {} if isinstance(origin, str) else origin.keys
-        self.schema = schema
+    def __init__(self, name: str, schema: pa.Schema, nbytes: int) -> None:
+        self.name = self.location = name
+        self.schema, self.nbytes = schema, nbytes
+        self.keys: dict[str, str] = {}
+        """Columns that its folders' names stand for."""
         self.label: tuple[str, ...] = ()
         """The target, in formats that set it apart."""
         self.notes: list[str] = []
 
     @abstractmethod
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
-        """Spans of about `size` bytes where the format allows, and whether each is that small."""
-
-    @abstractmethod
-    def read(self, columns: Sequence[str], span: range) -> Iterable[Batch]: ...
-
-    @property
-    @abstractmethod
-    def nbytes(self) -> int: ...
+    def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
+        """Pieces of about `size` of its `nbytes`, where it can be cut."""
 
     def incomplete(self) -> set[str]:
         """The columns that are known, without reading them, to have missing values."""
         return set()
 
+
+class FileSource(Source):
+    """A span is a range of whatever the file can be cut at: bytes, row groups or rows."""
+
+    def __init__(self, file: File, schema: pa.Schema, nbytes: int) -> None:
+        super().__init__(file.name, schema, nbytes)
+        self.file, self.location, self.keys = file, file.location, file.keys
+
+    @abstractmethod
+    def spans(self, size: int) -> list[tuple[range, bool]]:
+        """The spans, and whether each is bounded."""
+
+    @abstractmethod
+    def read(self, columns: Sequence[str], span: range) -> Iterable[Batch]: ...
+
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         return [
             Piece(self, Partition(partial(self._batches, columns, span)), is_bounded)
-            for span, is_bounded in self.spans(columns, size)
+            for span, is_bounded in self.spans(size)
         ]
 
     def _batches(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
@@ -141,7 +151,7 @@ def grouped_spans(sizes: Sequence[int], size: int) -> list[tuple[range, bool]]:
     for index, unit in enumerate(sizes):
         held += unit
         if index + 1 == len(sizes) or held + sizes[index + 1] > size:
-            spans.append((range(start, index + 1), held <= 2 * PARTITION_BYTES))
+            spans.append((range(start, index + 1), held <= BOUNDED_BYTES))
             start, held = index + 1, 0
     return spans
 
@@ -164,4 +174,4 @@ def no_columns(rows: int) -> pa.RecordBatch:
 
 
 def matrix_names(columns: int) -> list[str]:
-    return np.char.add("x", np.arange(columns).astype(str)).tolist()  # type: ignore[no-any-return]
+    return [f"x{index}" for index in range(columns)]

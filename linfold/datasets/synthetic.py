@@ -40,12 +40,12 @@ class Synthetic:
 
     @property
     def coefficients(self) -> Floats:
-        return np.random.default_rng([self.seed, 0]).standard_normal(self.features) / np.sqrt(self.features)
+        return np.random.default_rng([self.seed, 0]).normal(scale=self.features**-0.5, size=self.features)
 
     @property
     def means(self) -> Floats:
         shape = (self.classes, self.features)
-        return np.random.default_rng([self.seed, 1]).standard_normal(shape) / np.sqrt(self.features)
+        return np.random.default_rng([self.seed, 1]).normal(scale=self.features**-0.5, size=shape)
 
     def blocks(self, start: int, stop: int) -> Iterator[tuple[Floats, Array]]:
         """Features and targets of these rows of an endless table, however it is cut."""

@@ -65,11 +65,14 @@ class Table:
     @property
     def fingerprint(self) -> str:
         """Changes when any file is added, removed, renamed or rewritten, but not when their folder moves."""
-        versions = [(f.name, f.size, f.stamp) for f in self.files] or [(s.name, s.nbytes) for s in self.sources]
+        versions = [(f.name, f.size, f.stamp) for f in self.files] or [(s.name, s.nbytes, "") for s in self.sources]
         return sha256(repr(versions).encode()).hexdigest()[:16]
 
     def is_numeric(self, column: str) -> bool:
         return all(pa.types.is_floating(kind) or pa.types.is_integer(kind) for kind in self.types[column])
+
+    def is_categorical(self, column: str) -> bool:
+        return any(map(pa.types.is_dictionary, self.types[column]))
 
     def only(self, names: Collection[str]) -> Table:
         """The rows of the files with these names."""
@@ -173,7 +176,7 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
     """A file's first bytes give its format, whatever it is called. An empty file has none."""
     if file.is_folder:
         return Zarr(file)
-    with file.open() as raw:
+    with file.open(in_order=True) as raw:
         start = raw.read(HEAD_BYTES)
     if start.startswith(b"PAR1") or file.name.endswith(".parquet"):
         return Parquet(file)

@@ -42,4 +42,5 @@ class Timeline:
         """The last time within each share of the rows. A share below 1 leaves the latest rows after it."""
         before = np.cumsum(self.rows)
         at = np.searchsorted(before, np.round(shares * before[-1]))
-        return self.times[np.minimum(at, np.where(shares < 1, max(len(before) - 2, 0), len(before) - 1))]
+        latest = np.where(shares < 1, max(len(before) - 2, 0), len(before) - 1)
+        return np.asarray(self.times[np.minimum(at, latest)])

@@ -47,7 +47,7 @@ class Values:
     group: Keys | None
     time: Floats | None
     records: Ints
-    """Row numbers within the partition."""
+    """Row numbers within the batch."""
     scanned: int
     """How many rows the batch had. Those that are not here are blank, unlabelled or incomplete."""
     unlabelled: int = 0
@@ -89,8 +89,8 @@ class Extractor:
 
     @property
     def columns(self) -> list[str]:
-        others = (*self.encoder.targets, *filter(None, (self.group, self.time)))
-        return [*self.encoder.inputs, *(column.name for column in others), *filter(None, [self.encoder.weight])]
+        others = [column.name for column in (*self.encoder.targets, self.group, self.time) if column is not None]
+        return [*self.encoder.inputs, *others, *filter(None, [self.encoder.weight])]
 
     def only(self, numbers: frozenset[str]) -> Extractor:
         """Without the other numeric features."""
@@ -121,7 +121,7 @@ class Extractor:
             logarithm = np.log(exposure, out=np.zeros(len(batch)), where=kept)
             offset = logarithm if offset is None else offset + logarithm
         holes = frozenset(c.name for c in encoder.numbers if c.name in gaps and (gaps[c.name] & kept).any())
-        records = np.arange(batch.start, batch.start + len(batch))
+        records = np.arange(len(batch))
         values = Values(numbers, holes, levels, targets, batch.sparse, weight, offset, group, time, records, len(batch))
         if kept.all():
             return values
@@ -132,7 +132,7 @@ class Extractor:
         encoder, batch = self.encoder, gaps.batch
         targets = [target.name for target in encoder.targets]
         blank = np.zeros(len(batch), bool)
-        if batch.is_text and not self.keeps_rows:  # as spreadsheets save them: ,,,
+        if batch.has_blank_rows and not self.keeps_rows:
             blank = gaps.in_all(self.columns)
         unlabelled = gaps.in_any(targets) & ~blank
         usable = ~(blank | unlabelled)
@@ -149,34 +149,38 @@ class Extractor:
         return blank, unlabelled, usable & gaps.in_any(self.columns if drops else ())
 
     @cached_property
-    def _is_whole_matrix(self) -> bool:
+    def _plain_names(self) -> list[str] | None:
+        """The numeric columns, if a stored number stands for itself in all of them."""
         numbers = self.encoder.numbers
-        is_plain = not self.na_values and not any(column.order for column in numbers)
-        return is_plain and [column.name for column in numbers] == matrix_names(len(numbers))
+        is_plain = not self.na_values and not any(column.order or column.is_time for column in numbers)
+        return [column.name for column in numbers] if is_plain else None
 
     def _matrix(self, batch: Batch, gaps: _Gaps) -> Array:
         columns = self.encoder.numbers
         if not columns or not len(batch):
             return np.empty((len(batch), len(columns)))
-        if batch.matrix is not None and self._is_whole_matrix:
+        if batch.matrix is not None and self._plain_names == matrix_names(len(columns)):
             matrix = batch.matrix[:, : len(columns)]
             if matrix.dtype.kind != "f" or matrix.itemsize < 4:
                 matrix = matrix.astype(np.float64)
         else:
-            cells = [self._numbers(batch, column) for column in columns]
-            cells = [c if c.type == pa.float64() else c.cast(pa.float64(), safe=False) for c in cells]
-            tensor = pa.record_batch(cells, [""] * len(cells)).to_tensor(null_to_nan=True, row_major=False)
-            matrix = tensor.to_numpy()
+            matrix = self._doubles(batch).to_tensor(null_to_nan=True, row_major=False).to_numpy()
         with np.errstate(all="ignore"):
             if not np.isfinite(matrix.sum()):  # the one scan that clean data pays for
                 for index in np.flatnonzero(~np.isfinite(matrix.sum(axis=0))):
                     gaps.floats(columns[index].name, matrix[:, index])
         return matrix
 
+    def _doubles(self, batch: Batch) -> pa.RecordBatch:
+        if self._plain_names is not None and batch.matrix is None:
+            stored = batch.columns.select(self._plain_names)
+            if all(map(pa.float64().equals, stored.schema.types)):
+                return stored
+        cells = [self._numbers(batch, column) for column in self.encoder.numbers]
+        return pa.record_batch(cells, [""] * len(cells))
+
     def _numbers(self, batch: Batch, column: NumberColumn) -> pa.Array:
         cells = batch[column.name]
-        if cells.type == pa.float64() and not (column.order or column.is_time or self.na_values):
-            return cells
         with _reading(batch, column.name):
             if column.is_time:
                 return to_days(cells, self.na_values)
@@ -188,10 +192,10 @@ class Extractor:
             if (ranks == -2).any():
                 known = ", ".join(column.order)
                 raise BadCell(int(ranks.argmin()), f"is not one of the ordered levels {known}. Add it to --ordinal")
-            return pa.array(ranks, mask=ranks < 0)
+            return pa.array(ranks.astype(np.float64), mask=ranks < 0)
 
     def _floats(self, batch: Batch, column: NumberColumn, gaps: _Gaps) -> Floats:
-        cells = self._numbers(batch, column).cast(pa.float64(), safe=False)
+        cells = self._numbers(batch, column)
         return gaps.floats(column.name, cells.to_numpy(zero_copy_only=False, writable=True))
 
     def _levels(self, batch: Batch, column: LevelColumn) -> Coded:

@@ -21,8 +21,6 @@ _TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum|summe|gesamt|合计|总计):?
 
 
 class Delimited(TextSource):
-    is_text = True
-
     def __init__(
         self, text: Text, head: bytes, options: ReadOptions, wanted: Collection[str], target: Collection[str]
     ) -> None:
@@ -52,16 +50,14 @@ class Delimited(TextSource):
             uneven.append(row)
             return "error"
 
-        # A file that cannot be cut into spans is one task, which Arrow's own threads then share.
-        threads = 1 if self.text.is_seekable else pa.cpu_count()
-        included = list(columns) or self.schema.names[:1]
+        included = list(dict.fromkeys([*columns, self.schema.names[0]]))  # where a row of totals says so
         try:
             table = csv.read_csv(
                 pa.py_buffer(chunk),
                 csv.ReadOptions(
                     column_names=self.schema.names,
-                    use_threads=threads > 1,
-                    block_size=max(len(chunk) // threads + 1, 2 * LONGEST_QUOTE),
+                    use_threads=not self.text.is_seekable,  # the whole file is then one task
+                    block_size=max(8 * self.line_bytes, 2 * LONGEST_QUOTE),
                 ),
                 csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
                 csv.ConvertOptions(column_types=dict.fromkeys(included, pa.string()), include_columns=included),
@@ -71,9 +67,9 @@ class Delimited(TextSource):
                 raise self._uneven(uneven[0], bytes(chunk), place) from None
             if "UTF8" in str(error):
                 raise self.text.misencoded() from None
-            raise
+            raise InputError(f"{place(0)} or later is not a table: {error}. Check --delimiter.") from None
         fields = pa.record_batch([column.combine_chunks() for column in table.columns], included)
-        return Batch(fields.select(columns), notation=self.notation, is_text=True)
+        return Batch(fields, notation=self.notation, has_blank_rows=True)
 
     def _uneven(self, row: Any, chunk: bytes, place: Callable[[int], str]) -> InputError:
         line = re.search(rb"(?<![^\r\n])" + re.escape(row.text.encode()) + rb"(?![^\r\n])", chunk)

@@ -30,25 +30,15 @@ def frame_source(frame: Any, extra: Mapping[str, Any], name: str = NAME) -> Sour
 
 class Frame(Source):
     def __init__(self, table: pa.Table, name: str) -> None:
-        super().__init__(name, table.schema)
+        super().__init__(name, table.schema, 8 * table.num_rows * table.num_columns)
         self.table = table
-
-    @property
-    def nbytes(self) -> int:
-        return int(8 * self.table.num_rows * self.table.num_columns)
 
     def incomplete(self) -> set[str]:
         return {name for name, cells in zip(self.schema.names, self.table, strict=True) if cells.null_count}
 
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
-        return even_spans(self.table.num_rows, size // (8 * max(self.table.num_columns, 1)))
-
-    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
-        return map(Batch, batches_of(self.table.slice(span.start, len(span)).select(columns)))
-
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         pieces = []
-        for span, _ in self.spans(columns, size):
+        for span, _ in even_spans(self.table.num_rows, size // (8 * max(self.table.num_columns, 1))):
             rows = self.table.slice(span.start, len(span)).select(columns) if columns else no_columns(len(span))
             if columns and engine.cluster() is not None:
                 rows = rows.take(np.arange(len(span)))  # a view would be sent with all that it is cut from
@@ -58,7 +48,7 @@ class Frame(Source):
 
 
 class DaskFrame(Source):
-    """Spans are partitions. Extra columns are matched by position, however they are chunked."""
+    """Extra columns are matched by position, however they are chunked."""
 
     is_costly = True
 
@@ -66,20 +56,9 @@ class DaskFrame(Source):
         lengths = tuple(frame.map_partitions(len).compute()) if extra else ()
         chunked = {name: _chunked(name, values, lengths) for name, values in extra.items()}
         examples = {name: example for name, (_, example) in chunked.items()}
-        super().__init__(NAME, _to_table(frame._meta, examples).schema)
+        super().__init__(NAME, _to_table(frame._meta, examples).schema, nbytes=0)  # it has partitions of its own
         self.extra = list(extra)
         self.chunks = list(zip(frame.to_delayed(), *(chunks for chunks, _ in chunked.values()), strict=True))
-
-    @property
-    def nbytes(self) -> int:
-        return 0  # unknown, and no matter: the frame has partitions of its own
-
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
-        return even_spans(len(self.chunks), 1)
-
-    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
-        for index in span:
-            yield from _partition(columns, self.extra, index, *(c.compute() for c in self.chunks[index]))
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         return [
@@ -94,7 +73,8 @@ def _chunked(name: str, values: Any, lengths: tuple[int, ...]) -> tuple[list[Any
 
     example = getattr(values, "_meta", None)
     if hasattr(values, "to_dask_array"):
-        values = values.to_dask_array(lengths=True)
+        is_plain = isinstance(values.dtype, np.dtype)
+        values = (values if is_plain else values.astype(object)).to_dask_array(lengths=True)
     elif not isinstance(values, dask.array.Array):
         values = dask.array.from_array(np.asarray(values), chunks=-1)
     elif np.isnan(values.shape[0]):

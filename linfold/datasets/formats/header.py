@@ -87,7 +87,7 @@ def _read_as(
     named = len(wanted.intersection(cells))
     if options.columns and 2 * named <= len(options.columns):
         cells, named = list(options.columns), 0
-        if width == len(cells) - len(target):  # new rows to predict
+        if width == len(cells) - len(target) and (width > 1 or delimiter == ","):  # new rows to predict
             cells = [name for name in cells if name not in target]
         titles = [end for row, end in rows if _filled(row) == 1 < filled and end < first[1]]
         end = max(titles, default=skipped) if options.skip_rows is None else skipped

@@ -8,26 +8,22 @@ from typing import Any
 import pyarrow as pa
 
 from linfold.datasets.files import File
-from linfold.datasets.source import Batch, Source, batches_of, grouped_spans
+from linfold.datasets.source import Batch, FileSource, batches_of, grouped_spans
 
 
-class Ipc(Source):
+class Ipc(FileSource):
     def __init__(self, file: File, is_stream: bool) -> None:
-        self.file, self.is_stream = file, is_stream
+        self.is_stream = is_stream
         with file.open() as raw:
             reader = self._reader(raw, [])
-        super().__init__(file, reader.schema)
+        super().__init__(file, reader.schema, file.size)
         self.batches = 1 if is_stream else reader.num_record_batches
 
     def _reader(self, raw: Any, fields: list[int]) -> Any:
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         return (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(raw, options=options)
 
-    @property
-    def nbytes(self) -> int:
-        return self.file.size
-
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, bool]]:
         return grouped_spans([self.nbytes // max(self.batches, 1)] * self.batches, size)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:

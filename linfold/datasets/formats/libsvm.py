@@ -30,7 +30,6 @@ def is_libsvm(head: bytes) -> bool:
 
 
 class Libsvm(TextSource):
-    is_text = True
     is_sparse = True
 
     def __init__(self, text: Text, head: bytes, label: str) -> None:
@@ -41,7 +40,8 @@ class Libsvm(TextSource):
     def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
         """Sparse columns keep the file's own indices, since only all the rows show where they start."""
         raw = bytes(chunk).splitlines(keepends=True)
-        lines = pc.ascii_trim_whitespace(pc.replace_substring_regex(pa.array(raw), _IGNORED, "").cast("string"))
+        text = pa.array([line.decode(errors="replace") for line in raw], pa.string())
+        lines = pc.ascii_trim_whitespace(pc.replace_substring_regex(text, _IGNORED, ""))
         numbers = np.flatnonzero(pc.binary_length(lines).to_numpy())
         lines = lines.take(numbers)
 

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import chardet
@@ -18,14 +19,16 @@ from linfold.core.block import BLOCK_BYTES
 from linfold.core.jit import kernel
 from linfold.core.types import Array, Ints
 from linfold.datasets.files import File
-from linfold.datasets.source import Batch, Source, batch_rows, even_spans
+from linfold.datasets.source import Batch, FileSource, batch_rows, even_spans
 from linfold.errors import InputError
 
 HEAD_BYTES = 1 << 20
 LONGEST_QUOTE = 1 << 20
+CHUNK_BYTES = BLOCK_BYTES // 2
+"""Parsing takes about five times this much memory."""
 
 # With rarer ones on offer, a few accents among many digits are often put down to the wrong one.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
 _QUOTE, _SPACE, _LF, _CR = b'" \n\r'
 
 
@@ -38,21 +41,21 @@ class Text:
 
     @staticmethod
     def of(file: File, head: bytes, encoding: str | None) -> Text:
-        name = encoding or chardet.detect(head, include_encodings=_ENCODINGS.split())["encoding"]
+        name = encoding or chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS.split())["encoding"]
         if name is None:
             raise InputError(f"{file.location} is not text, Parquet, Arrow or .npy. Save it as one of these.")
         try:
-            return Text(file, codecs.lookup(name).name.removesuffix("-sig"))
+            return Text(file, codecs.lookup(name).name.removesuffix("-sig").replace("ascii", "utf-8"))
         except LookupError:
             raise InputError(f"There is no encoding {name!r}. Give --encoding a name like cp1252.") from None
 
     @property
     def is_seekable(self) -> bool:
-        return self.encoding == "utf-8" and not self.file.is_compressed and self.file.size > 0
+        return self.encoding == "utf-8" and self.file.size > 0 and not (self.file.is_compressed or self.file.is_web)
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with self.file.open() as raw:
+        with self.file.open(in_order=True) as raw:
             try:
                 yield raw if self.encoding == "utf-8" else _Recoded(raw, self.encoding)
             except UnicodeError:
@@ -63,7 +66,7 @@ class Text:
         with self.open() as stream:
             head = b""
             while more := stream.read(HEAD_BYTES):
-                head += more
+                head += bytes(more)
                 if len(head) >= HEAD_BYTES and max(head.count(_LF), head.count(_CR)) > 2:
                     return head[: max(head.rfind(_LF), head.rfind(_CR)) + 1]
         return head
@@ -86,23 +89,24 @@ class Text:
 
 class _Recoded:
     def __init__(self, raw: Any, encoding: str) -> None:
-        self.characters = io.TextIOWrapper(raw, encoding, newline="")
+        self.characters: io.TextIOWrapper = io.TextIOWrapper(raw, encoding, newline="")
 
     def read(self, size: int) -> bytes:
-        return self.characters.read(size).encode()
+        return str.encode(self.characters.read(size))
 
 
-class TextSource(Source):
+class TextSource(FileSource):
     """Spans are ranges of bytes; each begins and ends at the first record boundary after its ends."""
 
     is_costly = True
+    is_text = True
 
     def __init__(self, text: Text, head: bytes, schema: pa.Schema, body: int, delimiter: str | None) -> None:
         """Records start at byte `body`. With a `delimiter`, quoted fields may hold line breaks."""
-        super().__init__(text.file, schema)
+        super().__init__(text.file, schema, text.file.size)
         self.text, self.body, self.delimiter = text, body, delimiter
-        line_bytes = len(head) / (max(head.count(_LF), head.count(_CR)) + 1)
-        self.chunk_bytes = int(min(max(line_bytes * batch_rows(len(schema)), HEAD_BYTES), BLOCK_BYTES))
+        self.line_bytes = len(head) // (max(head.count(_LF), head.count(_CR)) + 1)
+        self.chunk_bytes = min(max(self.line_bytes * batch_rows(len(schema)), HEAD_BYTES), CHUNK_BYTES)
         if not text.encoding.startswith("utf"):
             self.notes.append(f"Read {self.location} as {text.encoding}; --encoding names another.")
 
@@ -110,14 +114,10 @@ class TextSource(Source):
     def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
         """The records in `chunk`; `place` turns an offset within it into a file and line."""
 
-    @property
-    def nbytes(self) -> int:
-        return self.text.file.size
-
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, bool]]:
         if not self.text.is_seekable:
             return [(range(max(self.nbytes, 1)), False)]
-        return even_spans(self.nbytes, min(size, 4 * self.chunk_bytes))
+        return even_spans(self.nbytes, min(size, 8 * self.chunk_bytes))
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
         for offset, chunk in self._chunks(span):
@@ -150,8 +150,8 @@ class TextSource(Source):
         """How many bytes of `buffer`, which starts at a record, are whole records."""
         if self.delimiter is None or _QUOTE not in buffer:
             return len(buffer) if is_last else buffer.rfind(_LF) + 1 or buffer.rfind(_CR) + 1
-        ends, opened, is_broken = _scan(np.frombuffer(buffer, np.uint8), ord(self.delimiter), False)
-        if is_broken or (opened >= 0 and (is_last or len(buffer) - opened > LONGEST_QUOTE)):
+        ends, opened, is_broken = _scan(np.frombuffer(buffer, np.uint8), ord(self.delimiter), False, is_last)
+        if is_broken:
             raise InputError(
                 f"{self.text.place(offset + opened)}: a quote is not closed, or its field is longer than "
                 '1 MB. Close it; a quote inside a quoted field is written twice ("").'
@@ -166,58 +166,65 @@ class TextSource(Source):
         """
         if offset <= self.body or offset >= self.nbytes:
             return min(max(offset, self.body), self.nbytes)
-        size = LONGEST_QUOTE
-        while True:
+        for size in (LONGEST_QUOTE << shift >> 4 for shift in count(0, 5)):
             stream.seek(offset)
-            window = bytearray(stream.read(size))
-            if line := window.find(_LF) + 1 or window.find(_CR) + 1:
-                if self.delimiter is None or _QUOTE not in window:
-                    return offset + line
-                rest, delimiter = np.frombuffer(window, np.uint8)[line:], ord(self.delimiter)
-                outside, _, is_inside = _scan(rest.copy(), delimiter, False)
-                inside, _, is_outside = _scan(rest.copy(), delimiter, True)
-                if len(agreed := np.intersect1d(outside, inside, assume_unique=True)):
-                    return offset + line + int(agreed[0])
-                if is_outside or not len(inside):
-                    return offset + line
-                if is_inside:
-                    return offset + line + int(inside[0])
-            if len(window) < size:
-                return self.nbytes
-            size *= 2
+            window: bytes = stream.read(size)
+            line = window.find(_LF) + 1 or window.find(_CR) + 1
+            is_last = len(window) < size
+            if line and (start := self._record_start(window[line:], is_last)) is not None:
+                return offset + line + start
+            if is_last:
+                break
+        return self.nbytes
+
+    def _record_start(self, lines: bytes, is_last: bool) -> int | None:
+        if self.delimiter is None:
+            return 0
+        if _QUOTE not in lines:
+            return 0 if is_last or len(lines) > LONGEST_QUOTE else None
+        (outside, _, is_inside), (inside, _, is_outside) = (
+            _scan(np.frombuffer(bytearray(lines), np.uint8), ord(self.delimiter), is_quoted, is_last)
+            for is_quoted in (False, True)
+        )
+        if len(agreed := np.intersect1d(outside, inside, assume_unique=True)):
+            return int(agreed[0])
+        return 0 if is_outside else int(inside[0]) if is_inside and len(inside) else None
 
 
 @kernel
-def _scan(text: Array, delimiter: int, is_quoted: bool) -> tuple[Ints, int, bool]:
+def _scan(text: Array, delimiter: int, is_quoted: bool, is_last: bool) -> tuple[Ints, int, bool]:
     """Where records end; where a quote that is still open began, or −1; and whether that quote is broken.
 
-    A quote is broken when it runs over a line break to one that no delimiter follows, since that one opens
-    a later field. Quotes that follow padding are moved to the front of their field, where Arrow needs them.
+    A quote is broken when it runs too far, or to the end of the last text, or over a line break to one that
+    no delimiter follows, since that one opens a later field. Quotes that follow padding are moved to the
+    front of their field, where Arrow needs them.
     """
     ends = np.empty(len(text), np.int64)
-    count, field, opened, has_break = 0, 0, 0 if is_quoted else -1, is_quoted
+    found, field, opened, has_break = 0, 0, 0 if is_quoted else -1, is_quoted
     at = 0
     while at < len(text):
         byte = text[at]
         if opened >= 0:
             following = text[at + 1] if at + 1 < len(text) else _LF
+            if at - opened >= LONGEST_QUOTE:
+                return ends[:found], opened, True
             if byte != _QUOTE:
                 has_break |= byte in (_LF, _CR)
             elif following == _QUOTE:
                 at += 1
             elif has_break and following != delimiter and following > _SPACE:
-                return ends[:count], opened, True
+                return ends[:found], opened, True
             else:
                 opened, field = -1, -1
         elif byte == delimiter:
             field = at + 1
         elif byte in (_LF, _CR):
-            ends[count] = field = at + 1
-            count += 1
+            ends[found] = field = at + 1
+            found += 1
         elif byte == _QUOTE and field >= 0:
             text[at], text[field] = text[field], byte
             opened, has_break = field, False
         elif byte != _SPACE:
             field = -1
         at += 1
-    return ends[:count], opened, False
+    return ends[:found], opened, is_last and opened >= 0

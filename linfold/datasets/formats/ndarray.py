@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from linfold.core.types import Array
 from linfold.datasets.files import File
-from linfold.datasets.source import Batch, Source, batch_rows, even_spans, matrix_names, no_columns
+from linfold.datasets.source import Batch, FileSource, batch_rows, even_spans, matrix_names, no_columns
 from linfold.errors import InputError
 
 
@@ -112,25 +112,21 @@ def _kind(dtype: np.dtype[Any]) -> pa.DataType:
     return pa.from_numpy_dtype(dtype) if dtype.kind in "biuf" else pa.string()
 
 
-class Matrix(Source):
+class Matrix(FileSource):
     def __init__(self, array: Stored, labels: Labels | None, first_label: int) -> None:
         if array.dtype.kind not in "biuf":
             raise InputError(f"{array.file.location} holds text. Save numbers, or use CSV or Parquet.")
         fields = [(name, _kind(array.dtype)) for name in matrix_names(array.columns)]
         if labels is not None:
             fields += [(name, _kind(np.result_type(*(a.dtype for a in labels.arrays)))) for name in labels.names]
-        super().__init__(array.file, pa.schema(fields))
+        super().__init__(array.file, pa.schema(fields), 8 * array.rows * array.columns)
         self.array, self.labels, self.first_label = array, labels, first_label
         self.label = () if labels is None else labels.names
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * self.array.rows * self.array.columns
 
     def _whole_chunks(self, rows: int) -> int:
         return max(rows // self.array.chunk_rows, 1) * self.array.chunk_rows
 
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, bool]]:
         return even_spans(self.array.rows, self._whole_chunks(size // (8 * max(self.array.columns, 1))))
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:

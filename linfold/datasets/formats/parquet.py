@@ -7,40 +7,33 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from linfold.datasets.cells import is_text
 from linfold.datasets.files import File
-from linfold.datasets.source import Batch, Source, batch_rows, batches_of, grouped_spans, no_columns
+from linfold.datasets.source import BOUNDED_BYTES, Batch, FileSource, batch_rows, batches_of, grouped_spans, no_columns
 
 BUFFER_BYTES = 1 << 16
 """For each column. Without a buffer, Arrow reads a column's whole row group at once."""
 
 
-class Parquet(Source):
+class Parquet(FileSource):
     def __init__(self, file: File) -> None:
         with file.open() as raw:
             reader = pq.ParquetFile(raw)
         index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", ())
         unnamed = [name for name in index if isinstance(name, str) and name.startswith("__index_level_")]
-        super().__init__(file, pa.schema(field for field in reader.schema_arrow if field.name not in unnamed))
-        self.file = file
+        schema = pa.schema(field for field in reader.schema_arrow if field.name not in unnamed)
+        super().__init__(file, schema, 8 * reader.metadata.num_rows * len(schema))
         self.metadata = reader.metadata
         self.rows = [self.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "metadata": None}  # it can be megabytes, so workers read their own
 
-    @property
-    def nbytes(self) -> int:
-        return 8 * sum(self.rows) * len(self.schema)
-
     def incomplete(self) -> set[str]:
-        if self.metadata is None:
-            return set()
         groups = map(self.metadata.row_group, range(len(self.rows)))
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         return {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
 
-    def spans(self, columns: Sequence[str], size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, bool]]:
         return grouped_spans([8 * rows * len(self.schema) for rows in self.rows], size)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
@@ -48,12 +41,11 @@ class Parquet(Source):
         if not columns or not rows:
             yield from map(Batch, batches_of(no_columns(rows)))
             return
-        is_bounded = grouped_spans([8 * rows * len(columns)], 0)[0][1]
+        is_bounded = 8 * rows * len(columns) <= BOUNDED_BYTES
         with self.file.open() as raw:
             reader = pq.ParquetFile(
                 raw,
                 metadata=self.metadata,
-                read_dictionary=[name for name in columns if is_text(self.schema.field(name).type)],
                 pre_buffer=is_bounded and not self.file.is_local,  # few requests, where each is slow
                 buffer_size=BUFFER_BYTES,
             )

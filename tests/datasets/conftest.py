@@ -1,0 +1,27 @@
+import pytest
+
+from linfold.datasets import source, table
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes text or bytes to a file, and gives its path."""
+
+    def write(content, name="data.csv", encoding="utf-8"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode(encoding))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def cut_into(monkeypatch):
+    """Makes small data behave like large: partitions of so many bytes, and batches of a few rows."""
+
+    def cut_into(size, rows=7):
+        monkeypatch.setattr(table, "partition_bytes", lambda total: size)
+        monkeypatch.setattr(source, "MOST_BATCH_ROWS", rows)
+
+    return cut_into
