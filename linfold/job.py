@@ -101,7 +101,9 @@ def flag(name: str) -> str:
 class Job(BaseModel):
     """What to train on which data, and where to keep the result. None means that the option was not given."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True, defer_build=True
+    )
 
     data: Locations = option(DATA, "DATA...", "files, folders, globs or fsspec URLs", default=())
     target: Names = option(DATA, "A[,B]", "the label column; several give multi-label or multi-output", "", ())

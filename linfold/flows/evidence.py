@@ -18,8 +18,7 @@ from linfold.datasets.table import Table
 from linfold.flows.candidates import Candidate
 from linfold.flows.plan import split_of
 from linfold.flows.results import Standing
-from linfold.flows.run import as_params
-from linfold.flows.tracking.records import Entry
+from linfold.flows.tracking.records import Entry, as_params
 from linfold.flows.trial import Trial
 from linfold.job import Job
 

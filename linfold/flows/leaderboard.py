@@ -1,9 +1,11 @@
 """Ranks the past runs of an experiment."""
 
+from dataclasses import replace
+
 from linfold.errors import InputError
 from linfold.flows.results import Leaderboard, Ranked
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import METRIC_TAG, PARENT_TAG, ROWS_TAG
+from linfold.flows.tracking.records import METRIC_TAG, PARENT_TAG, ROWS_TAG, as_params
 from linfold.job import RUNNING, Job
 
 _PARTS = ("test", "cv", "train")
@@ -12,6 +14,7 @@ _INCIDENTAL = {
     for name, field in Job.model_fields.items()
     if isinstance(field.json_schema_extra, dict) and field.json_schema_extra["group"] == RUNNING
 }
+_DEFAULTS = as_params(Job.model_construct().options())
 
 
 def leaderboard(experiment: str = Job.model_fields["experiment"].default, metric: str | None = None) -> Leaderboard:
@@ -33,6 +36,7 @@ def leaderboard(experiment: str = Job.model_fields["experiment"].default, metric
     part, _, name = key.partition("_")
     scored = [run for run in runs if key in run.metrics]
     scored.sort(key=lambda run: run.metrics[key], reverse=HIGHER_IS_BETTER[name])
+    scored = [replace(run, params=_DEFAULTS | run.params) for run in scored]  # evaluations record few
     options = {option for run in scored for option in run.params} - _INCIDENTAL
     differing = sorted(option for option in options if len({run.params.get(option) for run in scored}) > 1)
     rows = ROWS_TAG.format(part)

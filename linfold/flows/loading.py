@@ -1,9 +1,12 @@
 """The first two stages of training: what the data holds, and which rows go where."""
 
 import hashlib
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from linfold.core.selection.scoring import HIGHER_IS_BETTER
+from linfold.datasets.files import File
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.profile import Profile, profile
 from linfold.datasets.table import Table, open_table
@@ -28,11 +31,18 @@ def load(job: Job, thorough: bool) -> Loaded:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
     table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
     test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
-    if job.promote and test and (both := {f.location for f in table.files} & {f.location for f in test.files}):
-        raise InputError(f"--promote judges on rows that no model trained on, but {min(both)} is in DATA and --test.")
+    if job.save:
+        _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
     found = profile(table, roles_of(job, job.target or table.target), thorough)
     candidates = candidates_of(job, found.targets)
     return Loaded(table, test, found, candidates, metric_of(job, candidates))
+
+
+def _check_destination(path: Path, inputs: list[File]) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"--save {path} must name a file in a folder that exists and can be written.")
+    if path.exists() and any(file.is_local and path.samefile(file.path) for file in inputs):
+        raise InputError(f"--save {path} would overwrite the data. Name another file.")
 
 
 def split(job: Job, loaded: Loaded) -> Dataset:

@@ -63,7 +63,7 @@ def _fair_rows(
     ours = dataset.rows
     theirs = labelled_rows(open_for(champion.encoder, list(data), read_options(job), labels), champion).rows
     everything = _Ids(None, int(min(MOST_ROWS / max(dataset.counts["test"], 1), 1) * 2**53))
-    if champion.about["held_out"] == challenger.about["held_out"]:
+    if challenger.about["held_out"] and champion.about["held_out"] == challenger.about["held_out"]:
         # Both held out these very rows, so training rows with equal values are coincidences.
         ids = everything.among(ours, None).among(theirs, None)
     else:

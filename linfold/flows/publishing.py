@@ -9,16 +9,17 @@ from linfold.core.training import Fit
 from linfold.datasets.prepare import Dataset
 from linfold.flows.promotion import judge
 from linfold.flows.results import Promotion, Registration
-from linfold.flows.run import Run, as_params
+from linfold.flows.run import Run
 from linfold.flows.seen import SEEN_FILE, Seen
-from linfold.flows.tracking.records import Entry
+from linfold.flows.tracking.records import Entry, as_params
 
 
-def model_of(dataset: Dataset, fit: Fit, signatures: dict[str, str], refitted: bool = False) -> Model:
+def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
+    """`held_out` is the signature of the rows that a split kept from the fit."""
     about = {
         "model": fit.recipe.model,
         "family": [fit.recipe.family, fit.recipe.power],
-        "held_out": None if refitted else signatures["test"],
+        "held_out": held_out,
     }
     return Model(dataset.encoder, fit.predictor, about)
 
@@ -29,8 +30,8 @@ def log_model(run: Run, run_id: str, model: Model) -> str:
         return run.store.log_model(run_id, path.read_bytes(), () if model.encoder.sparse else model.encoder.inputs)
 
 
-def register(run: Run, dataset: Dataset, held_out: Model, metric: str, model_uri: str) -> Registration:
-    """`held_out` is the published model as it was before any refit on the test rows."""
+def register(run: Run, dataset: Dataset, challenger: Model, metric: str, model_uri: str) -> Registration:
+    """`challenger` is the published model as it was before any refit on the test rows."""
     job, store, name = run.job, run.store, str(run.job.register)
     seen = Seen.in_rows(dataset.rows, with_test=job.refit)
     run.log(Entry(files={SEEN_FILE: seen.to_bytes()}))
@@ -44,7 +45,7 @@ def register(run: Run, dataset: Dataset, held_out: Model, metric: str, model_uri
         promotion = (
             Promotion(True, "Promoted: there was no champion.")
             if champion is None
-            else judge(run, dataset, held_out, seen, metric, champion)
+            else judge(run, dataset, challenger, seen, metric, champion)
         )
         if not promotion.promoted or store.crown(name, version, champion):
             break

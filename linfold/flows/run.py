@@ -24,7 +24,7 @@ from linfold.credentials import MASK, conceal, secrets_in
 from linfold.errors import LinfoldError
 from linfold.flows.cluster import resources
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import PARENT_TAG, Entry, Status
+from linfold.flows.tracking.records import PARENT_TAG, Entry, Status, as_params
 from linfold.job import Job
 
 P = ParamSpec("P")
@@ -152,13 +152,3 @@ class Run:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
         return conceal(text)
-
-
-def as_params(options: Mapping[str, Any]) -> dict[str, str]:
-    return {name: _as_param(value) for name, value in options.items() if value not in (None, [])}
-
-
-def _as_param(value: Any) -> str:
-    if isinstance(value, list):
-        return ",".join(map(_as_param, value))
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

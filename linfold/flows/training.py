@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from prefect import flow
@@ -25,8 +24,8 @@ from linfold.flows.loading import Loaded, load, row_signatures, split
 from linfold.flows.plan import recipe_of
 from linfold.flows.publishing import log_model, model_of, register
 from linfold.flows.results import Standing, Training
-from linfold.flows.run import UNSTORED, Run, as_params
-from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
+from linfold.flows.run import UNSTORED, Run
+from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry, as_params
 from linfold.flows.trial import Failure, Trial
 from linfold.job import Job
 
@@ -38,8 +37,6 @@ def train_flow(job: Job) -> Training:
     run = Run(job, "train")
     with run.active(job.options()):
         run.log(evidence.of_job(job))
-        if job.save and (not Path(job.save).parent.is_dir() or Path(job.save).is_dir()):
-            raise InputError(f"--save {job.save} must name a file in a folder that exists.")
         contest = retrying(partial(_contest, run))
         standings = _stand(run, contest) if len(contest.loaded.candidates) > 1 else None
         result = run.stage("publish", _publish, run, contest, standings)
@@ -139,7 +136,7 @@ def _stand(run: Run, contest: Contest) -> list[Standing]:
                 run.note(f"Candidate {candidate.name} failed: {outcome.error}")
                 raise outcome.error
             run.store.log(run_id, evidence.of_trial(outcome))
-            uri = log_model(run, run_id, model_of(dataset, outcome.fit, contest.signatures))
+            uri = log_model(run, run_id, model_of(dataset, outcome.fit, None))
             standings.append(Standing(candidate.name, run_id, outcome.metrics, uri))
 
     for trial in contest.trials:
@@ -159,12 +156,13 @@ def _publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tr
     fit = refit(dataset.rows, winner.fit) if job.refit else winner.fit
     if fit.failure:
         raise fit.failure
-    model = model_of(dataset, fit, contest.signatures, refitted=job.refit)
+    held_out = None if job.test else contest.signatures["test"]  # a test file may repeat training rows
+    model = model_of(dataset, fit, None if job.refit else held_out)
     if job.save:
         model.save(job.save)  # first, so that no fault of a server can lose it
     model_uri = log_model(run, run.id, model)
     run.log(evidence.of_coefficients(fit, job.robust))
-    held_out = model_of(dataset, winner.fit, contest.signatures)
+    challenger = model_of(dataset, winner.fit, held_out)
     intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
     return Training(
         run_id=run.id,
@@ -179,7 +177,7 @@ def _publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tr
         intercept=intercept,
         coefficients=coefficients,
         candidates=standings,
-        registration=register(run, dataset, held_out, contest.loaded.metric, model_uri) if job.register else None,
+        registration=register(run, dataset, challenger, contest.loaded.metric, model_uri) if job.register else None,
         seconds=run.seconds,
         notes=run.notes,
     )

@@ -111,9 +111,9 @@ def test_a_server_that_is_down_is_named(command, loans):
 
 def test_ui_serves_both_pages_until_it_is_ended(mlflow):
     port = free_port()
-    process = start("ui", "--port", port, stdout=subprocess.DEVNULL)
+    process = start("ui", "--port", port, stdout=subprocess.PIPE)
     try:
-        urls = [process.stderr.readline().split()[1] for _ in range(2)]
+        urls = [process.stdout.readline().split()[1] for _ in range(2)]
         assert ["<html" in httpx.get(url, follow_redirects=True, timeout=60).text for url in urls] == [True, True]
         family = psutil.Process(process.pid).children(recursive=True)
     finally:

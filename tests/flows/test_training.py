@@ -114,3 +114,10 @@ def test_a_failed_run_is_marked_in_both(train, loans, mlflow, prefect, experimen
 def test_examples_train_useful_models(home, example):
     metrics = linfold.train(linfold.Job.from_file(example)).metrics
     assert metrics["test_r2"] > 0.3 if "test_r2" in metrics else metrics["test_balanced_accuracy"] > 0.8
+
+
+def test_a_model_is_never_saved_over_the_data(train, loans):
+    before = loans.read_bytes()
+    with pytest.raises(InputError, match="overwrite"):
+        train(loans, target="default", save=loans)
+    assert loans.read_bytes() == before

@@ -1,8 +1,9 @@
 """What goes to the store and comes back, as plain values."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
@@ -35,3 +36,13 @@ class PastRun:
     params: dict[str, str]
     tags: dict[str, str]
     metrics: dict[str, float]
+
+
+def as_params(options: Mapping[str, Any]) -> dict[str, str]:
+    return {name: _as_param(value) for name, value in options.items() if value not in (None, [])}
+
+
+def _as_param(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_as_param, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
