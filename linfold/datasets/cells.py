@@ -155,7 +155,7 @@ def _why_not_a_number(cell: str, notation: Notation) -> str:
         mark = "point" if notation.decimal == "." else "comma"
         return (
             f"is not written like the file's other numbers, which have a decimal {mark}. Write them all "
-            "alike; if thousands are set apart, name the decimal mark with --decimal"
+            "alike, or name the decimal mark with --decimal, which also lets thousands be set apart"
         )
     return (
         "is not a number. Correct it, or list it in --na-values if it means missing, or name the column "

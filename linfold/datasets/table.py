@@ -184,6 +184,8 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
         return Ipc(file, is_stream=not start.startswith(b"ARROW1"))
     if start.startswith(b"\x93NUMPY"):
         return Npy(file)
+    if start.startswith(b"\x1f\x8b"):
+        raise InputError(f"{file.location} is compressed with gzip. End its name with .gz.")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{file.location} is a workbook or an archive. Save its table as CSV or Parquet.")
 

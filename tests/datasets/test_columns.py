@@ -45,6 +45,11 @@ def test_numeric_levels_match_by_value_and_sort_as_numbers(write):
     assert loaded.frame.zone.tolist() == ["10", "2", "2", "(missing)", "2.5"]
 
 
+def test_the_bins_of_pandas_are_levels():
+    frame = pd.DataFrame({"x": pd.cut([1, 5, 9], [0, 4, 10]), "y": [1, 2, 3]})
+    assert load(frame).frame.x.tolist() == ["(0, 4]", "(4, 10]", "(4, 10]"]
+
+
 def test_booleans_and_ordered_levels_are_numbers(write):
     path = write("size,member,y\nM,TRUE,1\nL,false,2\nS,True,3\n")
     frame = load(path, ordinal={"size": ["S", "M", "L"]}).frame

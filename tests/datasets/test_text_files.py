@@ -41,6 +41,7 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "spaces": PEOPLE.to_csv(index=False, sep=" "),
+    "aligned": PEOPLE.assign(city='"' + PEOPLE.city + '"').to_string(index=False),
     "all quoted": PEOPLE.to_csv(index=False, quoting=csv.QUOTE_ALL),
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),

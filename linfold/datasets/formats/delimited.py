@@ -17,6 +17,7 @@ from linfold.datasets.formats.lines import LONGEST_QUOTE, Text, TextSource
 from linfold.datasets.source import Batch
 from linfold.errors import InputError
 
+_ALIGNING_SPACES = re.compile(rb"(?<![^ \r\n]) +| +(?![^\r\n])")
 _TOTAL = re.compile(r"(?i)\s*((grand )?totals?|sum|summe|gesamt|合计|总计):?\s*")
 
 
@@ -51,9 +52,10 @@ class Delimited(TextSource):
             return "error"
 
         included = list(dict.fromkeys([*columns, self.schema.names[0]]))  # where a row of totals says so
+        records = memoryview(_ALIGNING_SPACES.sub(b"", chunk)) if self.delimiter == " " else chunk
         try:
             table = csv.read_csv(
-                pa.py_buffer(chunk),
+                pa.py_buffer(records or b"\n"),
                 csv.ReadOptions(
                     column_names=self.schema.names,
                     use_threads=not self.text.is_seekable,  # the whole file is then one task
@@ -64,17 +66,16 @@ class Delimited(TextSource):
             )
         except pa.ArrowInvalid as error:
             if uneven:
-                raise self._uneven(uneven[0], bytes(chunk), place) from None
+                raise self._uneven(uneven[0], place(_offset(uneven[0].text, records, chunk))) from None
             if "UTF8" in str(error):
                 raise self.text.misencoded() from None
             raise InputError(f"{place(0)} or later is not a table: {error}. Check --delimiter.") from None
         fields = pa.record_batch([column.combine_chunks() for column in table.columns], included)
         return Batch(fields, notation=self.notation, has_blank_rows=True)
 
-    def _uneven(self, row: Any, chunk: bytes, place: Callable[[int], str]) -> InputError:
-        line = re.search(rb"(?<![^\r\n])" + re.escape(row.text.encode()) + rb"(?![^\r\n])", chunk)
+    def _uneven(self, row: Any, place: str) -> InputError:
         return InputError(
-            f"{place(line.start() if line else 0)} has {row.actual_columns} fields, not "
+            f"{place} has {row.actual_columns} fields, not "
             f"{row.expected_columns}: {row.text[:80]!r}. Correct or delete the line, and quote any field "
             f"that holds {self.delimiter!r}."
         )
@@ -85,3 +86,10 @@ class Delimited(TextSource):
             last = next(filter(None, reversed(cells[-5:].to_pylist())), "")
             if _TOTAL.fullmatch(last) and pc.sum(pc.equal(cells, last)).as_py() == 1:
                 raise InputError(f"{self.location} ends with a row of totals ({last!r}). Delete that row.")
+
+
+def _offset(row: str, records: memoryview, chunk: memoryview) -> int:
+    """Where a row of the parsed `records` starts in the `chunk` that they came from, line for line."""
+    found = re.search(rb"(?<![^\r\n])" + re.escape(row.encode()) + rb"(?![^\r\n])", records)
+    lines = len(bytes(records[: found.start() if found else 0]).splitlines())
+    return sum(map(len, bytes(chunk).splitlines(keepends=True)[:lines]))

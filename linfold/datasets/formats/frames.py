@@ -21,7 +21,8 @@ NAME = "the data frame"
 def is_frame(data: object) -> bool:
     """Whether `data` is a pandas, Polars, Arrow or Dask table; it imports none of them."""
     library = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
-    return bool(library & {"pandas", "polars", "pyarrow", "dask"}) and hasattr(type(data), "columns")
+    has_columns = hasattr(type(data), "columns") and getattr(data, "ndim", 2) == 2
+    return has_columns and bool(library & {"pandas", "polars", "pyarrow", "dask"})
 
 
 def frame_source(frame: Any, extra: Mapping[str, Any], name: str = NAME) -> Source:
@@ -127,8 +128,12 @@ def _to_array(values: Any) -> Any:
         return values.to_arrow()
     if not len(values) and getattr(values, "dtype", None) == np.dtype(object):
         return pa.array([], pa.string())
+    if hasattr(values, "cat") and values.cat.categories.dtype.name.startswith(("interval", "period")):
+        values = values.cat.rename_categories(str)  # the bins of `pandas.cut`, say
     try:
         return pa.array(values, from_pandas=True)
+    except pa.ArrowNotImplementedError:
+        raise InputError(f"A column holds {values.dtype} values. Turn them into real numbers or text.") from None
     except (pa.ArrowInvalid, pa.ArrowTypeError):  # Python objects of several types, such as 1.5 and "?"
         from pandas import isna
 

@@ -104,7 +104,8 @@ def _read_as(
 
 def _rows(lines: Sequence[str], delimiter: str, limit: int) -> list[tuple[list[str], int]]:
     """The first rows that are not blank, each with the number of its last line."""
-    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), []
+    trimmed = (line.strip() for line in lines) if delimiter == " " else lines
+    reader, rows = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True), []
     with suppress(csv.Error):  # the parser proper will name the line
         for row in islice((row for row in reader if any(map(str.strip, row))), limit):
             rows.append(([unicodedata.normalize("NFC", cell.strip()) for cell in row], reader.line_num))
