@@ -46,7 +46,7 @@ class Layout:
     def level_slots(self) -> list[slice]:
         return [slice(*ends) for ends in zip(self.level_starts[:-1], self.level_starts[1:], strict=True)]
 
-    @property
+    @cached_property
     def width(self) -> int:
         return int(self.level_starts[-1]) + self.sparse
 

@@ -111,11 +111,12 @@ def add_grams(
 
 @kernel
 def add_squares(dense: Floats, weights: Floats, out: Floats) -> None:
-    for i in range(len(dense)):
-        for m in range(weights.shape[1]):
-            weight = weights[i, m]
-            for j in range(dense.shape[1]):
-                out[m, j] += weight * dense[i, j] * dense[i, j]
+    for m in range(weights.shape[1]):
+        into = out[m]
+        for i in range(len(dense)):
+            weight, row = weights[i, m], dense[i]
+            for j in range(len(row)):
+                into[j] += weight * row[j] * row[j]
 
 
 @kernel
@@ -141,7 +142,13 @@ def outer_products(dense: Array, out: Array) -> None:
 @kernel
 def sort_by_group(cells: Ints, group_of_cell: Ints, groups: int) -> tuple[Ints, Ints]:
     """Row numbers by group, in order, and where each group's run starts. Group −1 is left out."""
+    strays = 0
+    for cell in cells:
+        strays |= group_of_cell[cell]
     starts = np.zeros(groups + 2, np.int64)
+    if not strays:  # the usual case, in which counting would only wait on one counter
+        starts[2:] = len(cells)
+        return np.arange(len(cells)), starts[1:]
     for cell in cells:
         starts[group_of_cell[cell] + 1] += 1
     total = 0

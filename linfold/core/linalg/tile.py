@@ -14,6 +14,7 @@ from linfold.core.linalg import loops
 from linfold.core.types import Array, Floats, Ints
 
 TILE_VALUES = 1 << 17
+MOST_TILE_ROWS = 16384
 MANY_GRAMS = 6
 """From here on, one matrix product with the rows' outer products beats a symmetric update per Gram."""
 OUTER_VALUES = 1 << 19
@@ -27,9 +28,13 @@ class Tile:
     sparse part are held together as compressed rows, and never expanded.
     """
 
-    rows: Ints
+    rows: Ints | slice
     dense: Floats
     compressed: loops.Compressed | None
+
+    def pick(self, values: Array) -> Array:
+        """This tile's rows of one of the block's arrays."""
+        return values[self.rows] if isinstance(self.rows, slice) else values.take(self.rows, axis=0)
 
     def times(self, coef: Floats) -> Floats:
         """X · coef, for coef of shape (columns, m)."""
@@ -114,27 +119,27 @@ def tiles(
     shifts: Floats | None = None,
     groups: Ints | None = None,
     outputs: int = 1,
-    read_only: bool = False,
 ) -> Iterator[Tile]:
-    """Cut the chosen `rows` into tiles. Each tile overwrites the one before it.
+    """Cut the chosen `rows`, which rise, into tiles. Each tile may overwrite the one before it.
 
     Row `i` of the block is shifted by `shifts[groups[i]]`, or by `shifts[0]` where there are no groups.
-    `outputs` is the width of the widest array that the caller makes per tile. A caller that takes all the rows
-    as they are, and will not write to them, can say `read_only` to get views where the type allows.
+    `outputs` is the width of the widest array that the caller makes per tile. Without lead columns or
+    shifts, a tile is a view of the block wherever it can be, and must not be written to.
     """
     size = lead + block.dense.shape[1]
-    step = max(min(TILE_VALUES // max(size, outputs, 1), 16384), 256, min(2 * size, 4096))
-    buffer = np.empty((min(step, len(rows)), size))
+    is_run = len(rows) > 0 and rows[-1] - rows[0] == len(rows) - 1
+    is_view = is_run and not lead and shifts is None and block.dense.dtype == np.float64
+    step = max(min(TILE_VALUES * (1 + is_view) // max(size, outputs, 1), MOST_TILE_ROWS), 256, min(2 * size, 4096))
+    buffer = np.empty((0 if is_view else min(step, len(rows)), size))
     shifts = np.zeros((1, size - lead)) if shifts is None else np.ascontiguousarray(shifts)
     no_groups = np.zeros(len(buffer), np.int32)
     for start in range(0, len(rows), step):
         chosen = rows[start : start + step]
-        if read_only and block.dense.dtype == np.float64:
-            dense = block.dense[start : start + step]
-        else:
-            dense = buffer[: len(chosen)]
-            loops.gather(block.dense, chosen, shifts, no_groups if groups is None else groups[chosen], dense)
-        yield Tile(chosen, dense, _compress(block, layout, chosen, lead))
+        where = slice(chosen[0], chosen[-1] + 1) if is_run else chosen
+        dense = block.dense[where] if is_view else buffer[: len(chosen)]
+        if not is_view:
+            loops.gather(block.dense, chosen, shifts, no_groups if groups is None else groups[where], dense)
+        yield Tile(where, dense, _compress(block, layout, chosen, lead))
 
 
 def _compress(block: Block, layout: Layout, rows: Ints, lead: int) -> loops.Compressed | None:

@@ -16,15 +16,22 @@ _ATANH_SERIES = tuple(2 / (2 * n + 1) for n in range(9, -1, -1))
 
 
 @inlined
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    """Highest power first. Odd and even powers are separate chains, which the processor overlaps."""
+    square, odd, even = x * x, coefficients[0], coefficients[1]
+    for at in range(2, len(coefficients), 2):
+        odd, even = odd * square + coefficients[at], even * square + coefficients[at + 1]
+    return odd * x + even
+
+
+@inlined
 def exp_of_negative(x: float) -> float:
     """exp(x) for x ≤ 0, floored near 1e-150 so that products of results never become subnormal."""
     x = -345.0 if x < -345.0 else x
     shifted = x * 1.4426950408889634 + _ROUNDER
     doublings = shifted - _ROUNDER
     rest = (x - doublings * _LOG2_HIGH) - doublings * _LOG2_LOW
-    series = 0.0
-    for coefficient in _EXP_SERIES:
-        series = series * rest + coefficient
+    series = _polynomial(_EXP_SERIES, rest)
     return series * np.int64(np.float64(shifted).view(np.int64) << 52).view(np.float64)  # type: ignore[no-any-return]
 
 
@@ -33,7 +40,4 @@ def log1p_of_fraction(x: float) -> float:
     """log(1 + x) for 0 ≤ x ≤ 1, as 2 atanh(x / (2 + x)) with the upper range halved first."""
     halved = x > 0.4142135623730951
     ratio = (x - 1.0 if halved else x) / (x + 3.0 if halved else x + 2.0)
-    square, series = ratio * ratio, 0.0
-    for coefficient in _ATANH_SERIES:
-        series = series * square + coefficient
-    return series * ratio + (0.6931471805599453 if halved else 0.0)
+    return _polynomial(_ATANH_SERIES, ratio * ratio) * ratio + (0.6931471805599453 if halved else 0.0)

@@ -23,9 +23,9 @@ class Logistic:
     can_separate = True
 
     def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
-        terms = Terms(*np.empty((3, *predictor.shape)))
-        _logistic(predictor.ravel(), target.ravel(), weight.ravel(), *(term.ravel() for term in terms))
-        return terms
+        terms = np.empty((3, *predictor.shape))
+        _logistic(predictor.ravel(), target.ravel(), weight.ravel(), *terms.reshape(3, -1))
+        return Terms(*terms)
 
     def start(self, mean: Floats) -> Floats:
         return logit(mean)  # type: ignore[no-any-return]
@@ -66,12 +66,16 @@ class Softmax:
 def _logistic(
     predictor: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats
 ) -> None:
+    # Short loops overlap their iterations better than one long chain of dependent operations.
     for i in range(len(predictor)):
-        sign = 1.0 - 2.0 * target[i]
+        curvature[i] = exp_of_negative(-abs(predictor[i]))
+    for i in range(len(predictor)):
+        value[i] = log1p_of_fraction(curvature[i])
+    for i in range(len(predictor)):
+        sign, small = 1.0 - 2.0 * target[i], curvature[i]
         error = sign * predictor[i]  # positive where the row is on the wrong side
-        small = exp_of_negative(-abs(error))
         likelier = 1.0 / (1.0 + small)
-        value[i] = weight[i] * (log1p_of_fraction(small) + (error if error > 0 else 0.0))
+        value[i] = weight[i] * (value[i] + (error if error > 0 else 0.0))
         slope[i] = weight[i] * sign * likelier * (1.0 if error > 0 else small)
         curvature[i] = weight[i] * small * likelier * likelier
 

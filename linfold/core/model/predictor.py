@@ -68,7 +68,7 @@ class Predictor:
         if not len(block):
             yield np.empty((0, len(intercept)))
         coef = np.ascontiguousarray(coef)
-        for tile in tiles(block, self.layout, np.arange(len(block)), outputs=len(intercept), read_only=True):
+        for tile in tiles(block, self.layout, np.arange(len(block)), outputs=len(intercept)):
             with np.errstate(over="ignore", invalid="ignore"):
                 product = tile.times(coef)
             check_features(block, self.layout, product[:, :1])

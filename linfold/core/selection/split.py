@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
 from linfold.core.jit import kernel
 from linfold.core.sampling.chance import Keys, key_of, mix, one_per_window, uniform
-from linfold.core.types import Floats, Ints
+from linfold.core.types import Floats, Ints, Label
 
 HOLDOUT_FOLDS = 5
 """Without cross-validation, the last of this many folds validates."""
@@ -28,6 +29,8 @@ class Split:
     seed: int = 0
     unsplit: tuple[int, ...] = ()
     """Classes so rare that chance left them no training row. None of their rows is tested."""
+    labels: tuple[Label, ...] = ()
+    """The classes' own names key their draws, so that a new class moves no row of another."""
 
     @property
     def folds(self) -> int:
@@ -53,7 +56,8 @@ class Split:
         Each file gives each class's share to every part to within one row, and adding a file, or rows at
         the end of one, moves no other row.
         """
-        keys = mix(key_of("split", self.seed, source), np.arange(classes.max(initial=0) + 1))[classes]
+        names = self._label_keys if self.labels else np.arange(classes.max(initial=0) + 1)
+        keys = mix(key_of("split", self.seed, source), names)[classes]
         share = Fraction(self.test_size).limit_denominator(10**6)
         picks = np.where(np.isin(classes, self.unsplit), 0, share.numerator) if self.unsplit else share.numerator
         tested, tested_before = one_per_window(keys, ordinal, picks, share.denominator)
@@ -62,6 +66,10 @@ class Split:
         hand, seat = np.divmod(ordinal - tested_before, self.folds)
         fold = (seat + (uniform(~keys, hand) * self.folds).astype(np.int64)) % self.folds
         return np.where(tested, self.test, fold).astype(np.int32)
+
+    @cached_property
+    def _label_keys(self) -> Keys:
+        return np.concatenate([key_of(label) for label in self.labels])
 
     def census_by_position(self, source: str, before: Ints, counts: Ints) -> Ints:
         """(parts, classes) counts for the `counts` rows of each class that follow `before` in a file.

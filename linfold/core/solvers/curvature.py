@@ -53,8 +53,9 @@ def curvature_cost(design: Design) -> float:
     if design.head < design.width:
         return 0.0  # a diagonal, or the counts of a column of many levels, for which no sample would do
     dense, coded = 1 + len(design.layout.dense), len(design.layout.categorical) + np.sqrt(design.layout.sparse)
-    gram, gradient = dense**2 / 2 + 4 * coded * (dense + coded), 4 * dense + 16 * coded + 200
-    return float(design.grams * gram / (design.loss.outputs * gradient)) / 2
+    # Nanoseconds a row, as measured on one core; only their ratio matters.
+    gram, gradient = dense**2 / 28 + coded * (dense + coded), dense / 2.5 + 4 * coded + 8
+    return float(design.grams * gram / (design.loss.outputs * gradient))
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from linfold.core.linalg.tile import Grams
+from linfold.core.losses.logistic import Logistic
 from linfold.core.recipe import Recipe
 from linfold.core.solvers.curvature import Curvature, curvature_cost, is_complete
 from linfold.core.solvers.directions import Steering
@@ -26,6 +27,8 @@ SUFFICIENT_DECREASE = 1e-4
 LOSS_ROUNDING = 1e-11
 RAPID = 16
 """Old curvature is trusted to tell the error while each step cuts the decrement this many times."""
+DEAR = 16
+"""Curvature that costs this many gradient passes, as a softmax's does, is measured as seldom as can be."""
 ROUGH_CONDITION = 1e4
 ROUNDING_STEP = 1e-4
 """Once the decrement has vanished, steps that will not shrink are rounding below this, and separation above."""
@@ -185,6 +188,9 @@ class Descent:
     def _search(self, here: _Point, step: _Step, measure: bool) -> Generator[Probe, Reading, _Point | None]:
         """Backtrack along the step until the objective falls enough."""
         length = 1.0
+        if isinstance(self.design.loss, Logistic) and here.theta is self.start.null and self.curvature.is_complete:
+            # From the null model, Newton's step is LDA's answer times 1 − R², and R² is the mean decrement.
+            length = 1.0 if self.steering.has_l1 else 1 / max(1 - step.decrement / self.objective.columns.weight, 0.2)
         while length > 1e-12:
             theta = self.steering.advance(here.theta, length * step.direction, self.curvature)
             there = yield from self._read(theta, self._precision(self.curvature) if measure else Want.NONE)
@@ -195,7 +201,7 @@ class Descent:
             if change <= SUFFICIENT_DECREASE * min(slope, 0) and not self._is_stranded(there, step):
                 return there
             length *= np.clip(slope / (2 * (slope - change)), 0.1, 0.5) if slope < 0 < change else 0.2
-            measure |= self.is_newton and self.cost < 8
+            measure |= self.is_newton and self.cost < DEAR
         return None
 
     def _is_stranded(self, there: _Point, step: _Step) -> bool:
@@ -242,11 +248,11 @@ class Descent:
         if self.recipe.solver == "gd":
             return False
         if self.rehearsal and step.decrement < RAPID * self._sampling_noise(here):
-            return self.cost < 8 or step.decrement < self._sampling_noise(here)
+            return self.cost < DEAR or step.decrement < self._sampling_noise(here)
         drift = float((np.abs(step.target - self.measured_at) / step.yardstick).max())
         if not self.is_newton:
             return drift > 0.3
-        if self.flat_steps or drift > (0.2 if self.cost < 8 else 0.5):
+        if self.flat_steps or drift > (0.2 if self.cost < DEAR else 0.5):
             return True
         # Old curvature converges linearly: at first about as fast as it is off, later at the rate seen so far.
         rate = max(drift, 1e-9)
@@ -254,7 +260,7 @@ class Descent:
             rate = (abs(step.decrement) / max(self.steps[0].decrement, 1e-300) + 1e-300) ** (0.5 / self.age)
         needed = log(self.recipe.tolerance * self.share / 4 / max(step.size, 1e-300))
         passes_left = needed / log(rate) if rate < 1 else inf
-        return self.age >= self.cost // 8 and passes_left > (2 + self.cost if self.cost else 1)
+        return self.age >= self.cost // DEAR and passes_left > (2 + self.cost if self.cost else 1)
 
     def _precision(self, known: Curvature | None) -> Want:
         spread = self.objective.spread

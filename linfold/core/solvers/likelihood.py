@@ -33,6 +33,7 @@ from linfold.errors import InputError
 PATH_LENGTH = 20
 ALPHAS_PER_WAVE = 4
 """Penalties share passes in waves, each starting from where the last one ended."""
+CENTRING_RATIO = 100
 REHEARSAL_PASSES = 50
 MOST_PASSES = {"newton": 200, "matrix-free": 5000, "gd": 100_000}
 
@@ -54,7 +55,8 @@ class Likelihood:
     def __init__(self, rows: Rows, requests: Sequence[Request], loss: Loss) -> None:
         self.requests, self.recipe, self.layout = requests, requests[0].recipe, rows.layout
         self.problems = Problems.join([request.problems for request in requests])
-        self.rows = rows.cached().numbered() if self.problems.has_draws else rows.cached()
+        rows = rows.cached()
+        self.rows = rows.numbered() if self.problems.has_draws else rows
         surveyed = survey(self.rows, self.problems, loss)
         self.stages = surveyed.stages if self.recipe.solver == "auto" else surveyed.stages[-1:]
         totals = require_rows(surveyed.totals, self.problems, self.layout)
@@ -70,7 +72,9 @@ class Likelihood:
                 self.entries.append(_Entry(number, problem, columns[problem], scales[problem], null))
         centre = self.entries[-1].columns.mean[: len(self.layout.dense)] * self.recipe.intercept
         has_l1 = self.recipe.penalty.l1_ratio > 0
-        self.design = choose_design(self.layout, loss, centre, self.recipe.solver, has_l1)
+        needs_centring = bool(np.any(centre**2 > CENTRING_RATIO**2 * columns[-1].variance[: len(centre)]))
+        design = choose_design(self.layout, loss, centre, self.recipe.solver, has_l1)
+        self.design = replace(design, needs_centring=needs_centring)
 
     def solve(self, checkpoint: Checkpoint | None = None) -> list[Solution]:
         solutions = [self._blank_solution(number) for number in range(len(self.requests))]

@@ -23,7 +23,8 @@ from linfold.core.types import Floats
 SAMPLE_SHARE = 1 / 16
 ROWS_PER_COLUMN = 40
 """In each class of the largest sample: its Hessian is then good to a sixth or so."""
-FEWEST_ROWS_PER_COLUMN = 4
+FEWEST_ROWS_PER_COLUMN = 6
+SMALLEST_SAMPLE = 2000
 STAGE_GROWTH = 6
 SAMPLE_BYTES = 192 << 20
 
@@ -82,7 +83,7 @@ def _sample_rates(rows: Rows, problems: Problems) -> list[Floats]:
     row_bytes = 8 * (len(rows.layout.dense) + len(rows.layout.categorical) + 4) + min(rows.layout.sparse, 1000)
     rates *= min(min(SAMPLE_BYTES, engine.memory_limit() / 8) / max((rates * counts).sum() * row_bytes, 1), 1)
     stages, larger = [], counts.sum()
-    while (size := (rates * counts).sum()) < larger / 3 and size >= max(FEWEST_ROWS_PER_COLUMN * width, 500):
+    while (size := (rates * counts).sum()) < larger / 3 and size >= max(ROWS_PER_COLUMN * width, SMALLEST_SAMPLE):
         stages.append(rates)
         floor = np.minimum(FEWEST_ROWS_PER_COLUMN * width / per_class, rates)
         rates, larger = np.maximum(rates / STAGE_GROWTH, floor), size

@@ -8,9 +8,10 @@ from enum import IntEnum
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.jit import kernel
 from linfold.core.layout import Layout
 from linfold.core.linalg.loops import sort_by_group
-from linfold.core.linalg.tile import Grams, tiles
+from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, tiles
 from linfold.core.losses.logistic import Softmax
 from linfold.core.losses.loss import Loss
 from linfold.core.problems import Problems, alike, drawn_weights
@@ -18,6 +19,7 @@ from linfold.core.types import Array, Floats, Ints
 
 NEGLIGIBLE_CURVATURE = 1e-20
 """Floors single-precision weights, whose products would otherwise be subnormal and slow."""
+_ONES = np.ones(MOST_TILE_ROWS)
 
 
 class Want(IntEnum):
@@ -40,6 +42,8 @@ class Design:
     """How many leading columns of the curvature are kept whole."""
     coupled: bool
     """Keep the curvature between a softmax's outputs, not just within each."""
+    needs_centring: bool = True
+    """Some column's mean is so far beyond its spread that products with it would lose digits."""
 
     @property
     def width(self) -> int:
@@ -141,23 +145,30 @@ class Differentiator:
         design, loss, count = self.design, self.design.loss, len(audience.problems)
         value, gradient = np.zeros(count), np.zeros(audience.coef.shape)
         grams = [Grams.zeros(len(places), design.width, design.head) for _, _, places in audience.requests]
-        widest = max([4 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
-        for tile in tiles(block, design.layout, rows, 1, design.centre[None], outputs=widest):
-            tile.dense[:, 0] = 1
-            predictor = tile.times(audience.coef)
+        widest = max([3 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
+        # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
+        plain = not grams and not design.needs_centring
+        lead, shifts, coef = (0, None, audience.coef[1:]) if plain else (1, design.centre[None], audience.coef)
+        intercepts = audience.coef[0] - design.centre @ audience.coef[1 : 1 + len(design.centre)]
+        for tile in tiles(block, design.layout, rows, lead, shifts, outputs=widest):
+            if not plain:
+                tile.dense[:, 0] = 1
+            predictor = tile.times(coef)
+            if plain:
+                predictor += intercepts
             if block.offset is not None:
-                predictor += block.offset[tile.rows, None]
-            places = self.place_of_cell.take(cells.take(tile.rows))
-            weight = audience.weights.take(places, axis=0)
+                predictor += tile.pick(block.offset)[:, None]
+            target, weight = np.empty((2, len(predictor), count))
+            _look_up(tile.pick(cells), self.place_of_cell, audience.sides, audience.weights, target, weight)
             if row_weights is not None:
-                weight *= row_weights.take(tile.rows, axis=0).take(audience.draws, axis=1)
-            if block.target is None:
-                target = audience.sides.take(places, axis=0)
-            else:
-                target = block.target.take(tile.rows, axis=0).take(audience.targets, axis=1)
+                weight *= tile.pick(row_weights).take(audience.draws, axis=1)
+            if block.target is not None:
+                target = tile.pick(block.target).take(audience.targets, axis=1)
             terms = loss.terms(predictor, target, weight)
-            value += np.einsum("ij->j", terms.value)
-            tile.add_transposed_times(terms.slope, gradient)
+            value += _ONES[: len(weight)] @ terms.value
+            tile.add_transposed_times(terms.slope, gradient[1 - lead :])
+            if plain:
+                gradient[0] += _ONES[: len(weight)] @ terms.slope
             for (want, asking, _), into in zip(audience.requests, grams, strict=True):
                 if design.coupled and isinstance(loss, Softmax):
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
@@ -167,11 +178,26 @@ class Differentiator:
                     tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
                 else:
                     tile.add_grams(weights, into)
+        if plain:
+            gradient[1 : 1 + len(design.centre)] -= np.outer(design.centre, gradient[0])
         total.value[audience.problems] += value
         total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
         for (_, _, where), own in zip(audience.requests, grams, strict=True):
             total.curvature.columns[where] += own.columns
             total.curvature.tail[where] += own.tail
+
+
+@kernel
+def _look_up(cells: Ints, place_of_cell: Ints, sides: Floats, weights: Floats, target: Floats, weight: Floats) -> None:
+    if target.shape[1] == 1:
+        for i in range(len(cells)):
+            place = np.uint64(place_of_cell[np.uint32(cells[i])])
+            target[i, 0], weight[i, 0] = sides[place, 0], weights[place, 0]
+        return
+    for i in range(len(cells)):
+        place = place_of_cell[cells[i]]
+        for j in range(target.shape[1]):
+            target[i, j], weight[i, j] = sides[place, j], weights[place, j]
 
 
 def _of(values: Floats, problems: Ints, count: int) -> Floats:

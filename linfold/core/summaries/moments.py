@@ -11,7 +11,7 @@ from linfold.core.block import Block
 from linfold.core.checks import check_features
 from linfold.core.jit import kernel, strict_kernel
 from linfold.core.layout import Layout
-from linfold.core.linalg.tile import Grams, symmetric, tiles
+from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, symmetric, tiles
 from linfold.core.types import Array, Floats, Ints, Mask
 
 ORIGIN_ROWS = 32
@@ -54,12 +54,13 @@ class Moments:
         if block.target is not None:
             _set_origins(block.target, rows, groups, origin[:, :lead])
         weight, grams = np.zeros(group_count), Grams.zeros(1, width, 0 if diagonal else width)
+        ones = np.ones(min(len(rows), MOST_TILE_ROWS))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
             for tile in tiles(block, layout, rows, lead, origin[:, lead:size], groups):
-                group = groups[tile.rows]
+                group = tile.pick(groups)
                 if block.target is not None:
-                    tile.dense[:, :lead] = block.target[tile.rows] - origin[:, :lead].take(group, axis=0)
-                own = np.ones(len(group)) if weights is None else weights[tile.rows]
+                    tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
+                own = ones[: len(group)] if weights is None else tile.pick(weights)
                 _add_dense_sums(tile.dense, own, group, weight, sums)
                 if tile.compressed is not None:
                     _add_compressed_sums(*tile.compressed, own, group, sums)

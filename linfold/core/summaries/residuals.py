@@ -29,7 +29,7 @@ class Residuals:
         sums = np.zeros((len(coef), 2 + layout.width, 2))
         for tile in tiles(block, layout, np.flatnonzero(weights), lead=1):
             tile.dense[:, 0] = 1
-            empty = np.zeros(len(tile.rows) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
+            empty = np.zeros(len(tile.dense) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
             for target, own, into in zip(targets[tile.rows].T.copy(), coef, sums, strict=True):
                 _accumulate(tile.dense, *(tile.compressed or empty), weights[tile.rows], target, own, into)
         return Residuals(sums)

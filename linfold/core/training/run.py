@@ -80,7 +80,7 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
 def _fit_together(plans: list[Plan], checkpoint: Checkpoint | None) -> list[Fit]:
     rows, loss = plans[0].rows, plans[0].loss
     # Small factorisations between passes gain nothing from threads, which would then spin against the tasks.
-    with engine.one_blas_thread(rows.layout.width < 1000):
+    with engine.one_blas_thread(rows.layout.width * (loss.outputs if loss else 1) < 1000):
         if loss is None:
             solutions = _solve_directly(rows, plans)
         else:

@@ -1,0 +1,1 @@
+"""Times linfold beside its peers: `python -m benchmarks --help`."""

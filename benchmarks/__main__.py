@@ -1,0 +1,23 @@
+"""Prints Markdown tables of linfold's times beside its peers'."""
+
+import argparse
+
+from benchmarks import harness, headline
+
+SUITES = {"headline": headline.WORKLOADS}
+
+
+def main() -> None:
+    workloads = {workload.__name__: workload for suite in SUITES.values() for workload in suite}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"suites ({', '.join(SUITES)}) or workloads ({', '.join(workloads)})")
+    parser.add_argument("--alone", action="store_true", help="time linfold only")
+    options = parser.parse_args()
+    harness.header()
+    for name in options.names or SUITES:
+        for workload in SUITES.get(name) or [workloads[name]]:
+            for contest in workload():
+                harness.compete(contest, not options.alone)
+
+
+main()

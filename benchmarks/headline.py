@@ -1,0 +1,211 @@
+"""The main workloads, each with the ratio that linfold aims for."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+from sklearn import discriminant_analysis, linear_model, multiclass
+from sklearn.neighbors import NearestNeighbors
+
+import linfold
+from benchmarks import peers
+from benchmarks.data import REAL, columns_theta, real, synthetic, theta
+from benchmarks.harness import Contest, Peer, share_differing
+from linfold.core.block import Block
+from linfold.core.layout import Layout
+from linfold.core.rows import Rows
+from linfold.core.sampling.join import Chunks, with_positions
+from linfold.core.sampling.neighbours import Metric
+
+TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
+
+
+def least_squares() -> Iterator[Contest]:
+    x, y = synthetic(*TALL)
+
+    def intel():
+        from sklearnex.linear_model import LinearRegression
+
+        return theta(LinearRegression().fit(x, y))
+
+    def bare_gram():
+        x.T @ x
+        return answer
+
+    answer = theta(linfold.LinearRegression().fit(x, y))
+    yield Contest(
+        "Least squares, 2M × 100",
+        lambda: theta(linfold.LinearRegression().fit(x, y)),
+        [
+            Peer("scikit-learn `Ridge`", [lambda: theta(linear_model.Ridge(0, solver="cholesky").fit(x, y))], 3),
+            Peer("Intel extension", [intel]),
+            Peer("bare XᵀX, no fit", [bare_gram], 0.67),
+        ],
+        1e-10,
+    )
+    lasso = peers.ladder(lambda tol: theta(linear_model.LassoCV(tol=tol).fit(x, y)), 1e-8, 1e-11)
+    yield Contest(
+        "Lasso, 5 folds × 100 penalties", lambda: theta(linfold.LassoCV().fit(x, y)), [Peer("scikit-learn", lasso, 25)]
+    )
+
+
+def logistic() -> Iterator[Contest]:
+    x, y = synthetic(*TALL, "classes")
+    yield Contest(
+        "Logistic, 2M × 100",
+        lambda: theta(linfold.LogisticRegression().fit(x, y)),
+        [
+            *peers.logistic_peers(lambda model: theta(model.fit(x, y)), 12),
+            peers.intel_logistic(x, y, 8),
+            peers.glum(x, y, family="binomial", alpha=1 / len(y), l1_ratio=0),
+        ],
+    )
+
+
+def lda() -> Iterator[Contest]:
+    x, y = synthetic(*TALL, "classes", 10)
+    outside = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr")
+    yield Contest(
+        "LDA, 2M × 100, 10 classes",
+        lambda: theta(linfold.LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)),
+        [Peer("scikit-learn", [lambda: theta(outside.fit(x, y))], 6)],
+        1e-10,
+    )
+
+
+def poisson() -> Iterator[Contest]:
+    if not REAL.is_dir():
+        return
+    frame = pd.concat([real("freMTPL2freq.csv.gz")] * 4, ignore_index=True)
+    y, offset = frame.ClaimNb.to_numpy(), np.log(frame.Exposure.to_numpy())
+    banded = {
+        "VehPower": frame.VehPower,
+        "VehAge": frame.VehAge.clip(upper=20),
+        "DrivAge": frame.DrivAge.clip(upper=75),
+    }
+    levels = {name: pd.Categorical.from_codes(*_padded(values)) for name, values in banded.items()}
+    x = frame[["BonusMalus"]].assign(Density=np.log(frame.Density), **frame.select_dtypes("category"), **levels)
+    width = 2 + sum(len(x[name].cat.categories) for name in x.select_dtypes("category"))
+    yield Contest(
+        f"Poisson, freMTPL2 × 4, {width} columns",
+        lambda: theta(linfold.GLM("poisson", alpha=1e-6).fit(x, y, offset=offset)),
+        [peers.glum(x, y, 4, {"offset": offset}, family="poisson", alpha=1e-6, l1_ratio=0)],
+    )
+
+
+def _padded(values: pd.Series) -> tuple[np.ndarray, list[str]]:
+    codes, levels = pd.factorize(values, sort=True)
+    return codes, [f"{level:03}" for level in levels]
+
+
+def fan_out() -> Iterator[Contest]:
+    x, y = synthetic(*MANY_CLASSES, "classes", 26)
+    outside = multiclass.OneVsOneClassifier(discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr"))
+    yield Contest(
+        "OvO LDA, 500k × 50, 26 classes",
+        lambda: columns_theta(linfold.OneVsOneClassifier(linfold.LinearDiscriminantAnalysis()).fit(x, y)),
+        [Peer("scikit-learn", [lambda: columns_theta(outside.fit(x, y))], 60)],
+        1e-10,
+    )
+    ours = linfold.OneVsOneClassifier(linfold.LogisticRegression())
+
+    def one_vs_one(model):
+        return columns_theta(outside.set_params(estimator=model).fit(x, y))
+
+    yield Contest(
+        "OvO logistic, same data",
+        lambda: columns_theta(ours.fit(x, y)),
+        peers.logistic_peers(one_vs_one, 15, ["newton-cholesky"]),
+    )
+    yield Contest(
+        "OvO predict, same data",
+        lambda: ours.predict(x),
+        [Peer("scikit-learn", [lambda: outside.predict(x)], 60)],
+        1e-4,
+        share_differing,
+    )
+    coded = linfold.OutputCodeClassifier(linfold.LogisticRegression(), code="dense", code_size=1.5, random_state=0)
+
+    def by_column(model):
+        """scikit-learn's own loop, on the same code: its class cannot be given one."""
+        return np.vstack([theta(model.fit(x, column[y])) for column in coded.code_book_.T])
+
+    yield Contest(
+        "ECOC logistic, 39 columns, same data",
+        lambda: columns_theta(coded.fit(x, y)),
+        peers.logistic_peers(by_column, 25, ["newton-cholesky"]),
+    )
+
+
+def softmax() -> Iterator[Contest]:
+    x, y = synthetic(*MANY_CLASSES, "classes", 26)
+    yield Contest(
+        "Softmax, 500k × 50, 26 classes",
+        lambda: theta(linfold.LogisticRegression().fit(x, y)),
+        [
+            *peers.logistic_peers(lambda model: theta(model.fit(x, y)), None, ["newton-cg"]),
+            peers.intel_logistic(x, y, 5),
+        ],
+    )
+
+
+def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
+    x, _ = synthetic(rows, columns)
+
+    def ours():
+        table = with_positions(Rows.of(Block(x), Layout(dense=tuple(map(str, range(columns))))))
+        chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Metric(x.mean(axis=0), np.ones(columns), 1, ())
+        return np.vstack([chunks.nearest(chunk, metric, 5, own=index) for index, chunk in enumerate(chunks)])
+
+    def search(kind):
+        return kind(n_neighbors=6).fit(x).kneighbors(x, return_distance=False)[:, 1:]
+
+    def intel():
+        from sklearnex.neighbors import NearestNeighbors
+
+        return search(NearestNeighbors)
+
+    yield Contest(
+        f"SMOTE's exact neighbours, {rows // 1000}k × {columns}",
+        ours,
+        [Peer("imbalanced-learn's search", [lambda: search(NearestNeighbors)], 4), Peer("Intel extension", [intel], 2)],
+        1e-5,
+        share_differing,
+    )
+
+
+def parquet() -> Iterator[Contest]:
+    with TemporaryDirectory() as folder:
+        for name, task, model, targets in (
+            ("Least squares", "regression", linfold.LinearRegression(), (7, 20)),
+            ("Logistic", "classes", linfold.LogisticRegression(C=np.inf), (8, 15)),
+        ):
+            path, classify = (
+                linfold.write_synthetic(Path(folder) / f"{task}.parquet", *TALL, task, files=16),
+                task == "classes",
+            )
+            dask_ml = peers.ladder(lambda tol, p=path, c=classify: peers.dask_ml(p, c, tol), 1e-4, 1e-8)
+            yield Contest(
+                f"{name} from Parquet, 2M × 100",
+                lambda model=model, path=path: theta(model.fit(linfold.read(path, target="y"))),
+                [Peer("dask-ml", dask_ml, targets[0]), peers.spark_peer(path, classify, targets[1])],
+            )
+
+
+def small() -> Iterator[Contest]:
+    (x, y), (_, labels) = synthetic(1000, 10), synthetic(1000, 10, "classes")
+    for name, target, outside in (
+        ("LinearRegression", y, linear_model.LinearRegression()),
+        ("LinearDiscriminantAnalysis", labels, discriminant_analysis.LinearDiscriminantAnalysis()),
+        ("LogisticRegression", labels, peers.logistic("newton-cholesky", 1e-8)),
+    ):
+        yield Contest(
+            f"`{name}`, 1,000 × 10",
+            lambda name=name, target=target: theta(getattr(linfold, name)().fit(x, target)),
+            [Peer("scikit-learn", [lambda outside=outside, target=target: theta(outside.fit(x, target))])],
+        )
+
+
+WORKLOADS = [least_squares, logistic, lda, poisson, fan_out, softmax, neighbours, parquet, small]
