@@ -8,14 +8,16 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.delayed import delayed
 from scipy.sparse import csr_array, issparse
 
 from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.engine import Partition
+from linfold.core.jit import kernel
 from linfold.core.layout import Layout
 from linfold.core.rows import Rows
-from linfold.core.types import Array, Ints
+from linfold.core.types import Array, Ints, Mask
 from linfold.errors import InputError
 
 WIDEST_LABEL_RANGE = 1 << 16
@@ -67,9 +69,10 @@ def encode_labels(y: Array) -> tuple[Array, Ints]:
         return classes.astype(y.dtype), codes
     if y.dtype.kind in "biu" and len(y) and (span := int(y.max()) - int(low := y.min())) < WIDEST_LABEL_RANGE:
         codes = np.subtract(y, low, dtype=np.int32, casting="unsafe")
-        present = np.bincount(codes) > 0 if span > 1 else np.ones(span + 1, bool)
+        present = np.zeros(span + 1, bool)
+        _mark(codes, present)
         classes = np.add(np.flatnonzero(present), low, dtype=y.dtype if y.dtype != bool else int, casting="unsafe")
-        return classes.astype(y.dtype), codes if present.all() else (np.cumsum(present, dtype=np.int32) - 1)[codes]
+        return classes.astype(y.dtype), codes if present.all() else (present.cumsum(dtype=np.int32) - 1).take(codes)
     if y.dtype.kind in "SU":
         classes = np.sort(np.unique_values(y))
         return classes, np.searchsorted(classes, y).astype(np.int32)
@@ -83,6 +86,12 @@ def encode_labels(y: Array) -> tuple[Array, Ints]:
     return classes, codes.astype(np.int32)
 
 
+@kernel
+def _mark(codes: Ints, present: Mask) -> None:
+    for code in codes:
+        present[code] = True
+
+
 def class_codes(y: Any) -> tuple[Array, Any]:
     """`encode_labels` for a vector of any kind. A lazy one takes a pass, and gives lazy codes."""
     if not is_lazy(y):
@@ -91,7 +100,7 @@ def class_codes(y: Any) -> tuple[Array, Any]:
 
     chunks = delayed_rows(y)
     classes, counts = _count_labels(chunks)
-    codes = (dask.delayed(_codes_among)(classes, chunk) for chunk in chunks)
+    codes = (delayed(_codes_among)(classes, chunk) for chunk in chunks)
     sized = zip(codes, counts.sum(axis=1).tolist(), strict=True)
     return classes, dask.array.concatenate([dask.array.from_delayed(own, (size,), np.int32) for own, size in sized])
 

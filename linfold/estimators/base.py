@@ -77,7 +77,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         layout = model.predictor.layout
         self.model_, self._columns = model, columns
         self.n_features_in_ = layout.width if columns is None else len(columns) + layout.sparse
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if columns and not layout.sparse:
             self.feature_names_in_ = np.array(columns, object)
         if classes is not None:
@@ -143,6 +143,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
 
 class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    coef_: Floats
+    intercept_: Any
+
     _target: ClassVar[Target] = "number"
 
     def predict(self, X: Any) -> Any:
@@ -190,6 +193,9 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 class Inferential(Estimator):
     """Has standard errors where the fit is unpenalised."""
+
+    _inferable: Fit | None
+    _inputs: Inputs | None
 
     def summary(self, robust: bool = False) -> pd.DataFrame:
         """Coefficients with standard errors, tests and 95% intervals; `attrs` holds the deviance, AIC and more.

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.base import compute
 
 from linfold.core.block import Block
 from linfold.core.layout import Categorical, Layout
 from linfold.core.types import Array
 from linfold.datasets.arrays import is_lazy
 from linfold.errors import InputError
+from linfold.estimators.pieces import known_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +30,15 @@ class Columns:
         """Numbers become floats, so that a point between two integers is not truncated."""
         example = X._meta if is_lazy(X) else X[:0]
         found = [_distinct(X.iloc[:, index] if hasattr(X, "iloc") else X[:, index]) for index in categorical]
-        levels = dict(zip(categorical, map(pd.Index, _computed(found)), strict=True))
+        levels = dict(zip(categorical, map(pd.Index, compute(*found)), strict=True))
         if not hasattr(X, "iloc"):
             return Columns(example.astype(object if levels and X.dtype.kind in "OSU" else _float(X.dtype)), levels)
         numeric = {name: kind for at, (name, kind) in enumerate(example.dtypes.items()) if at not in levels}
         for name, kind in numeric.items():
             if not pd.api.types.is_numeric_dtype(kind):
                 raise InputError(f"Column {name!r} holds {kind}, not numbers: use SMOTENC, and name it as categorical.")
-        return Columns(example.astype({name: _float(kind) for name, kind in numeric.items()}), levels)
+        kinds = {example.columns[at]: known_type(example.dtypes.iloc[at], own) for at, own in levels.items()}
+        return Columns(example.astype(kinds | {name: _float(kind) for name, kind in numeric.items()}), levels)
 
     @property
     def numeric(self) -> list[int]:
@@ -77,7 +80,7 @@ class Columns:
 
 def categorical_positions(chosen: Any, X: Any) -> list[int]:
     """From indices, names, a mask, or "auto" for a frame's text and category columns."""
-    names = list(getattr(X, "columns", range(X.shape[1] if not hasattr(X, "columns") else 0)))
+    names = list(getattr(X, "columns", range(X.shape[1])))
     if isinstance(chosen, str) and chosen == "auto" and hasattr(X, "columns"):
         chosen = [not pd.api.types.is_numeric_dtype(kind) for kind in X.dtypes]
     chosen = np.atleast_1d(chosen)
@@ -97,12 +100,6 @@ def _distinct(values: Any) -> Any:
     if not is_lazy(values):
         return pd.unique(values)
     return values.unique() if hasattr(values, "unique") else np.unique(values)
-
-
-def _computed(values: list[Any]) -> list[Any]:
-    from dask import compute
-
-    return list(compute(*values))
 
 
 def _float(kind: Any) -> Any:

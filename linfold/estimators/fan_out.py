@@ -86,7 +86,7 @@ class _FanOut(Classifier):
             sides = class_weight.get(0, 1), class_weight.get(1, 1)
         else:
             raise InputError(f"The base's class_weight is {class_weight}, but each column has the classes 0 and 1.")
-        return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, sides[1], sides[0]).T)))  # type: ignore[arg-type]
+        return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, sides[1], sides[0]).T)))
 
     @property
     def estimators_(self) -> list[Estimator]:
@@ -133,7 +133,7 @@ class OneVsOneClassifier(_FanOut):
 def _votes(predictor: Predictor, block: Block) -> Floats:
     scores, classes = outputs.decisions(predictor, block), len(predictor.layout.classes)
     if classes == 2:
-        return (scores > 0) + scores / (3 * (np.abs(scores) + 1))  # type: ignore[no-any-return]
+        return (scores > 0) + scores / (3 * (np.abs(scores) + 1))
     # A score is minus the contests lost, less a half for each pair that leaves the class out, plus the tie-break.
     scores += classes - 1 + (classes - 1) * (classes - 2) / 4
     votes = np.rint(scores)

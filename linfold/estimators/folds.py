@@ -17,6 +17,7 @@ from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.selection.scoring import Exam, examine
 from linfold.core.selection.split import Split
+from linfold.core.summaries.keyed import Keyed
 from linfold.core.training import Fit, fit_all
 from linfold.core.training.fit import assemble
 from linfold.core.types import Floats, Ints
@@ -29,10 +30,11 @@ REGRESSION_SCORES = {
     "neg_root_mean_squared_error": ("rmse", -1),
     "neg_mean_absolute_error": ("mae", -1),
 }
+BINARY_SCORES = ("f1", "precision", "recall", "roc_auc", "average_precision")
 CLASS_SCORES = {
-    **{name: (name, 1) for name in ("accuracy", "balanced_accuracy", "f1", "precision", "recall")},
-    **{name: (name, 1) for name in ("roc_auc", "average_precision")},
+    **{name: (name, 1) for name in ("accuracy", "balanced_accuracy", *BINARY_SCORES)},
     "neg_log_loss": ("log_loss", -1),
+    "f1_macro": ("f1", 1),
 }
 """scikit-learn's name: linfold's metric, and the sign that makes higher better."""
 
@@ -57,6 +59,9 @@ def as_path(alphas: Iterable[float]) -> tuple[float, ...]:
 def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
     """(fits, folds, alphas) scores on the validation rows, from one pass. Alphas descend."""
     metric, sign = (REGRESSION_SCORES | CLASS_SCORES)[scoring]
+    classes = len(fits[0].predictor.layout.classes)
+    if classes > 2 and scoring in BINARY_SCORES:
+        raise InputError(f"{scoring} needs two classes, and y has {classes}: use f1_macro or balanced_accuracy.")
     exams = [
         Exam((number, fold, at), predictor, (fold,))
         for number, fit in enumerate(fits)
@@ -64,10 +69,12 @@ def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
         for fold, predictor in at_alpha(fit, at).validators.items()
     ]
     found = examine(fits[0].plan.rebalanced.rows, exams)
+    if scoring == "f1_macro":  # of two classes, linfold's F1 is that of the positive one alone
+        found = Keyed({key: replace(own, focus=list(range(classes)), ranking=None) for key, own in found.items()})
     scores = [found[exam.key].metrics().get(metric, np.nan) if exam.key in found else np.nan for exam in exams]
     if np.isnan(scores).any():
         raise InputError(f"A fold has no {scoring} score, for lack of a class or of weight: use fewer folds.")
-    return sign * np.reshape(scores, (len(fits), len(fits[0].solution.alphas), -1)).swapaxes(1, 2)
+    return sign * np.reshape(scores, (len(fits), len(fits[0].solution.alphas), -1)).swapaxes(1, 2)  # type: ignore[no-any-return]
 
 
 def at_alpha(fit: Fit, at: int) -> Fit:

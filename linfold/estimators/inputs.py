@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.sparse import issparse
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 
-from linfold.core.block import Block
+from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.engine import Partition
 from linfold.core.model.encoder import Encoder
 from linfold.core.rows import Rows
@@ -79,6 +79,9 @@ def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
     weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
     y = None if y is None else as_target(y, target)
+    names = None
+    if is_table(X) and (numbers := _as_numbers(X)) is not None:
+        X, names = numbers, tuple(X.columns)
     if is_table(X):
         from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
 
@@ -87,11 +90,33 @@ def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
         y = y.to_dask_array() if is_lazy(y) else np.asarray(y)
     is_flat = y is not None and y.ndim == 1
     rows, classes = array_rows(X, y, weight, offset, as_classes=target.startswith("class") and is_flat)
+    if names is not None:
+        given = getattr(inputs.y, "columns", [inputs.y.name] if hasattr(inputs.y, "to_frame") else [])
+        targets = (free_name(own, names) for own in (given if len(given) and y is not None else rows.layout.targets))
+        rows = replace(rows, layout=replace(rows.layout, dense=names, targets=tuple(targets)))
     encoder = Encoder.plain(rows.layout)
     if target == "classes" and not is_flat:
         encoder = encoder.changed(targets=tuple(t.changed(kind="integer", labels=(0, 1)) for t in encoder.targets))
-    encoder = encoder.changed(weight=None if weight is None else WEIGHT, offset=None if offset is None else OFFSET)
-    return work(Data(rows, encoder, classes, None, is_flat))
+    roles = {"weight": (WEIGHT, weight), "offset": (OFFSET, offset)}
+    named = {role: free_name(name, names or ()) for role, (name, values) in roles.items() if values is not None}
+    return work(Data(rows, encoder.changed(**named), classes, names, is_flat))
+
+
+def free_name(name: object, taken: Collection[str]) -> str:
+    """For a column that came as an argument of its own, and may have no name or a feature's."""
+    name = "y" if name is None else str(name)
+    return free_name(f"{name}_", taken) if name in taken else name
+
+
+def _as_numbers(frame: Any) -> Array | None:
+    """A pandas frame of plain numbers as one array, if that is a view or small. It spares the trip through Arrow."""
+    if is_lazy(frame) or not hasattr(frame, "iloc") or not frame.size or not frame.columns.is_unique:
+        return None
+    is_numeric = all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in set(frame.dtypes))
+    if not is_numeric or frame.columns.inferred_type != "string":
+        return None
+    is_cheap = 8 * frame.size <= BLOCK_BYTES or np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy())
+    return frame.to_numpy() if is_cheap else None
 
 
 def as_matrix(X: Any) -> Any:

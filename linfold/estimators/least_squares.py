@@ -36,6 +36,11 @@ class _LeastSquares(Inferential, Incremental, Regressor):
     def _recipe(self, data: Data) -> Recipe:
         return Recipe("linear", self._penalty(), bool(self.fit_intercept))
 
+    def _describe(self, data: Data, fit: Fit) -> None:
+        super()._describe(data, fit)
+        if not self.fit_intercept:
+            self.intercept_ = 0.0
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class LinearRegression(_LeastSquares):
@@ -82,8 +87,9 @@ class LogLinearRegression(_LeastSquares):
 
 class _Penalised(_LeastSquares):
     def _describe(self, data: Data, fit: Fit) -> None:
-        self._is_flat = len(fit.predictor.intercept) == 1  # as in scikit-learn, a column of targets is a vector
         super()._describe(data, fit)
+        if len(fit.predictor.intercept) == 1:  # as in scikit-learn, one column of targets counts as a vector
+            self._is_flat, self.coef_ = True, self.coef_.ravel()
         self.n_iter_ = self.passes_
 
 

@@ -185,7 +185,7 @@ def class_totals(data: Data) -> Floats:
     """The weight of each class. Only rows with weights of their own take a pass."""
     rows = data.rows
     if data.encoder.weight is None:
-        return rows.counts.sum(axis=0).astype(np.float64)
+        return np.array(rows.counts.sum(axis=0), np.float64)
     totals = rows.fold(partial(_weigh_classes, rows.layout.strata), "class weights")
     return np.where(totals > 0, totals, 1)  # the solver names a class without weight
 

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.delayed import delayed
 
 from linfold.core import engine
 from linfold.core.block import Block
@@ -35,8 +36,6 @@ def apply(features: Features, function: Callable[[Block], Array]) -> Any:
 
 def delayed_each(partitions: Iterable[Partition[Block]], consume: Callable[[Iterable[Block]], Any]) -> list[Any]:
     """The lazy counterpart of `engine.each`."""
-    from dask import delayed
-
     shared = delayed(consume, traverse=False)
     return [delayed(_consumed)(shared, delayed(p.read, traverse=False), *p.inputs) for p in partitions]
 

@@ -30,7 +30,9 @@ def as_given(values: Any, given: Any) -> Any:
     if library == "pyarrow":
         import pyarrow as pa
 
-        return pa.array(values) if values.ndim == 1 else type(given).from_pandas(values, preserve_index=False)
+        if values.ndim == 1:
+            return pa.array(np.asarray(values), given.type)
+        return type(given).from_pandas(values, preserve_index=False)
     return values.tolist() if isinstance(given, list) else values.asformat(given.format) if issparse(given) else values
 
 
@@ -38,12 +40,24 @@ def take(values: Any, rows: Ints) -> Any:
     return getattr(values, "iloc", values)[rows]
 
 
-def labels_like(y: Any, labels: Array) -> Any:
-    """A series with the name and type of `y`, if that is one."""
-    y = getattr(y, "_meta", y)
-    if not isinstance(y, pd.Series):
-        return np.asarray(labels)
-    return pd.Series(labels, name=y.name).astype(y.dtype if len(getattr(y.dtype, "categories", "-")) else object)
+def no_labels(y: Any, classes: Array) -> Any:
+    """An empty vector of the kind, name and type of `y`."""
+    example = getattr(y, "_meta", y)
+    return example.iloc[:0].astype(known_type(example.dtype, classes)) if hasattr(example, "iloc") else classes[:0]
+
+
+def known_type(kind: Any, values: Any) -> Any:
+    """A Dask frame may not know its own categories."""
+    if (
+        isinstance(kind, pd.CategoricalDtype)
+        and not (found := pd.Index(list(values)).dropna()).isin(kind.categories).all()
+    ):
+        return pd.CategoricalDtype(found, kind.ordered)
+    return kind
+
+
+def labels_like(example: Any, labels: Array) -> Any:
+    return pd.Series(labels, name=example.name, dtype=example.dtype) if hasattr(example, "iloc") else np.asarray(labels)
 
 
 def joined(pieces: Sequence[Any]) -> Any:
@@ -57,7 +71,7 @@ def joined_lazily(chunks: list[Any], example: Any, tail: tuple[int, ...], length
     if hasattr(example, "iloc"):
         import dask.dataframe
 
-        return dask.dataframe.from_delayed(chunks, meta=example, verify_meta=False)
+        return dask.dataframe.from_delayed(chunks, meta=example)
     import dask.array
 
     sized = zip(chunks, lengths or [np.nan] * len(chunks), strict=True)

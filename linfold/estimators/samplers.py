@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from dask.delayed import delayed
 from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin
 
@@ -28,7 +29,7 @@ from linfold.estimators.columns import Columns, categorical_positions
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
 from linfold.estimators.outputs import delayed_each
 from linfold.estimators.parameters import check_parameters, seed_of
-from linfold.estimators.pieces import as_given, joined, joined_lazily, labels_like, plain, take
+from linfold.estimators.pieces import as_given, joined, joined_lazily, labels_like, no_labels, plain, take
 from linfold.estimators.strategy import rows_wanted, targeted
 
 
@@ -67,7 +68,7 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
             raise InputError(f"Expected 2D array, got {X.ndim}D array instead: X needs rows and columns.")
         y = as_target(getattr(y, "iloc", y)[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y, "class")
         self.n_features_in_ = X.shape[1]
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = np.array(X.columns, object)
         return X, y if is_lazy(X) or not is_lazy(y) else y.compute()
@@ -91,7 +92,8 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
 
 def _labels_alone(X: Any, y: Any) -> tuple[Rows, Array, list[Any]]:
     """Rows without features, and for lazy input X's chunks, which they match one for one."""
-    chunks, nothing = [], None
+    chunks: list[Any] = []
+    nothing = None
     if is_lazy(X):
         import dask.array
 
@@ -110,16 +112,14 @@ class _RandomSampler(_Sampler):
         (draw,) = self._rebalance(rows, classes, y).draws
         assert draw is not None
         partitions, count = rows.numbered().partitions, partial(_times_taken, draw)
-        vars(self).pop("sample_indices_", None)
+        self.__dict__.pop("sample_indices_", None)
         if not is_lazy(X):
             times, labels = np.hstack(engine.each(partitions, count, None))
             self.sample_indices_ = self._in_order(times, labels)
             return take(X, self.sample_indices_), take(y, self.sample_indices_)
-        from dask import delayed
-
         picks = [delayed(_repeated)(own) for own in delayed_each(partitions, count)]
         labels = chunks_like("y", y, tuple(rows.census.sum(axis=(1, 2)).tolist()))
-        example = labels_like(y, classes[:0])
+        example = no_labels(y, classes)
         new_X = [delayed(take)(chunk, own) for chunk, own in zip(chunks, picks, strict=True)]
         new_y = [delayed(labels_like)(example, chunk[own]) for chunk, own in zip(labels, picks, strict=True)]
         return joined_lazily(new_X, X._meta, X.shape[1:]), joined_lazily(new_y, example, ())
@@ -192,12 +192,10 @@ class SMOTE(_Sampler):
         made = rebalanced.rows.partitions[len(rows.partitions) :]
         # Synthetic rows come class by class, so the census gives their labels.
         counts = rebalanced.rows.census[len(rows.partitions) :].sum(axis=1)
-        example = labels_like(y, classes[:0])
+        example = no_labels(y, classes)
         if not is_lazy(X):
             new_X = joined([columns.cast(X) if hasattr(X, "iloc") else X, *engine.each(made, columns.restore, "SMOTE")])
             return new_X, joined([y, labels_like(example, np.repeat(classes, counts.sum(axis=0)))])
-        from dask import delayed
-
         lengths = tuple(rows.census.sum(axis=(1, 2)).tolist())
         sizes = (*lengths, *counts.sum(axis=1).tolist())
         chunks = [delayed(columns.cast)(chunk) for chunk in delayed_rows(X)] + delayed_each(made, columns.restore)
@@ -209,8 +207,6 @@ class SMOTE(_Sampler):
 def _numbers(X: Any, columns: Columns) -> Any:
     if not is_lazy(X):
         return columns.to_numbers(X)
-    from dask import delayed
-
     chunks, lengths = row_chunks(X)
     numbers = [delayed(columns.to_numbers)(chunk) for chunk in chunks]
     return joined_lazily(numbers, np.empty((0, 0)), X.shape[1:], lengths)

@@ -72,6 +72,10 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         return self._apply(X, partial(Predictor.project, replace(predictor, projection=projection)))
 
     def _recipe(self, data: Data) -> Recipe:
+        if self.solver == "svd" and self.tol > LinearDiscriminantAnalysis.tol:
+            raise InputError(
+                f"A tol of {self.tol} would drop real directions; linfold finds the rank itself: omit tol."
+            )
         recipe, layout = Recipe("lda", shrinkage=self.shrinkage), data.rows.layout
         if self.priors is None:
             return recipe

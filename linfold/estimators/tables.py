@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from dask.delayed import delayed
 
 from linfold.core.block import Block
 from linfold.core.layout import Layout
@@ -25,7 +26,7 @@ from linfold.datasets.reading import Reading
 from linfold.datasets.roles import Roles
 from linfold.datasets.table import Table, frame_table
 from linfold.errors import InputError
-from linfold.estimators.inputs import OFFSET, WEIGHT, Data, Features, Inputs, Target, as_matrix, as_vector, is_table
+from linfold.estimators.inputs import OFFSET, WEIGHT, Data, Features, Inputs, Target, as_matrix, as_vector, free_name, is_table
 from linfold.estimators.outputs import delayed_each
 from linfold.estimators.pieces import joined_lazily
 
@@ -76,11 +77,9 @@ def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | Non
     extra: dict[str, Any] = {}
 
     def add(name: object, values: Any) -> str:
-        name = str(name)
-        while name in features or name in extra:
-            name += "_"
-        extra[name] = values if is_lazy(inputs.X) or not is_lazy(values) else values.compute()
-        return name
+        own = free_name(name, [*features, *extra])
+        extra[own] = values if is_lazy(inputs.X) or not is_lazy(values) else values.compute()
+        return own
 
     if y is None:
         targets = []
@@ -90,7 +89,7 @@ def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | Non
     else:
         name = y.name if hasattr(y, "to_frame") else None
         classes, y = class_codes(y) if target.startswith("class") else (None, y)
-        targets = [add("y" if name is None else name, y)]
+        targets = [add(name, y)]
     weight = None if inputs.weight is None else add(WEIGHT, inputs.weight)
     offset = None if inputs.offset is None else add(OFFSET, inputs.offset)
     roles = Roles(targets, features, weight=weight, offset=offset, missing="error")
@@ -112,7 +111,7 @@ def table_features(model: Model, X: Any, offset: Any, columns: tuple[str, ...] |
         X = X if is_table(X) else _named(X, columns or ())
         names = _names(X)
         if offset is not None:
-            encoder = encoder.changed(offset=f"{OFFSET} of {max(names, key=len)}")
+            encoder = encoder.changed(offset=free_name(OFFSET, names))
         elif (encoder.offset or "").rstrip("_") == OFFSET and encoder.offset not in names:
             encoder = encoder.changed(offset=None)
         table = frame_table(X, {} if offset is None else {str(encoder.offset): as_vector(OFFSET, offset, X)})
@@ -137,8 +136,6 @@ def score_reading(model: Model, reading: Reading) -> dict[str, float]:
 
 def as_dask_frame(reading: Reading, y: Any) -> tuple[Any, Any]:
     """The encoded features, with levels as categories, and the labels."""
-    from dask import delayed
-
     roles = reading.roles
     if roles.weight or roles.offset or roles.exposure or reading.table.sources[0].is_sparse:
         raise InputError("A sampler returns only dense X and y: for this data, use linfold.train with resample.")
