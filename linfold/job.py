@@ -207,6 +207,7 @@ class Job(BaseModel):
         RUNNING, "SIZE", "working memory for data in each process, such as 512MB", "a share of the machine's"
     )
     scratch: Location | None = option(RUNNING, "DIR", "where data past that limit goes", "the temporary folder")
+    incremental: bool = option(RUNNING, "", "read only files that the previous run of this job has not", default=False)
     experiment: Annotated[str, Field(min_length=1)] = option(
         RUNNING, "NAME", "the MLflow experiment", default="linfold"
     )

@@ -5,13 +5,50 @@ from dataclasses import asdict
 from pathlib import Path
 
 from linfold.core.model.model import Model
-from linfold.core.training import Fit
+from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset
+from linfold.flows import evidence
+from linfold.flows.contest import Contest
 from linfold.flows.promotion import judge
-from linfold.flows.results import Promotion, Registration
+from linfold.flows.results import Promotion, Registration, Standing, Training
 from linfold.flows.run import Run
 from linfold.flows.seen import SEEN_FILE, Seen
 from linfold.flows.tracking.records import Entry, as_params
+
+
+def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Training:
+    job, dataset, winner = run.job, contest.dataset, contest.trials[0]
+    run.note(*winner.notes)
+    run.log(Entry(tags=contest.tags | {"linfold.model": winner.candidate.name}))
+    run.log(evidence.of_trial(winner))
+    fit = refit(dataset.rows, winner.fit) if job.refit else winner.fit
+    if fit.failure:
+        raise fit.failure
+    held_out = None if job.test else contest.signatures["test"]  # a test file may repeat training rows
+    model = model_of(dataset, fit, None if job.refit else held_out)
+    if job.save:
+        model.save(job.save)  # first, so that no fault of a server can lose it
+    model_uri = log_model(run, run.id, model)
+    run.log(evidence.of_coefficients(fit, job.robust))
+    challenger = model_of(dataset, winner.fit, held_out)
+    intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
+    return Training(
+        run_id=run.id,
+        flow_run_id=run.flow_run_id,
+        model=winner.candidate.name,
+        model_uri=model_uri,
+        rows=dict(dataset.counts),
+        passes=run.meter.passes,
+        metrics=winner.metrics,
+        metric=contest.loaded.metric,
+        alpha=fit.alpha if fit.path else None,
+        intercept=intercept,
+        coefficients=coefficients,
+        candidates=standings,
+        registration=register(run, dataset, challenger, contest.loaded.metric, model_uri) if job.register else None,
+        seconds=run.seconds,
+        notes=run.notes,
+    )
 
 
 def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
