@@ -37,6 +37,8 @@ class Synthetic:
     classes: int = 2
     imbalance: float = 1.0
     seed: int = 0
+    decimals: int | None = None
+    """Features are rounded to so many places, as measurements are, which makes text a third as long."""
 
     @property
     def coefficients(self) -> Floats:
@@ -53,7 +55,7 @@ class Synthetic:
         for first in range(start - start % step, stop, step):
             rows = slice(max(start - first, 0), stop - first)
             features, target = self._block(first, step)
-            yield features[rows], target[rows]
+            yield features[rows] if self.decimals is None else features[rows].round(self.decimals), target[rows]
 
     def _block(self, first: int, rows: int) -> tuple[Floats, Array]:
         random = np.random.default_rng([self.seed, 2, first])
@@ -82,6 +84,7 @@ def write_synthetic(
     seed: int = 0,
     files: int = 1,
     row_group_rows: int | None = None,
+    decimals: int | None = None,
 ) -> Path:
     """Write columns x0, x1, ... and y as Parquet, CSV or .npy, by suffix; see `Synthetic` for the model.
 
@@ -90,7 +93,7 @@ def write_synthetic(
     """
     if min(rows, features, files, classes - 1, row_group_rows or 1) < 1 or imbalance < 1:
         raise InputError("Synthetic data needs at least 1 row, feature and file, 2 classes and an imbalance of 1.")
-    path, data = Path(path), Synthetic(features, task, classes, imbalance, seed)
+    path, data = Path(path), Synthetic(features, task, classes, imbalance, seed, decimals)
     if path.suffix == ".npy":
         if files > 1:
             raise InputError("An .npy array is one file. Write Parquet or CSV for several.")
