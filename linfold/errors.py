@@ -19,3 +19,15 @@ class ConvergenceError(LinfoldError):
 
 class ScratchError(LinfoldError):
     """The scratch disk is full or cannot be written."""
+
+
+class TransientError(LinfoldError):
+    """The same run may well succeed later, so a schedule tries it again."""
+
+
+class UnavailableError(TransientError):
+    """A server or a cluster does not answer."""
+
+
+class ChangedError(InputError, TransientError):
+    """A file was written to, or removed, while the run was reading it."""

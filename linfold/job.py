@@ -98,6 +98,11 @@ def flag(name: str) -> str:
     return f"--{'no-' * negated}{name.replace('_', '-')}"
 
 
+def is_address(scheduler: str) -> bool:
+    """As opposed to a scheduler file."""
+    return "://" in scheduler or scheduler.rpartition(":")[2].isdigit()
+
+
 class Job(BaseModel):
     """What to train on which data, and where to keep the result. None means that the option was not given."""
 
@@ -201,7 +206,9 @@ class Job(BaseModel):
     refit: bool = option(VALIDATION, "", "after scoring, publish a fit on all rows", default=False)
     seed: Annotated[int, Field(ge=0)] = option(VALIDATION, "N", "for every random choice", default=0)
 
-    scheduler: Location | None = option(RUNNING, "ADDRESS", "an existing Dask cluster", "Dask's threads")
+    scheduler: Location | None = option(
+        RUNNING, "ADDRESS|FILE", "an existing Dask cluster, by its address or scheduler file", "Dask's threads"
+    )
     workers: Count | None = option(RUNNING, "N", "a local Dask cluster of N processes")
     memory_limit: Annotated[Label, Field(pattern=r"(?i)^\d+(\.\d+)? ?([kmgt]i?)?b?$")] | None = option(
         RUNNING, "SIZE", "working memory for data in each process, such as 512MB", "a share of the machine's"
@@ -276,7 +283,7 @@ class Job(BaseModel):
 
 
 _EXCLUSIVE = [("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
-_PATHS = ("data", "target_file", "code", "costs", "test", "scratch", "save")
+_PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save")
 
 
 def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -286,8 +293,8 @@ def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         is_path = isinstance(value, str) and "://" not in value and not value.startswith("sample:")
         return str(folder.absolute() / Path(value).expanduser()) if is_path else value
 
-    named_code = options.get("code") in CODE_NAMES
-    paths = [name for name in _PATHS if name in options and not (name == "code" and named_code)]
+    is_no_path = {"code": options.get("code") in CODE_NAMES, "scheduler": is_address(str(options.get("scheduler")))}
+    paths = [name for name in _PATHS if name in options and not is_no_path.get(name)]
     return options | {name: anchor(options[name]) for name in paths}
 
 
