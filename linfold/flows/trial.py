@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from linfold.core.block import Block
 from linfold.core.selection.scoring import Scores
 from linfold.core.training import Fit
 from linfold.errors import LinfoldError
@@ -18,6 +19,8 @@ class Trial:
     fit: Fit
     scores: Mapping[str, Scores]
     """By part: train, and cv and test where there are such rows."""
+    sample: Block | None = None
+    """Some of the scored rows, for plots."""
 
     @cached_property
     def metrics(self) -> Metrics:

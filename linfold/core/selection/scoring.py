@@ -28,6 +28,7 @@ from linfold.core.types import Floats, Mask
 __all__ = ["HIGHER_IS_BETTER", "Exam", "Scores", "examine", "score", "score_and_sample", "validation_exams"]
 
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
+SAMPLED_ROWS = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,36 +44,48 @@ def score(
     rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
 ) -> list[dict[str, Scores]]:
     """Each predictor's "train", "test" and, given its fits by validation fold, "cv" scores, where there are rows."""
-    return score_and_sample(rows, predictors, validators, 0)[0]
+    return _by_predictor(examine(rows, _exams(rows, predictors, validators)), len(predictors))
 
 
 def score_and_sample(
-    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]], sample: int
-) -> tuple[list[dict[str, Scores]], Block | None]:
-    """Also collects about `sample` rows, for plots."""
+    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
+) -> tuple[list[dict[str, Scores]], Block]:
+    """`score`, and from the same pass a bounded sample of the rows, for plots."""
+    found = examine(rows.numbered(), _exams(rows, predictors, validators), _sample_rates(rows))
+    return _by_predictor(found, len(predictors)), found["sample"].as_block()
+
+
+def _exams(rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]]) -> list[Exam]:
     split, exams = rows.split, []
     for index, predictor in enumerate(predictors):
         exams.append(Exam((index, "train"), predictor, tuple(range(split.folds))))
         exams += validation_exams((index, "cv"), validators[index]) if validators else []
         exams.append(Exam((index, "test"), predictor, (split.test,)))
-    found = examine(rows, exams, sample)
-    names = ("train", "cv", "test")
-    scores = [{name: found[i, name] for name in names if (i, name) in found} for i in range(len(predictors))]
-    return scores, found["sample"].as_block() if sample else None
+    return exams
+
+
+def _by_predictor(found: Keyed[Any, Any], count: int) -> list[dict[str, Scores]]:
+    return [{name: found[i, name] for name in ("train", "cv", "test") if (i, name) in found} for i in range(count)]
+
+
+def _sample_rates(rows: Rows) -> Floats:
+    """Even, except that a rare class gets enough rows to be seen."""
+    size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(rows.layout.dense) + 1))
+    least = size / (4 * rows.layout.strata)
+    return np.maximum(rates_for(rows, size), np.minimum(least / np.maximum(rows.counts.sum(axis=0), 1), 1))
 
 
 def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam]:
     return [Exam(key, predictor, (fold,)) for fold, predictor in validators.items()]
 
 
-def examine(rows: Rows, exams: Sequence[Exam], sample: int = 0) -> Keyed[Any, Any]:
+def examine(rows: Rows, exams: Sequence[Exam], sample_rates: Floats | None = None) -> Keyed[Any, Any]:
     sizes, layout = dict.fromkeys((exam.key for exam in exams), 0), rows.layout
     for exam in exams:
         sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
     columns = len(layout.classes) if len(layout.classes) > 2 else max(len(layout.targets), 1)
     rankings = {key: ranking_for(size * columns) for key, size in sizes.items()}
-    summarize = partial(_examine, exams, rankings, rates_for(rows, sample) if sample else None)
-    return (rows.numbered() if sample else rows).fold(summarize, "scores")
+    return rows.fold(partial(_examine, exams, rankings, sample_rates), "scores")
 
 
 def _examine(
