@@ -5,11 +5,14 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tomli_w
 
 from linfold import __version__
-from linfold.core.inference import coefficient_table
+from linfold.core.inference import Inference, coefficient_table
 from linfold.core.layout import Layout
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit
 from linfold.core.types import Array
@@ -17,10 +20,13 @@ from linfold.datasets.prepare import Dataset
 from linfold.datasets.table import Table
 from linfold.flows.candidates import Candidate
 from linfold.flows.plan import split_of
+from linfold.flows.report.coefficients import predictor_names
 from linfold.flows.results import Standing
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.flows.trial import Trial
 from linfold.job import Job
+
+MOST_LISTED_COEFFICIENTS = 200_000
 
 
 def of_job(job: Job, **resolved: Any) -> Entry:
@@ -115,6 +121,27 @@ def of_coefficients(fit: Fit, robust: bool) -> Entry:
     if named := fit.predictor.named_coefficients():
         return Entry(files={"coefficients.csv": as_csv(("term", "coef"), [("intercept", named[0]), *named[1].items()])})
     return Entry()
+
+
+def inference_of(fit: Fit, robust: bool) -> Inference | None:
+    return coefficient_table(fit, robust) if fit.has_inference or robust else None
+
+
+def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
+    """The coefficients: with their errors and tests, or else a column for each class, target or code column."""
+    if inference is not None:
+        return Entry(
+            metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
+            files={"coefficients.csv": as_csv(("term", *inference.table.columns), inference.table.itertuples())},
+        )
+    slots, width = np.flatnonzero(predictor.terms), len(predictor.intercept)
+    if isinstance(predictor.rule, Anomaly) or (width > 1 and len(slots) * width > MOST_LISTED_COEFFICIENTS):
+        return Entry()
+    rows = [("intercept", *predictor.intercept.tolist())]
+    rows += ((predictor.layout.terms[slot], *predictor.coef[slot].tolist()) for slot in slots)
+    return Entry(
+        files={"coefficients.csv": as_csv(("term", *(predictor_names(predictor) if width > 1 else ["coef"])), rows)}
+    )
 
 
 def of_standings(standings: Sequence[Standing]) -> Entry:

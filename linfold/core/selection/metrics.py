@@ -16,8 +16,6 @@ HIGHER_IS_BETTER = {
     **dict.fromkeys(["r2", "accuracy", "balanced_accuracy", "f1", "precision", "recall", "micro_f1"], True),
     **dict.fromkeys(["roc_auc", "average_precision"], True),
 }
-CURVE_POINTS = 200
-CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,10 +100,6 @@ class ClassScores(_Sums):
         curves = {question: self.ranking.curve(column) for column, question in enumerate(self.focus)}
         return {question: curve for question, curve in curves.items() if curve.is_defined}
 
-    def curves(self) -> dict[int, dict[str, tuple[Floats, Floats]]]:
-        """(x, y) points of "roc", "precision_recall" and "calibration", for plotting."""
-        return {question: _plotted(curve) for question, curve in self.ranked().items()}
-
     @property
     def column_accuracy(self) -> Floats | None:
         outcomes = self.column_outcomes
@@ -131,20 +125,3 @@ def _ratio(part: Floats, whole: Floats) -> Floats:
 
 def _mean(values: Any) -> float:
     return float(np.mean(values)) if len(values) else 0.0
-
-
-def _plotted(curve: Curve) -> dict[str, tuple[Floats, Floats]]:
-    recall, fallout, claimed = (
-        curve.true / curve.true[-1],
-        curve.false / curve.false[-1],
-        curve.true + curve.false,
-    )
-    shown = np.unique(np.searchsorted(recall + fallout, np.linspace(0, 2, CURVE_POINTS)).clip(max=len(recall) - 1))
-    weight, hits = np.diff(claimed, prepend=0), np.diff(curve.true, prepend=0)
-    bins = np.minimum((claimed - weight / 2) / claimed[-1] * CALIBRATION_BINS, CALIBRATION_BINS - 1).astype(int)
-    total, stated, seen = (np.bincount(bins, values) for values in (weight, weight * curve.thresholds, hits))
-    return {
-        "roc": (np.r_[0, fallout[shown]], np.r_[0, recall[shown]]),
-        "precision_recall": (recall[shown], (curve.true / claimed)[shown]),
-        "calibration": (_ratio(stated, total)[total > 0], _ratio(seen, total)[total > 0]),
-    }

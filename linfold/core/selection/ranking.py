@@ -12,6 +12,8 @@ from linfold.core.types import Array, Floats, Ints, Mask
 
 EXACT_VALUES = 1_000_000
 """Up to this many probabilities (rows × classes) are kept as they are."""
+CURVE_STEPS = 101
+CALIBRATION_BINS = 10
 _HALF = int(np.float64(0.5).view(np.int64))
 _FLOOR = 2.0**-53
 
@@ -22,6 +24,8 @@ class Curve(NamedTuple):
     thresholds: Floats
     true: Floats
     false: Floats
+    values: Floats
+    """The probability of the rows that each threshold adds."""
 
     @property
     def is_defined(self) -> bool:
@@ -40,6 +44,20 @@ class Curve(NamedTuple):
     @property
     def average_precision(self) -> float:
         return float(np.diff(self.true, prepend=0) @ (self.true / (self.true + self.false)) / self.true[-1])
+
+    def points(self) -> tuple[Floats, Floats, Floats]:
+        """Recall, false positive rate and precision at a few hundred thresholds, evenly spaced along each rate."""
+        recall, fallout, steps = self.true / self.true[-1], self.false / self.false[-1], np.linspace(0, 1, CURVE_STEPS)
+        shown = np.union1d(np.searchsorted(recall, steps), np.searchsorted(fallout, steps))
+        shown = np.union1d(shown, np.maximum(shown - 1, 0))  # both ends of a step, or its corner would be cut
+        return recall[shown], fallout[shown], self.true[shown] / (self.true + self.false)[shown]
+
+    def calibration(self) -> tuple[Floats, Floats]:
+        """The mean probability and the share of positives, in each tenth of the scale that has rows."""
+        weight, hits = np.diff(self.true + self.false, prepend=0), np.diff(self.true, prepend=0)
+        bins = np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, self.values)
+        total, stated, seen = (np.bincount(bins, own) for own in (weight, weight * self.values, hits))
+        return stated[total > 0] / total[total > 0], seen[total > 0] / total[total > 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +84,7 @@ class ExactRanking:
         last = np.flatnonzero(np.diff(values, append=-1))
         # Midway to the next lower value, so that rounding in a later prediction cannot cross it.
         thresholds = (values[last] + np.append(values[last[1:]], 0)[: len(last)]) / 2
-        return Curve(thresholds, np.cumsum(weights * truth)[last], np.cumsum(weights * ~truth)[last])
+        return Curve(thresholds, np.cumsum(weights * truth)[last], np.cumsum(weights * ~truth)[last], values[last])
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +123,7 @@ class BinnedRanking:
         keys = (bins + (lowest >> shift)) << shift
         nearer = (_HALF - np.abs(keys)).view(np.float64)
         thresholds = np.where(keys < 0, np.where(nearer > _FLOOR, nearer, 0), 1 - nearer)
-        return Curve(thresholds, np.cumsum(weights[bins, 1]), np.cumsum(weights[bins, 0]))
+        return Curve(thresholds, np.cumsum(weights[bins, 1]), np.cumsum(weights[bins, 0]), thresholds)
 
 
 Ranking = ExactRanking | BinnedRanking

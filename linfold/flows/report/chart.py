@@ -1,0 +1,142 @@
+"""Lines, points and regions on two axes, as inline SVG. It needs no script, and no plotting library to load."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from linfold.core.types import Floats, Mask
+from linfold.flows.report.markup import Html, joined, name, number, tag
+
+WIDTH, HEIGHT = 360, 250
+LEFT, RIGHT, TOP, BOTTOM = 54, 348, 8, 212
+TICKS = 5
+LEGEND_ENTRIES = 12
+LONGEST_TITLE = 36
+
+PALETTE = ("#2f6fd0", "#e07b1a", "#2a9d6b", "#d1435b", "#8659c4", "#8c6239", "#d864b4", "#1aa7b8", "#a3a521", "#4b5563")
+BLUE, ORANGE, GREY = PALETTE[0], PALETTE[1], "#a7b0be"
+
+
+def colour(index: int) -> str:
+    """Past the palette, hues a golden angle apart."""
+    return PALETTE[index] if index < len(PALETTE) else f"hsl({137.5 * index % 360:.0f},55%,48%)"
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float = 0.0
+    high: float = 1.0
+    is_log: bool = False
+    """Then `low` and `high` are powers of ten."""
+
+    @staticmethod
+    def around(title: str, values: ArrayLike, is_log: bool = False, trim: float = 0.0) -> Axis:
+        """With a margin round the finite values, less the share `trim` at each end."""
+        scaled = _scaled(values, is_log).ravel()
+        finite = scaled[np.isfinite(scaled)]
+        low, high = np.quantile(finite, [trim, 1 - trim]) if len(finite) else (0, 1)
+        size = max(abs(low), abs(high))
+        margin = 0.05 * (high - low if high - low > 1e-12 * size else size or 1)
+        return Axis(title, float(low - margin), float(high + margin), is_log)
+
+    def share(self, values: ArrayLike) -> Floats:
+        """How far along each value lies. What is beyond an end is put on it."""
+        return np.clip((_scaled(values, self.is_log) - self.low) / (self.high - self.low), 0, 1)
+
+    def at(self, shares: Floats) -> Floats:
+        """The inverse of `share`."""
+        scaled = self.low + shares * (self.high - self.low)
+        return 10**scaled if self.is_log else scaled
+
+    def ticks(self) -> dict[float, str]:
+        """Round values, with the digits that tell them apart."""
+        is_decades = self.is_log and self.high - self.low > 2
+        low, high = (10**self.low, 10**self.high) if self.is_log and not is_decades else (self.low, self.high)
+        rough = (high - low) / TICKS
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor > 0.9 * rough), is_decades)
+        values = [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
+        if is_decades:
+            return {10.0**power: number(10.0**power) for power in values}
+        digits = 2 + int(math.log10(max(abs(low), abs(high)) / step + 1))
+        return {value: number(value, max(digits, 4)) for value in values}
+
+
+def _scaled(values: ArrayLike, is_log: bool) -> Floats:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log10(values) if is_log else np.asarray(values, np.float64)
+
+
+class Chart:
+    def __init__(self, x: Axis, y: Axis) -> None:
+        self.x, self.y = x, y
+        self.marks: list[Html] = []
+        self.legend: dict[str, str] = {}
+
+    def line(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
+        self._mark("line", "M" + " ".join(self._places(x, y)), colour, label)
+
+    def points(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
+        """Each is a stroke of no length with a round cap, the shortest way to write a dot."""
+        self._mark("points", "".join(f"M{place}h0" for place in self._places(x, y)), colour, label)
+
+    def guide(self, x: float | None = None, y: float | None = None) -> None:
+        """A dashed line: upright at `x`, level at `y`, or else the diagonal."""
+        across = np.array([0.0, 1.0]) if x is None else self.x.share([x, x])
+        up = np.array([0.0, 1.0]) if y is None else self.y.share([y, y])
+        self._mark("guide", "M" + " ".join(_pixels(across, up)), "", "")
+
+    def region(self, inside: Mask, colour: str) -> None:
+        """Shades the cells of a grid whose first row is the lowest, as one rectangle for each run of a row."""
+        rows, columns = np.nonzero(np.diff(inside, axis=1, prepend=False, append=False))
+        runs = zip(rows[::2].tolist(), columns[::2].tolist(), columns[1::2].tolist(), strict=True)
+        outline = "".join(f"M{start} {row}H{end}v1H{start}z" for row, start, end in runs)
+        scale = f"{(RIGHT - LEFT) / inside.shape[1]:.5f} 0 0 {(TOP - BOTTOM) / inside.shape[0]:.5f}"
+        self.marks.append(
+            tag("path", d=outline, fill=colour, class_="region", transform=f"matrix({scale} {LEFT} {BOTTOM})")
+        )
+
+    def _places(self, x: ArrayLike, y: ArrayLike) -> list[str]:
+        return _pixels(self.x.share(x), self.y.share(y))
+
+    def _mark(self, style: str, outline: str, colour: str, label: str) -> None:
+        if outline.removeprefix("M"):
+            self.marks.append(tag("path", tag("title", label) if label else "", d=outline, stroke=colour, class_=style))
+            self.legend |= {label: colour} if label else {}
+
+    def html(self) -> Html:
+        svg = tag("svg", *self._frame(), *self.marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", class_="chart")
+        entries = [
+            tag("li", tag("i", style=f"background:{colour}"), name(label)) for label, colour in self.legend.items()
+        ]
+        return joined([svg, tag("ul", *entries[:LEGEND_ENTRIES], class_="legend")])
+
+    def _frame(self) -> list[Html]:
+        across = {LEFT + (RIGHT - LEFT) * float(self.x.share(at)): text for at, text in self.x.ticks().items()}
+        up = {BOTTOM + (TOP - BOTTOM) * float(self.y.share(at)): text for at, text in self.y.ticks().items()}
+        grid = "".join(f"M{x:.1f} {TOP}V{BOTTOM}" for x in across) + "".join(f"M{LEFT} {y:.1f}H{RIGHT}" for y in up)
+        is_crowded = any(right - left < 6 * len(across[right]) + 4 for left, right in pairwise(across))
+        upright = f"translate(9 {(TOP + BOTTOM) / 2}) rotate(-90)"
+        return [
+            tag("path", d=grid, class_="grid"),
+            tag("rect", x=LEFT, y=TOP, width=RIGHT - LEFT, height=BOTTOM - TOP),
+            *(tag("text", across[x], x=f"{x:.1f}", y=BOTTOM + 14) for x in list(across)[:: 1 + is_crowded]),
+            *(tag("text", text, x=LEFT - 4, y=f"{y + 3:.1f}", class_="end") for y, text in up.items()),
+            tag("text", _cut(self.x.title), x=(LEFT + RIGHT) / 2, y=HEIGHT - 5, class_="title"),
+            tag("text", _cut(self.y.title), transform=upright, class_="title"),
+        ]
+
+
+def _pixels(x: Floats, y: Floats) -> list[str]:
+    places = np.column_stack([LEFT + (RIGHT - LEFT) * x, BOTTOM + (TOP - BOTTOM) * y])
+    return [f"{across:.1f},{up:.1f}" for across, up in places[~np.isnan(places).any(axis=1)].tolist()]
+
+
+def _cut(title: str) -> str:
+    return title if len(title) <= LONGEST_TITLE else title[: LONGEST_TITLE - 1] + "…"

@@ -1,0 +1,109 @@
+"""The card of a model's coefficients: one vector with its intervals, or several side by side."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from linfold.core.inference import Inference
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Classification, Regression
+from linfold.core.types import Floats, Ints
+from linfold.flows.report.chart import BLUE, ORANGE
+from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of, tag
+
+SHOWN_TERMS = 20
+SHOWN_PREDICTORS = 12
+RATIOS = {"logit": "odds ratio", "log": "rate ratio"}
+
+
+def predictor_names(predictor: Predictor) -> list[str]:
+    """What each coefficient vector predicts: a class, a target or a column of the code."""
+    labels, code = predictor.layout.classes or predictor.layout.targets, predictor.code
+    if code is None:
+        return list(map(str, labels))
+
+    def named(index: int, column: Ints) -> str:
+        plus, minus = np.flatnonzero(column > 0), np.flatnonzero(column < 0)
+        if len(plus) == len(minus) == 1:
+            return f"{labels[plus[0]]} vs {labels[minus[0]]}"
+        return f"{labels[plus[0]]} vs rest" if len(plus) == 1 and column.all() else f"column {index}"
+
+    return [named(index, column) for index, column in enumerate(code.T)]
+
+
+def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iterator[Html]:
+    if isinstance(predictor.rule, Anomaly):
+        return
+    slots, deviation = np.flatnonzero(predictor.terms), np.sqrt(predictor.feature_variance)
+    strength = np.abs(predictor.coef).max(axis=1)[slots] * deviation[slots]
+    shown = slots[np.argsort(-strength, kind="stable")[:SHOWN_TERMS]]
+    caption = "In raw units, ordered by the effect of one standard deviation."
+    caption += part_of(len(shown), len(slots), "terms")
+    if len(predictor.intercept) == 1:
+        yield _vector(predictor, inference, shown, caption)
+    else:
+        yield _matrix(predictor, shown, caption)
+
+
+def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, caption: str) -> Html:
+    rule, layout = predictor.rule, predictor.layout
+    assert isinstance(rule, Classification | Regression)
+    coef = np.r_[predictor.coef[shown, 0], predictor.intercept]
+    low, high, p_values = _intervals(predictor, inference, shown)
+    effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
+    effects /= np.nanmax(np.abs(effects), initial=0) or 1
+    columns: dict[str, list[str]] = {
+        "term": [*(name(layout.terms[slot]) for slot in shown), "(intercept)"],
+        "effect of one standard deviation": [*(_effect(*own) for own in effects.T), ""],
+        "coefficient": list(map(number, coef)),
+    }
+    if inference is not None:
+        columns |= {"95% interval": list(map(_range, low, high)), "p": [number(p, 2) for p in p_values]}
+    if ratio := RATIOS.get(rule.link or ""):
+        with np.errstate(over="ignore"):
+            columns[ratio] = list(map(number, np.exp(coef)))
+            if inference is not None:
+                columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
+    if layout.classes:
+        caption += f" A positive one favours {layout.classes[layout.positive]}."
+    if inference is None:
+        caption += " Intervals need a regression with --alpha 0 and no resampling."
+    table = Table(list(columns), list(zip(*columns.values(), strict=True)))
+    return card("Coefficients", caption, table.html("terms"), wide=True)
+
+
+def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
+    """The lower ends, upper ends and p-values of the shown terms, then the intercept. NaN where there are none."""
+    found = np.full((1 + predictor.layout.width, 3), np.nan)
+    if inference is not None:
+        values = inference.table[["ci_low", "ci_high", "p_value"]].to_numpy()
+        found[np.r_[len(values) > predictor.terms.sum(), predictor.terms]] = values
+    return found[np.r_[1 + shown, 0]].T
+
+
+def _range(low: float, high: float) -> str:
+    return "" if np.isnan(low) else f"{number(low)} to {number(high)}"
+
+
+def _effect(value: float, low: float, high: float) -> Html:
+    """A bar from the middle and a whisker over it, on a scale from −1 to 1."""
+    marks = [
+        tag("path", d=f"M0 0H{value:.3f}", stroke=BLUE if value > 0 else ORANGE, class_="effect"),
+        tag("path", d="M0 -1V1", class_="whisker"),
+    ]
+    if not np.isnan(low):
+        marks.append(tag("path", d=f"M{low:.3f} -.4v.8m0 -.4H{high:.3f}m0 -.4v.8", class_="whisker"))
+    return tag("svg", *marks, viewBox="-1.01 -1 2.02 2", preserveAspectRatio="none", class_="strip")
+
+
+def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
+    names, coef = predictor_names(predictor), predictor.coef[shown, :SHOWN_PREDICTORS]
+    effects = coef * np.sqrt(predictor.feature_variance[shown, None])
+    effects /= np.abs(effects).max(initial=0) or 1
+    body = [
+        (name(predictor.layout.terms[slot]), *(heat(number(c, 3), e) for c, e in zip(row, tints, strict=True)))
+        for slot, row, tints in zip(shown, coef.tolist(), effects.tolist(), strict=True)
+    ]
+    body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))
+    table = Table(("", *map(name, names[:SHOWN_PREDICTORS])), body).html("matrix")
+    return card("Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table, wide=True)

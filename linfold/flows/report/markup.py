@@ -1,0 +1,87 @@
+"""HTML and Markdown in which every string is text, unless this module made it."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from html import escape
+from numbers import Integral
+
+import numpy as np
+
+_PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
+
+
+class Html(str):
+    """Markup, which is not escaped again."""
+
+
+def tag(name: str, *children: object, **attributes: object) -> Html:
+    """Underscores in an attribute's name become hyphens, or vanish at its end, as in `class_`."""
+    given = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items() if value
+    )
+    return Html(f"<{name}{given}>{joined(children)}</{name}>")
+
+
+def joined(children: Iterable[object]) -> Html:
+    return Html("".join(child if isinstance(child, Html) else escape(str(child)) for child in children))
+
+
+def as_markdown(text: str) -> str:
+    """On one line, with nothing left that could start emphasis, a link, a cell or a tag."""
+    return _PUNCTUATION.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def number(value: float | None, digits: int = 4) -> str:
+    if value is None or math.isnan(value):
+        return ""
+    is_whole = isinstance(value, Integral) or 10**digits <= abs(value) < 1e9
+    return (f"{value:,.0f}" if is_whole else f"{value + 0.0:.{digits}g}").replace("-", "−")
+
+
+def name(text: object) -> Html:
+    """A user's column or label. A long one is cut short, and shown whole under the pointer."""
+    return tag("span", text, class_="name", title=str(text))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A cell is a number, text or, for HTML only, markup."""
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str | float | None]]
+
+    def html(self, style: str = "") -> Html:
+        head = tag("tr", *(tag("th", title) for title in self.header))
+        body = (tag("tr", *(tag("td", _shown(cell)) for cell in row)) for row in self.rows)
+        return tag("table", tag("thead", head), tag("tbody", *body), class_=style)
+
+    def markdown(self) -> str:
+        header, *rows = ([as_markdown(_shown(cell)) for cell in row] for row in (self.header, *self.rows))
+        return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _shown(cell: str | float | None) -> str:
+    return cell if isinstance(cell, str) else number(cell)
+
+
+def heat(text: str, strength: float, hint: str = "") -> Html:
+    """A cell on blue for a strength up to 1, and on orange for one down to −1."""
+    colour = "47,111,208" if strength >= 0 else "224,123,26"
+    shade = f"background:rgba({colour},{0.62 * np.sqrt(abs(strength)):.2f})"
+    return tag("span", text, class_="heat", style=shade, title=hint)
+
+
+def bar(share: float, colour: str) -> Html:
+    return tag("span", class_="bar", style=f"width:{100 * share:.1f}%;background:{colour}")
+
+
+def card(title: str, caption: str, *body: Html, wide: bool = False) -> Html:
+    parts = tag("h2", title), tag("p", caption), tag("div", *body, class_="body")
+    return tag("section", *parts, class_="wide" if wide else None)
+
+
+def part_of(shown: int, total: int, things: str) -> str:
+    """A sentence for a caption, where something had to be left out."""
+    return f" Shown: {shown:,} of {total:,} {things}." if shown < total else ""

@@ -1,0 +1,109 @@
+"""A report, as a page that needs nothing else and as a summary in Markdown."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from linfold import __version__
+from linfold.flows.report.markup import Html, Table, as_markdown, card, number, tag
+from linfold.flows.report.scores import PARTS, metric_table
+from linfold.flows.results import Metrics
+
+HEADLINE_METRICS = ("balanced_accuracy", "accuracy", "roc_auc", "f1", "r2", "rmse", "mae", "deviance", "flagged")
+HEADLINES = 4
+
+_HEAD = Html(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+)
+_STYLE = Html("""
+* { box-sizing: border-box }
+body { margin: 0; background: #f4f6f9; color: #1c2430; font: 14px/1.45 system-ui, sans-serif }
+header, main, footer { max-width: 1240px; margin: auto; padding: 0 20px }
+header { display: flex; flex-wrap: wrap; gap: 12px 32px; justify-content: space-between; padding: 24px 20px 18px }
+h1 { margin: 0; font-size: 26px; line-height: 1.25 }
+h2 { margin: 0; font-size: 15px }
+h1, p, li, dd { overflow-wrap: anywhere }
+p, footer, dt, th, .legend { color: #5d6878 }
+p { margin: 2px 0 10px; font-size: 12.5px }
+header p { margin: 2px 0 0; font-size: 14px }
+header dl { display: flex; flex-wrap: wrap; gap: 8px 28px; margin: 0 }
+header dd { margin: 0; color: #2f6fd0; font-size: 26px; font-weight: 600; line-height: 1.25 }
+header dl div { display: flex; flex-direction: column-reverse; justify-content: flex-end }
+dt { font-size: 12.5px }
+footer { padding: 16px 20px 24px; font-size: 12px }
+main { display: grid; gap: 14px; grid: auto-flow dense / repeat(auto-fill, minmax(min(320px, 100%), 1fr)) }
+section { min-width: 0; padding: 14px 16px; border: 1px solid #e1e5ec; border-radius: 10px; background: #fff }
+@media (min-width: 720px) { .wide { grid-column: span 2 } }
+.body { overflow-x: auto }
+.notes { margin: 0; padding-left: 18px; font-size: 13px }
+table { width: 100%; border-collapse: collapse; font-size: 12.5px; font-variant-numeric: tabular-nums }
+th, td { padding: 3px 0 3px 12px; text-align: right; white-space: nowrap }
+th { font-weight: 500 }
+td { border-top: 1px solid #eef1f5 }
+th:first-child, td:first-child { padding-left: 0; text-align: left }
+.prose td + td, .error { white-space: normal; overflow-wrap: anywhere }
+.error { display: block; color: #d1435b; text-align: left }
+.ranked tbody tr:first-child { font-weight: 600 }
+.name { display: inline-block; max-width: 15em; overflow: hidden; text-overflow: ellipsis; vertical-align: bottom }
+.terms td:nth-child(2) { width: 100%; min-width: 70px }
+.terms th:nth-child(2) { text-align: center; white-space: normal }
+.code td { border: 0; padding-top: 1px; padding-bottom: 1px }
+.matrix td { padding: 1px; border: 0 }
+.matrix td:first-child { width: 1%; padding-right: 10px }
+.matrix th { padding: 3px 2px; text-align: center }
+.matrix th .name { max-width: 7em }
+.heat { display: block; min-height: 22px; padding: 2px 3px; border-radius: 3px; font-size: 12px; text-align: center }
+.bar { display: block; min-width: 1px; height: 7px; margin: 2px 0; border-radius: 2px }
+svg { display: block; width: 100% }
+.strip { height: 16px }
+.strip path { vector-effect: non-scaling-stroke }
+.effect { stroke-width: 10; opacity: .65 }
+.whisker { fill: none; stroke: #1c2430 }
+.chart { overflow: visible }
+.chart text { fill: #5d6878; font-size: 10px; text-anchor: middle }
+.chart .end { text-anchor: end }
+.chart .title { fill: #1c2430; font-size: 11px }
+.chart rect { fill: none; stroke: #c9d0db }
+.grid { stroke: #eef1f5 }
+.line { fill: none; stroke-width: 1.7; stroke-linejoin: round }
+.points { stroke-width: 4; stroke-linecap: round; opacity: .8 }
+.guide { stroke: #5d6878; stroke-dasharray: 4 3 }
+.region { opacity: .18; shape-rendering: crispEdges }
+.legend { display: flex; flex-wrap: wrap; gap: 0 12px; justify-content: center; margin: 4px 0 0; padding: 0 }
+.legend li { list-style: none; font-size: 12px; white-space: nowrap }
+.legend i { display: inline-block; width: 9px; height: 9px; margin-right: 5px; border-radius: 50% }
+""")
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    subtitle: str
+    facts: Mapping[str, str]
+    metrics: Metrics
+    notes: Sequence[str]
+    cards: Sequence[Html]
+    excerpts: Sequence[Table] = ()
+    """The tables that the summary repeats, beside the facts and scores."""
+
+    def html(self) -> str:
+        heading = tag("div", tag("h1", self.title), tag("p", self.subtitle))
+        header = tag("header", heading, tag("dl", *self._headlines()))
+        notes = [card("Notes", "", tag("ul", *(tag("li", note) for note in self.notes), class_="notes"))]
+        facts = card("Data and run", "", Table((), list(self.facts.items())).html("prose"))
+        scores = [card("Scores", "", metric_table(self.metrics).html())]
+        main = tag("main", *scores * bool(self.metrics), *self.cards, facts, *notes * bool(self.notes))
+        head = tag("head", _HEAD, tag("title", f"{self.title}: {self.subtitle}"), tag("style", _STYLE))
+        body = tag("body", header, main, tag("footer", f"linfold {__version__}"))
+        return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
+
+    def markdown(self) -> str:
+        facts = (f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in self.facts.items())
+        tables = (table.markdown() for table in (*self.excerpts, metric_table(self.metrics)) if table.rows)
+        parts = (f"## {as_markdown(self.title)}", as_markdown(self.subtitle), "\n".join(facts), *tables)
+        return "\n\n".join((*parts, *map(as_markdown, self.notes)))
+
+    def _headlines(self) -> list[Html]:
+        part = next((part for part in PARTS if any(key.startswith(part) for key in self.metrics)), "")
+        keys = [key for name in HEADLINE_METRICS if (key := f"{part}_{name}") in self.metrics][:HEADLINES]
+        return [tag("div", tag("dt", key.replace("_", " ")), tag("dd", number(self.metrics[key]))) for key in keys]

@@ -1,0 +1,144 @@
+"""What the report of each kind of run holds."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from prefect.artifacts import create_markdown_artifact
+
+from linfold.core.block import Block
+from linfold.core.inference import Inference
+from linfold.core.model.encoder import Encoder
+from linfold.core.model.model import Model
+from linfold.core.model.predictor import Predictor
+from linfold.core.selection.metrics import Scores
+from linfold.credentials import conceal
+from linfold.datasets.prepare import Dataset
+from linfold.flows.report.chart import BLUE
+from linfold.flows.report.coefficients import coefficient_cards
+from linfold.flows.report.fitting import balance_cards, code_cards, fitting_cards
+from linfold.flows.report.markup import Html, Table, bar, card, name, number, part_of, tag
+from linfold.flows.report.page import Report
+from linfold.flows.report.sampled import sample_cards
+from linfold.flows.report.scores import score_cards
+from linfold.flows.results import Drift, Evaluation, Standing, Training
+from linfold.flows.run import Run
+from linfold.flows.tracking.records import Entry
+from linfold.flows.trial import Trial
+from linfold.job import Job
+
+FILE = "report.html"
+SHOWN_DRIFTS = 12
+NAMED_SOURCES = 3
+
+
+def attach(run: Run, report: Report) -> None:
+    """The page goes to MLflow, and the summary to Prefect."""
+    run.log(Entry(files={FILE: report.html()}))
+    link = f"[The whole report, in MLflow](<{run.store.run_url(run.id)}/artifacts/{FILE}>)"
+    create_markdown_artifact(f"{report.markdown()}\n\n{link}", key="report")
+
+
+def of_training(
+    job: Job, result: Training, dataset: Dataset, winner: Trial, published: Predictor, inference: Inference | None
+) -> Report:
+    """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
+    facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
+    if job.refit:
+        facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
+    if registration := result.registration:
+        verdict = f". {registration.promotion.reason}" if registration.promotion else ""
+        facts["registry"] = f"{registration.name}, version {registration.version}{verdict}"
+    cards, excerpts = list(_trial_cards(dataset, winner, published, inference)), []
+    if result.candidates:
+        excerpts.append(_standings(result.candidates, result.metric))
+        cards.insert(0, _leaderboard(excerpts[0], result.candidates))
+    return Report(result.model, _subject(job, dataset.encoder), facts, result.metrics, result.notes, cards, excerpts)
+
+
+def of_candidate(job: Job, dataset: Dataset, trial: Trial) -> Report:
+    """Without intervals, which could take a pass for each candidate."""
+    cards, facts = list(_trial_cards(dataset, trial, trial.fit.predictor, None)), _facts(job, dataset, trial)
+    return Report(trial.candidate.name, _subject(job, dataset.encoder), facts, trial.metrics, trial.notes, cards)
+
+
+def of_evaluation(
+    job: Job, result: Evaluation, model: Model, dataset: Dataset, scores: Mapping[str, Scores], sample: Block
+) -> Report:
+    drifts = result.drift[:SHOWN_DRIFTS]
+    cards = [
+        _drift(drifts, len(result.drift)),
+        *score_cards(scores, model.predictor),
+        *sample_cards(sample, dataset.rows.split.test, model.encoder, model.predictor),
+        *code_cards(model.predictor, scores),
+        *coefficient_cards(model.predictor, None),
+    ]
+    facts = _facts(job, dataset) | {"passes": str(result.passes), "run": result.run_id}
+    excerpt = Table(("drift of", "shift", "spread"), [(one.feature, one.shift, one.spread) for one in drifts])
+    title = f"evaluation of {model.about.get('model', 'a model')}"
+    return Report(title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt])
+
+
+def _trial_cards(dataset: Dataset, trial: Trial, published: Predictor, inference: Inference | None) -> Iterator[Html]:
+    predictor = trial.fit.predictor
+    yield from balance_cards(trial.fit)
+    yield from sample_cards(trial.sample, dataset.rows.split.test, dataset.encoder, predictor)
+    yield from score_cards(trial.scores, predictor)
+    yield from coefficient_cards(published, inference)
+    yield from fitting_cards(trial.fit)
+    yield from code_cards(predictor, trial.scores)
+
+
+def _subject(job: Job, encoder: Encoder) -> str:
+    sources = _some([conceal(source).rstrip("/").rpartition("/")[2] for source in job.data])
+    return f"{_some([target.name for target in encoder.targets]) or 'anomalies'} in {sources}"
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - NAMED_SOURCES
+    return ", ".join(names[:NAMED_SOURCES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, str]:
+    encoder = dataset.encoder
+    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.sparse}
+    facts = {
+        "data": _some(list(map(conceal, job.data))),
+        "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),
+        "features": ", ".join(f"{count:,} {kind}" for kind, count in columns.items() if count),
+    }
+    if trial is not None:
+        predictor, threshold = trial.fit.predictor, trial.fit.threshold
+        facts["terms"] = number(predictor.terms.sum())
+        if len(classes := predictor.layout.classes) == 2 and trial.candidate.classifies:
+            facts["positive class"] = str(classes[predictor.layout.positive])
+        if isinstance(threshold, float):
+            facts["threshold"] = number(threshold)
+    return facts
+
+
+def _standings(standings: Sequence[Standing], metric: str) -> Table:
+    keys = [key for part in ("cv", "test") if (key := f"{part}_{metric}") in standings[0].metrics]
+    rows = [(one.name + " (failed)" * bool(one.error), *map(one.metrics.get, keys)) for one in standings]
+    return Table(("candidate", *keys), rows)
+
+
+def _leaderboard(table: Table, standings: Sequence[Standing]) -> Html:
+    scores = [one.metrics.get(table.header[1], 0) for one in standings]
+    largest = max(map(abs, scores)) or 1
+    rows = [
+        (row[0], tag("span", one.error, class_="error") if one.error else bar(max(score, 0) / largest, BLUE), *row[1:])
+        for row, one, score in zip(table.rows, standings, scores, strict=True)
+    ]
+    shown = Table((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
+    caption = "Ranked on validation rows. The rest of this page is of the winner; each child run has its own."
+    return card("Leaderboard", caption, shown, wide=True)
+
+
+def _drift(drifts: Sequence[Drift], total: int) -> Html:
+    largest = max([1.0, *(abs(one.shift) for one in drifts)])
+    rows = [(name(one.feature), bar(abs(one.shift) / largest, BLUE), one.shift, one.spread) for one in drifts]
+    caption = (
+        "Shift is a number's change of mean in training standard deviations, or the share of rows that changed "
+        "level. Spread is the standard deviation over that in training."
+    )
+    table = Table(("feature", "", "shift", "spread"), rows).html("terms")
+    return card("Drift", caption + part_of(len(drifts), total, "features"), table, wide=True)

@@ -1,0 +1,127 @@
+"""Cards that plot rows, from the sample that the scoring pass collects."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.model.encoder import Encoder
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Classification, Regression
+from linfold.core.types import Floats, Mask
+from linfold.flows.report.chart import BLUE, GREY, ORANGE, Axis, Chart, colour
+from linfold.flows.report.markup import Html, card, part_of
+
+GRID = (147, 102)
+"""The cells of a decision boundary, across and up."""
+HISTOGRAM_BINS = 40
+OUTLYING = 0.005
+"""The share of rows at each end that may not stretch an axis."""
+
+Groups = list[tuple[Mask, str, str]]
+"""Each one's rows, colour and name."""
+
+
+def sample_cards(sample: Block | None, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Html]:
+    if sample is not None and sample.weight is not None:
+        sample = sample[sample.weight > 0]
+    if not sample:
+        return
+    rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"A sample of {len(sample):,} rows."
+    # Only then is the model a function of the plotted columns alone.
+    features = len(encoder.numbers) * (not encoder.categorical and not encoder.sparse and sample.offset is None)
+    if isinstance(rule, Regression):
+        yield from _residuals(sample, predictor, groups, rows)
+        if features == 1:
+            yield _fitted_curve(sample, encoder, predictor, groups, rows)
+    if isinstance(rule, Anomaly):
+        distances = predictor.predict(sample).score
+        assert distances is not None
+        chart = _histogram(Axis.around("squared distance", np.r_[distances, rule.threshold], True), distances, groups)
+        chart.guide(x=rule.threshold)
+        yield card("Distances", f"Rows past the dashed line are flagged. {rows}", chart.html())
+    if predictor.projection is not None and predictor.projection.shape[1]:
+        yield _projection(predictor.project(sample), groups, rows)
+    if isinstance(rule, Classification | Anomaly) and features == 2:
+        yield _boundary(sample, encoder, predictor, groups, rows)
+
+
+def _groups(sample: Block, test_part: int, predictor: Predictor) -> Groups:
+    """By class, the commonest first so that it hides no other. Without classes, by part."""
+    if sample.labels is not None:
+        counts = np.bincount(sample.labels)
+        present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        return [(sample.labels == index, colour(index), str(predictor.layout.classes[index])) for index in present]
+    tested = np.zeros(len(sample), bool) if sample.part is None else sample.part == test_part
+    return [(~tested, GREY if tested.any() else BLUE, "training"), (tested, BLUE, "test")]
+
+
+def _scatter(chart: Chart, x: Floats, y: Floats, groups: Groups) -> Chart:
+    for rows, ink, label in groups:
+        chart.points(x[rows], y[rows], ink, label)
+    return chart
+
+
+def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
+    """Each group's outline has the same area, however rare the group."""
+    shares, edges = axis.share(values), np.linspace(0, 1, HISTOGRAM_BINS + 1)
+    heights = [np.histogram(shares[rows], edges)[0] / max(rows.sum(), 1) for rows, _, _ in groups]
+    chart = Chart(axis, Axis("share of the group", 0, 1.05 * np.max(heights)))
+    for (rows, ink, label), own in zip(groups, heights, strict=True):
+        if rows.any():
+            chart.line(axis.at(edges).repeat(2), np.r_[0, own.repeat(2), 0], ink, label)
+    return chart
+
+
+def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -> Iterator[Html]:
+    assert sample.target is not None
+    actual, fitted, targets = sample.target[:, 0], predictor.predict(sample).value[:, 0], predictor.layout.targets
+    rows += part_of(1, len(targets), f"targets, {targets[0]}")
+    chart = Chart(Axis.around("predicted", fitted), Axis.around("actual − predicted", np.r_[actual - fitted, 0]))
+    _scatter(chart, fitted, actual - fitted, groups).guide(y=0)
+    yield card("Residuals", f"A curve or a funnel is structure that the model misses. {rows}", chart.html())
+    chart = Chart(Axis.around("predicted", [actual, fitted]), Axis.around(targets[0], [actual, fitted]))
+    _scatter(chart, fitted, actual, groups).guide()
+    yield card("Actual against predicted", f"Exact predictions lie on the diagonal. {rows}", chart.html())
+
+
+def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
+    assert sample.target is not None
+    x, y = sample.dense[:, 0], sample.target[:, 0]
+    along = np.linspace(x.min(), x.max(), GRID[0])
+    curve = predictor.predict(_block_at(along[:, None], encoder)).value[:, 0]
+    chart = Chart(Axis.around(encoder.numbers[0].name, x), Axis.around(predictor.layout.targets[0], np.r_[y, curve]))
+    _scatter(chart, x, y, groups).line(along, curve, ORANGE, "model")
+    return card("Fitted curve", rows, chart.html())
+
+
+def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
+    titles = "first discriminant", "second discriminant"
+    axes = [Axis.around(title, own, trim=OUTLYING) for title, own in zip(titles, coordinates.T, strict=False)]
+    if len(axes) == 1:
+        chart = _histogram(axes[0], coordinates[:, 0], groups)
+    else:
+        chart = _scatter(Chart(*axes), coordinates[:, 0], coordinates[:, 1], groups)
+    return card("LDA projection", f"The view that best parts the classes. {rows}", chart.html())
+
+
+def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
+    x, y = sample.dense[:, 0], sample.dense[:, 1]
+    axes = [Axis.around(column.name, own, trim=OUTLYING) for column, own in zip(encoder.numbers, (x, y), strict=True)]
+    grid = np.meshgrid(*(axis.at((np.arange(n) + 0.5) / n) for axis, n in zip(axes, GRID, strict=True)))
+    cells = _block_at(np.column_stack([own.ravel() for own in grid]), encoder)
+    decided, chart = predictor.predict(cells, probabilities=False).value.reshape(GRID[::-1]), Chart(*axes)
+    if isinstance(predictor.rule, Anomaly):
+        chart.region(decided, ORANGE)
+        caption = "Rows in the shade are flagged."
+    else:
+        for index in np.unique(decided):
+            chart.region(decided == index, colour(index))
+        caption = "Each region has the colour of the class predicted there."
+    return card("Decision boundary", f"{caption} {rows}", _scatter(chart, x, y, groups).html())
+
+
+def _block_at(numbers: Floats, encoder: Encoder) -> Block:
+    """Rows with these values in the numeric columns, none of them missing."""
+    products = [np.prod([numbers[:, index] ** power for index, power in term], axis=0) for term in encoder.products]
+    return Block(np.column_stack([numbers, *products, np.zeros((len(numbers), encoder.layout.indicators))]))

@@ -1,0 +1,99 @@
+"""Cards from the scoring pass's summaries, which cover every scored row."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from linfold.core.layout import Layout
+from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly
+from linfold.core.selection.metrics import ClassScores, Scores
+from linfold.core.selection.ranking import Curve
+from linfold.core.types import Floats
+from linfold.flows.report.chart import PALETTE, Axis, Chart, colour
+from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of
+from linfold.flows.results import Metrics
+
+PARTS = {"test": "test rows", "cv": "validation rows", "train": "training rows"}
+"""The most telling first."""
+MATRIX_CLASSES = 30
+NARROW_CLASSES = 5
+LISTED_MISTAKES = 12
+
+
+def metric_table(metrics: Metrics) -> Table:
+    pairs = [key.split("_", 1) for key in metrics]
+    parts, names = dict.fromkeys(part for part, _ in pairs), dict.fromkeys(own for _, own in pairs)
+    return Table(("metric", *parts), [(own, *(metrics.get(f"{part}_{own}") for part in parts)) for own in names])
+
+
+def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[Html]:
+    part = next((part for part in PARTS if part in scores), "")
+    if not isinstance(own := scores.get(part), ClassScores):
+        return
+    rows = f"{own.rows:,} {PARTS[part]}"
+    if own.confusion is not None:
+        yield _confusion(own.confusion, predictor.layout.classes, rows)
+    elif isinstance(predictor.rule, Anomaly):
+        yield _confusion(own.outcomes[0], ("normal", "anomaly"), rows)
+    else:
+        yield _labels(own, predictor.layout, rows)
+    if curves := own.ranked():
+        yield from _curves(curves, predictor, rows)
+
+
+def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
+    counts = np.rint(weights).astype(np.int64) if not (weights % 1).any() else weights
+    shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+    signed = np.where(np.eye(len(classes)), shares, -shares)
+    if len(classes) > MATRIX_CLASSES:
+        worst = np.unravel_index(np.argsort(-weights * (signed < 0), axis=None)[:LISTED_MISTAKES], weights.shape)
+        mistakes = [
+            (name(classes[t]), name(classes[p]), counts[t, p]) for t, p in np.transpose(worst) if signed[t, p] < 0
+        ]
+        table = Table(("true", "predicted", "rows"), mistakes).html()
+        return card("Confusion matrix", f"The commonest mistakes on {rows}.", table)
+    body = [
+        (name(label), *(heat(number(n) if n else "", s, f"{abs(s):.1%}") for n, s in zip(row, tints, strict=True)))
+        for label, row, tints in zip(classes, counts.tolist(), signed.tolist(), strict=True)
+    ]
+    table = Table(("", *map(name, classes)), body).html("matrix")
+    caption = f"On {rows}: true classes down, predicted across, shaded by share of the true class."
+    return card("Confusion matrix", caption, table, wide=len(classes) > NARROW_CLASSES)
+
+
+def _labels(scores: ClassScores, layout: Layout, rows: str) -> Html:
+    body = [
+        (name(label), found, missed, alarms)
+        for label, ((_, alarms), (missed, found)) in zip(layout.targets, scores.outcomes.tolist(), strict=True)
+    ]
+    table = Table(("label", "found", "missed", "false alarms"), body[:MATRIX_CLASSES])
+    return card("Outcomes by label", f"On {rows}.{part_of(len(table.rows), len(body), 'labels')}", table.html())
+
+
+def _curves(curves: dict[int, Curve], predictor: Predictor, rows: str) -> Iterator[Html]:
+    layout, is_anomaly = predictor.layout, isinstance(predictor.rule, Anomaly)
+    names = ("anomaly",) if is_anomaly else layout.classes or layout.targets
+    areas = {question: curve.roc_auc for question, curve in curves.items()}
+    weakest = sorted(sorted(areas, key=areas.__getitem__)[: len(PALETTE)])
+    roc = Chart(Axis("false positive rate"), Axis("true positive rate"))
+    precision = Chart(Axis("recall"), Axis("precision"))
+    calibration = Chart(Axis("stated probability"), Axis("observed share"))
+    roc.guide()
+    calibration.guide()
+    for question in weakest:
+        curve, label, ink = curves[question], str(names[question]), colour(question)
+        recall, fallout, exactness = curve.points()
+        roc.line(np.r_[0, fallout], np.r_[0, recall], ink, f"{label} ({areas[question]:.3f})")
+        precision.line(
+            np.r_[0, recall], np.r_[exactness[0], exactness], ink, f"{label} ({curve.average_precision:.3f})"
+        )
+        calibration.line(*(bins := curve.calibration()), ink, label)
+        calibration.points(*bins, ink)
+    scope = f"On {rows}"
+    shown = part_of(len(weakest), len(curves), "curves, those of least ROC area")
+    yield card("ROC curve", f"{scope}, with the area under each curve.{shown}", roc.html())
+    yield card("Precision and recall", f"{scope}, with the average precision.{shown}", precision.html())
+    if not is_anomaly:
+        caption = f"{scope}. Probabilities that mean what they say lie on the diagonal.{shown}"
+        yield card("Calibration", caption, calibration.html())
