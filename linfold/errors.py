@@ -29,5 +29,13 @@ class UnavailableError(TransientError):
     """A server or a cluster does not answer."""
 
 
+class UnpublishedError(TransientError):
+    """A model was trained, but MLflow did not take it. It waits in the home."""
+
+    def __init__(self, message: str, run_id: str = "") -> None:
+        super().__init__(message)
+        self.run_id = run_id
+
+
 class ChangedError(InputError, TransientError):
     """A file was written to, or removed, while the run was reading it."""

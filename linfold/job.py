@@ -247,7 +247,7 @@ class Job(BaseModel):
         try:
             return cls.model_validate(options)
         except ValidationError as error:
-            raise InputError(_explain(error, options)) from None
+            raise InputError(explain(error, options)) from None
 
     @classmethod
     def from_file(cls, path: str | Path, **overrides: Any) -> Self:
@@ -271,6 +271,11 @@ class Job(BaseModel):
         alphas = self.alpha if self.metric and isinstance(self.alpha, tuple) else None
         return any(len(set(values or ())) > 1 for values in (self.model, self.multiclass, self.resample, alphas))
 
+    @property
+    def locations(self) -> list[str]:
+        """Every path, address and URL, with any credentials."""
+        return [location for name in _PATHS for location in _as_list(getattr(self, name)) if location]
+
     def options(self) -> dict[str, Any]:
         """The options that have a value, as JSON values without credentials, with absolute paths."""
         return _anchored(self.model_dump(mode="json", exclude_none=True), Path.cwd())
@@ -281,6 +286,12 @@ class Job(BaseModel):
 
     __str__ = __repr__
 
+
+READING = ("target_file", "columns", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
+RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
+PREDICTING = {*READING, *RESOURCES} - {"target_file"}
+EVALUATING = {*READING, *RESOURCES, "experiment"}
+"""The options that apply, beside the data, when a model is only used."""
 
 _EXCLUSIVE = [("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
 _PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save")
@@ -298,7 +309,8 @@ def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     return options | {name: anchor(options[name]) for name in paths}
 
 
-def _explain(error: ValidationError, options: Mapping[str, Any]) -> str:
+def explain(error: ValidationError, options: Mapping[str, Any]) -> str:
+    """The first fault, in the words of the command line."""
     first = error.errors()[0]
     if not first["loc"]:
         return first["msg"].removeprefix("Value error, ")

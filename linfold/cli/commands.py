@@ -67,6 +67,22 @@ def _compare(**options: Any) -> Outcome:
     return leaderboard(**options), display.leaderboard
 
 
+def _schedule(file: str, **options: Any) -> Outcome:
+    job = Job.from_file(file)
+    from linfold.flows.scheduling import schedule
+
+    display.show_notes()
+    return schedule(job, file, **options), display.say
+
+
+def _publish(**options: Any) -> Outcome:
+    open_store()
+    from linfold.flows.delivery import publish_kept
+
+    with display.progress():
+        return {"published": publish_kept(**options)}, lambda result: display.published(result["published"])
+
+
 def _ui(**options: Any) -> Outcome:
     open_store()
     from linfold.flows.servers.pages import pages
@@ -95,6 +111,8 @@ _COMMANDS: dict[str, Callable[..., Outcome]] = {
     "evaluate": _evaluate,
     "predict": _predict,
     "compare": _compare,
+    "schedule": _schedule,
+    "publish": _publish,
     "ui": _ui,
     "stop": _stop,
 }

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 
 from linfold.credentials import conceal
-from linfold.flows.results import Evaluation, Leaderboard, Metrics, Tracked, Training
+from linfold.flows.results import Evaluation, Leaderboard, Metrics, Published, Tracked, Training
 
 SHOWN_TERMS = 12
 SHOWN_DRIFTS = 10
@@ -38,13 +38,17 @@ class _Teller(logging.Handler):
         tell(record.getMessage())
 
 
-@contextmanager
-def progress() -> Iterator[None]:
-    """Shows a run's notes as they come and, on a terminal, the pass in hand."""
+def show_notes() -> None:
     logger = logging.getLogger("linfold")
     logger.addHandler(_Teller())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """Shows a run's notes as they come and, on a terminal, the pass in hand."""
+    show_notes()
     columns = (
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),
@@ -80,11 +84,22 @@ def training(result: Training) -> None:
         _table(("term", "coefficient"), [("(intercept)", result.intercept), *result.coefficients.items()])
     _metrics(result.metrics)
     facts = {"model": result.model + (f", alpha {result.alpha:.4g}" if result.alpha else "")}
-    facts |= _facts(result) | {"model URI": result.model_uri}
+    _list(facts | _facts(result) | _whereabouts(result))
+
+
+def published(runs: Sequence[Published]) -> None:
+    for run in runs:
+        _list({"run": run.run_id} | _whereabouts(run))
+    if not runs:
+        say("No model is waiting to be published.")
+
+
+def _whereabouts(result: Training | Published) -> dict[str, str]:
+    facts = {"model URI": result.model_uri}
     if registration := result.registration:
         verdict = f". {registration.promotion.reason}" if registration.promotion else ""
         facts["registry"] = f"{registration.name}, version {registration.version}{verdict}"
-    _list(facts)
+    return facts
 
 
 def evaluation(result: Evaluation) -> None:

@@ -9,11 +9,9 @@ from typing import Any, Literal, NoReturn, cast, get_args, get_origin
 
 from linfold import __version__
 from linfold.errors import InputError
-from linfold.job import GROUPS, Job, flag
+from linfold.job import EVALUATING, GROUPS, PREDICTING, Job, flag
 
 _REPEATED = ("ordinal", "test")
-READING = ("target_file", "columns", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
-RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
 
 
 @dataclass(frozen=True)
@@ -75,21 +73,25 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     predict.add_argument("--out", required=True, metavar="FILE", help="CSV or Parquet, by its suffix")
     predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
     predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
-    _add_job_options(predict, {*READING, *RESOURCES} - {"target_file"})
+    _add_job_options(predict, PREDICTING)
 
     evaluate = command("evaluate", "score a model on labelled data and report drift", "MODEL DATA... [options]")
     _add_model_and_data(evaluate)
-    _add_job_options(evaluate, {*READING, *RESOURCES, "experiment"})
+    _add_job_options(evaluate, EVALUATING)
 
     compare = command("compare", "rank the tracked runs of an experiment", "[options]")
     compare.add_argument("--experiment", metavar="NAME", help="(default: linfold)")
     compare.add_argument("--metric", metavar="NAME", help="such as f1 or cv_f1 (default: the latest run's)")
 
+    _add_scheduling(command("schedule", "run a job on a Prefect schedule", "JOB --cron EXPR [options]"))
+    publish = command("publish", "send MLflow the models that it could not take when they were trained", "[RUN...]")
+    publish.add_argument("run_ids", nargs="*", metavar="RUN", help="MLflow run ids (default: all that wait)")
+
     ui = command("ui", "serve the MLflow and Prefect pages on loopback, until Ctrl-C", "[--port N]")
     ui.add_argument("--port", type=int, metavar="N", help="for MLflow's page (default: 4300)")
     command("stop", "stop the embedded Prefect server")
 
-    for reporting in (train, predict, evaluate, compare):
+    for reporting in (train, predict, evaluate, compare, publish):
         reporting.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
     # Each command parses for itself, since only then may DATA stand on both sides of an option.
@@ -106,6 +108,21 @@ def _joined(arguments: list[str]) -> list[str]:
         is_value = joined and re.fullmatch(r"--[\w-]+", joined[-1]) and re.match(r"-\.?\d", argument)
         joined.append(f"{joined.pop()}={argument}" if is_value else argument)
     return joined
+
+
+def _add_scheduling(parser: ArgumentParser) -> None:
+    parser.add_argument("file", metavar="JOB", help="a TOML job file, which is read now")
+    parser.add_argument("--cron", required=True, metavar="EXPR", help="such as '0 2 * * *'")
+    parser.add_argument("--timezone", metavar="TZ", help="such as Europe/Paris (default: UTC)")
+    parser.add_argument("--work-pool", metavar="NAME", help="leave the runs to its workers (default: serve them here)")
+    parser.add_argument("--name", help="of the deployment (default: the file's name and the command)")
+    parser.add_argument("--retries", type=int, metavar="N", help="after a transient fault (default: 3)")
+    parser.add_argument("--retry-delay", type=float, metavar="SECONDS", help="doubled each time (default: 60)")
+    scoring = parser.add_argument_group("Scoring in place of training")
+    scoring.add_argument("--evaluate", metavar="MODEL", help="record its scores and drift on the job's data")
+    scoring.add_argument("--predict", metavar="MODEL", help="write its predictions for the job's data")
+    scoring.add_argument("--out", metavar="FILE", help="for the predictions; {time} stands for the run's time")
+    scoring.add_argument("--keep", metavar="A,B", help="columns to copy to the predictions")
 
 
 def _add_data(parser: ArgumentParser, count: str) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -31,19 +32,48 @@ def resources(job: Job) -> Iterator[None]:
         if job.workers:
             _start_workers(job, stack)
         elif job.scheduler:
-            _await_worker(stack.enter_context(_client_of(job.scheduler)))
-            require_linfold()
+            stack.enter_context(_client_of(job.scheduler))
+        if client := engine.cluster():
+            with watching():  # which ends by vetting the workers
+                _await_worker(client)
             if job.scratch:
                 _require_scratch(job.scratch)
         yield
 
 
-def require_linfold() -> None:
-    """The scheduler opens our tasks and the workers run them, so all of them need this very version."""
-    if (client := engine.cluster()) is None:
+@contextmanager
+def watching() -> Iterator[None]:
+    """Explains what a cluster does to a step of the work, and vets the workers that joined during it."""
+    if engine.cluster() is None:
+        yield
         return
+    from distributed import KilledWorker
+    from distributed.client import ClosedClientError
+    from distributed.comm import CommClosedError
+    from distributed.scheduler import NoWorkerError
+
     try:
-        versions = {"scheduler": client.run_on_scheduler(resolve_name, _VERSION)}
+        yield
+        _require_linfold()
+    except LinfoldError:
+        raise
+    except (CancelledError, ClosedClientError, CommClosedError, NoWorkerError) as error:
+        raise UnavailableError(f"The Dask cluster was lost during the run: {error}") from None
+    except KilledWorker as error:
+        raise LinfoldError(
+            f"{error.allowed_failures + 1} Dask workers died on the same task, most likely for lack of memory. "
+            "Give them more, or lower --memory-limit."
+        ) from None
+    except Exception:
+        with suppress(OSError):
+            _require_linfold()  # the likelier cause
+        raise
+
+
+def _require_linfold() -> None:
+    """The scheduler opens our tasks and the workers run them, so all of them need this very version."""
+    try:
+        versions = {"scheduler": engine.cluster().run_on_scheduler(resolve_name, _VERSION)}
     except ImportError as error:
         versions = {"scheduler": error}
     versions |= {f"worker {address}": found for address, found in _ask_workers(resolve_name, _VERSION).items()}

@@ -5,15 +5,17 @@ from prefect import flow
 from pydantic import BaseModel
 
 from linfold import __version__
+from linfold.core.block import Block
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.drift import feature_moments
-from linfold.core.selection.scoring import score
+from linfold.core.selection.metrics import Scores
+from linfold.core.selection.scoring import score_and_sample
 from linfold.datasets.prepare import Dataset, labelled_rows
-from linfold.flows import evidence
+from linfold.flows import evidence, report
 from linfold.flows.loading import digest
 from linfold.flows.models import open_model, table_for
-from linfold.flows.results import Drift, Evaluation, Metrics
+from linfold.flows.results import Drift, Evaluation
 from linfold.flows.run import UNSTORED, Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
 from linfold.flows.trial import metrics_of
@@ -32,22 +34,24 @@ def evaluate_flow(scoring: Scoring) -> Evaluation:
     given = {name: value for name, value in scoring.job.options().items() if name in scoring.job.model_fields_set}
     with run.active(given | scoring.model_dump(mode="json", include={"model"})):
         model, dataset = run.stage("load", _load, run, scoring.model)
-        metrics = run.stage("evaluate", _evaluate, run, model, dataset)
+        scores, sample = run.stage("evaluate", _evaluate, run, model, dataset)
         drifts = run.stage("drift", drift, model, dataset.rows)
         table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
         run.log(
             Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
         )
-    return Evaluation(
-        run_id=run.id,
-        flow_run_id=run.flow_run_id,
-        rows=dict(dataset.counts),
-        passes=run.meter.passes,
-        metrics=metrics,
-        drift=drifts,
-        seconds=run.seconds,
-        notes=run.notes,
-    )
+        result = Evaluation(
+            run_id=run.id,
+            flow_run_id=run.flow_run_id,
+            rows=dict(dataset.counts),
+            passes=run.meter.passes,
+            metrics=metrics_of(scores),
+            drift=drifts,
+            seconds=run.seconds,
+            notes=run.notes,
+        )
+        report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, sample))
+    return result
 
 
 def _load(run: Run, location: str) -> tuple[Model, Dataset]:
@@ -64,11 +68,10 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
     return model, dataset
 
 
-def _evaluate(run: Run, model: Model, dataset: Dataset) -> Metrics:
-    [scores] = score(dataset.rows, [model.predictor])
-    metrics = metrics_of(scores)
-    run.log(Entry(metrics=metrics, files=evidence.confusions(scores, dataset.rows.layout)))
-    return metrics
+def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Block]:
+    [scores], sample = score_and_sample(dataset.rows, [model.predictor])
+    run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.layout)))
+    return scores, sample
 
 
 def drift(model: Model, rows: Rows) -> list[Drift]:

@@ -1,8 +1,12 @@
 """Runs the flows from Python. MLflow is set loading first, so that Prefect loads beside it."""
 
-from linfold.flows.results import Evaluation, Training
-from linfold.flows.tracking.recorder import open_store
+from typing import TypeVar
+
+from linfold.flows.results import Evaluation, Tracked, Training
+from linfold.flows.tracking.recorder import guard, open_store
 from linfold.job import Job
+
+T = TypeVar("T", bound=Tracked)
 
 
 def train(job: Job) -> Training:
@@ -12,7 +16,7 @@ def train(job: Job) -> Training:
     from linfold.flows.training import train_flow
 
     with prefect_server():
-        return train_flow(job)
+        return _ended(train_flow(job))
 
 
 def evaluate(model: str, job: Job) -> Evaluation:
@@ -22,4 +26,9 @@ def evaluate(model: str, job: Job) -> Evaluation:
     from linfold.flows.servers.connect import prefect_server
 
     with prefect_server():
-        return evaluate_flow(Scoring(model=model, job=job))
+        return _ended(evaluate_flow(Scoring(model=model, job=job)))
+
+
+def _ended(result: T) -> T:
+    guard(result.flow_run_id, None)  # spares the recorder loading Prefect to ask
+    return result

@@ -14,7 +14,7 @@ from linfold.core.types import Array, Label
 from linfold.datasets.predictions import Written, predict_frame, write_predictions
 from linfold.datasets.table import Table, open_for
 from linfold.errors import InputError
-from linfold.flows.cluster import resources
+from linfold.flows.cluster import require_visible, resources, watching
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job
 
@@ -33,12 +33,14 @@ def read_options(job: Job) -> ReadOptions:
 
 
 def table_for(model: Model, job: Job) -> Table:
-    return open_for(model.encoder, list(job.data), read_options(job), job.target_file)
+    table = open_for(model.encoder, list(job.data), read_options(job), job.target_file)
+    require_visible(table)
+    return table
 
 
 def predict(location: str, job: Job, out: str, keep: tuple[str, ...], project: bool) -> Written:
     model = open_model(location)
-    with resources(job):
+    with resources(job), watching():
         return write_predictions(model, table_for(model, job), out, keep, project)
 
 

@@ -18,9 +18,10 @@ from linfold.datasets.table import open_for
 from linfold.errors import InputError
 from linfold.flows.models import open_model, read_options
 from linfold.flows.results import Promotion
-from linfold.flows.run import Run
 from linfold.flows.seen import SEEN_FILE, Seen
+from linfold.flows.tracking.recorder import open_store
 from linfold.flows.trial import metrics_of
+from linfold.job import Job
 
 FEWEST_ROWS = 20
 """Left after the rows that a model has seen are taken out; fewer would make the verdict a matter of luck."""
@@ -30,17 +31,29 @@ TIE = 1e-9
 """A smaller relative gain is rounding."""
 
 
-def judge(run: Run, dataset: Dataset, challenger: Model, seen: Seen, metric: str, version: int) -> Promotion:
-    """A champion that cannot be fairly scored keeps its place, and the reason is recorded."""
+@dataclass(frozen=True)
+class Challenger:
+    model: Model
+    """As it was before any refit on the test rows."""
+    seen: Seen
+    metric: str
+
+
+def judge(job: Job, challenger: Challenger, version: int, dataset: Dataset | None) -> Promotion:
+    """A champion that cannot be fairly scored keeps its place, and the reason is recorded.
+
+    Without the `dataset` that the challenger was trained on, its test rows are found in the data by their values.
+    """
+    model, metric = challenger.model, challenger.metric
     try:
-        champion = open_model(f"models:/{run.job.register}/{version}")
-        if _task(champion) != _task(challenger):
+        champion = open_model(f"models:/{job.register}/{version}")
+        if _task(champion) != _task(model):
             raise InputError("They differ in target, classes or weights.")
-        is_same_scale = all(champion.about[key] == challenger.about[key] for key in ("model", "family"))
-        if metric == "deviance" and not is_same_scale and not challenger.encoder.layout.classes:
+        is_same_scale = all(champion.about[key] == model.about[key] for key in ("model", "family"))
+        if metric == "deviance" and not is_same_scale and not model.encoder.layout.classes:
             metric = "rmse"
-        ours, theirs, count = _fair_rows(run, dataset, challenger, seen, champion, version)
-        new, old = _score(ours, challenger, metric), _score(theirs, champion, metric)
+        ours, theirs, count = _fair_rows(job, dataset, challenger, champion, version)
+        new, old = _score(ours, model, metric), _score(theirs, champion, metric)
     except InputError as error:
         return Promotion(False, f"Not promoted: it cannot be compared with version {version}. {error}", version)
     promoted = (new - old if HIGHER_IS_BETTER[metric] else old - new) > TIE * abs(old)
@@ -55,23 +68,27 @@ def _task(model: Model) -> object:
 
 
 def _fair_rows(
-    run: Run, dataset: Dataset, challenger: Model, seen: Seen, champion: Model, version: int
+    job: Job, dataset: Dataset | None, challenger: Challenger, champion: Model, version: int
 ) -> tuple[Rows, Rows, int]:
-    """This run's test rows that are new to both, as each model encodes them, and their number."""
-    job = run.job
-    data, labels = (job.test, None) if job.test else (job.data, job.target_file)
-    ours = dataset.rows
-    theirs = labelled_rows(open_for(champion.encoder, list(data), read_options(job), labels), champion).rows
+    """The test rows that are new to both, as each model encodes them, and their number."""
+    held_out = dataset and challenger.model.about["held_out"]
+    dataset = dataset or _labelled(job, challenger.model)
+    ours, theirs = dataset.rows, _labelled(job, champion).rows
     everything = _Ids(None, int(min(MOST_ROWS / max(dataset.counts["test"], 1), 1) * 2**53))
-    if challenger.about["held_out"] and champion.about["held_out"] == challenger.about["held_out"]:
+    if held_out and champion.about["held_out"] == held_out:
         # Both held out these very rows, so training rows with equal values are coincidences.
         ids = everything.among(ours, None).among(theirs, None)
     else:
-        theirs_seen = Seen.from_bytes(run.store.version_file(str(job.register), version, SEEN_FILE))
-        ids = everything.among(ours, seen).among(theirs, theirs_seen)
+        theirs_seen = Seen.from_bytes(open_store().version_file(str(job.register), version, SEEN_FILE))
+        ids = everything.among(ours, challenger.seen).among(theirs, theirs_seen)
         if len(ids) < FEWEST_ROWS:
             raise InputError(f"Only {len(ids)} test rows are new to both. Give --test with fresh rows.")
     return ours.map(ids.select), theirs.map(ids.select), len(ids)
+
+
+def _labelled(job: Job, model: Model) -> Dataset:
+    data, labels = (job.test, None) if job.test else (job.data, job.target_file)
+    return labelled_rows(open_for(model.encoder, list(data), read_options(job), labels), model)
 
 
 def _score(rows: Rows, model: Model, metric: str) -> float:

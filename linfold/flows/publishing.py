@@ -1,19 +1,20 @@
 """A fit as a model in MLflow and its registry."""
 
-import tempfile
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import replace
 
 from linfold.core.model.model import Model
 from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset
-from linfold.flows import evidence
+from linfold.errors import LinfoldError, UnpublishedError
+from linfold.flows import evidence, report
 from linfold.flows.contest import Contest
-from linfold.flows.promotion import judge
-from linfold.flows.results import Promotion, Registration, Standing, Training
+from linfold.flows.delivery import Delivery
+from linfold.flows.delivery import log_model as _log_model
+from linfold.flows.promotion import Challenger
+from linfold.flows.results import Standing, Training
 from linfold.flows.run import Run
 from linfold.flows.seen import SEEN_FILE, Seen
-from linfold.flows.tracking.records import Entry, as_params
+from linfold.flows.tracking.records import Entry
 
 
 def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Training:
@@ -28,15 +29,21 @@ def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tra
     model = model_of(dataset, fit, None if job.refit else held_out)
     if job.save:
         model.save(job.save)  # first, so that no fault of a server can lose it
-    model_uri = log_model(run, run.id, model)
-    run.log(evidence.of_coefficients(fit, job.robust))
-    challenger = model_of(dataset, winner.fit, held_out)
+    inference = evidence.inference_of(fit, job.robust)
+    run.log(evidence.of_terms(fit.predictor, inference))
+    challenger = None
+    if job.register:
+        seen = Seen.in_rows(dataset.rows, with_test=job.refit)
+        run.log(Entry(files={SEEN_FILE: seen.to_bytes()}))
+        if job.promote:
+            seen = Seen.in_rows(dataset.rows, with_test=False) if job.refit else seen
+            challenger = Challenger(model_of(dataset, winner.fit, held_out), seen, contest.loaded.metric)
     intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
-    return Training(
+    result = Training(
         run_id=run.id,
         flow_run_id=run.flow_run_id,
         model=winner.candidate.name,
-        model_uri=model_uri,
+        model_uri="",
         rows=dict(dataset.counts),
         passes=run.meter.passes,
         metrics=winner.metrics,
@@ -45,10 +52,23 @@ def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tra
         intercept=intercept,
         coefficients=coefficients,
         candidates=standings,
-        registration=register(run, dataset, challenger, contest.loaded.metric, model_uri) if job.register else None,
+        registration=None,
         seconds=run.seconds,
         notes=run.notes,
     )
+    delivery, fault = Delivery(run.id, job, model, challenger), None
+    try:
+        run.flush()
+        sent = delivery.send(dataset)
+        result = replace(result, model_uri=sent.model_uri, registration=sent.registration, passes=run.meter.passes)
+    except LinfoldError as error:
+        run.is_cut_off, fault = True, error
+    report.attach(run, report.of_training(job, result, dataset, winner, fit.predictor, inference))
+    if fault:
+        kept = delivery.keep(run.unlogged + run.closing_entry())
+        remedy = f"The model is kept at {kept}. Finish the run with `linfold publish {run.id}`."
+        raise UnpublishedError(f"{str(fault).rstrip('.')}. {remedy}", run.id)
+    return result
 
 
 def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
@@ -62,32 +82,4 @@ def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
 
 
 def log_model(run: Run, run_id: str, model: Model) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(path := Path(folder, "model"))
-        return run.store.log_model(run_id, path.read_bytes(), () if model.encoder.sparse else model.encoder.inputs)
-
-
-def register(run: Run, dataset: Dataset, challenger: Model, metric: str, model_uri: str) -> Registration:
-    """`challenger` is the published model as it was before any refit on the test rows."""
-    job, store, name = run.job, run.store, str(run.job.register)
-    seen = Seen.in_rows(dataset.rows, with_test=job.refit)
-    run.log(Entry(files={SEEN_FILE: seen.to_bytes()}))
-    version = store.register(name, model_uri, run.id)
-    if not job.promote:
-        return Registration(name, version)
-    if job.refit:
-        seen = Seen.in_rows(dataset.rows, with_test=False)
-    while True:  # another run may move the alias while we judge
-        champion = store.champion(name)
-        promotion = (
-            Promotion(True, "Promoted: there was no champion.")
-            if champion is None
-            else judge(run, dataset, challenger, seen, metric, champion)
-        )
-        if not promotion.promoted or store.crown(name, version, champion):
-            break
-    record = as_params({f"promotion.{key}": value for key, value in asdict(promotion).items()})
-    store.tag_version(name, version, record)
-    scores = {"promotion_score": promotion.score, "promotion_champion_score": promotion.champion_score}
-    run.log(Entry(tags=record, metrics={key: value for key, value in scores.items() if value is not None}))
-    return Registration(name, version, promotion)
+    return _log_model(run_id, model)

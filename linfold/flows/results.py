@@ -35,6 +35,13 @@ class Registration:
     promotion: Promotion | None = None
 
 
+@dataclass(frozen=True)
+class Published:
+    run_id: str
+    model_uri: str
+    registration: Registration | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Tracked:
     run_id: str

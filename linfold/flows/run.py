@@ -9,22 +9,25 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from importlib.metadata import version
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import get_run_logger, task
+from prefect import get_client, get_run_logger, task
 from prefect.artifacts import create_link_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 
 from linfold import __version__
 from linfold.core.engine import Meter
 from linfold.credentials import MASK, conceal, secrets_in
-from linfold.errors import LinfoldError
-from linfold.flows.cluster import resources
-from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import PARENT_TAG, Entry, Status, as_params
+from linfold.errors import LinfoldError, UnavailableError
+from linfold.flows.cluster import resources, watching
+from linfold.flows.servers.crashes import mark_crashed
+from linfold.flows.tracking.recorder import guard, open_store
+from linfold.flows.tracking.records import FLOW_RUN_TAG, PARENT_TAG, Entry, Status, as_params
 from linfold.job import Job
 
 P = ParamSpec("P")
@@ -43,6 +46,12 @@ def _stage(work: Callable[[], None]) -> None:
     work()
 
 
+def _connection() -> dict[str, Any]:
+    api = get_current_settings().api
+    secrets = {"auth_string": api.auth_string, "api_key": api.key}
+    return {"api": api.url} | {name: secret.get_secret_value() for name, secret in secrets.items() if secret}
+
+
 class Run:
     def __init__(self, job: Job, command: str, locations: Sequence[str] = ()) -> None:
         self.job = job
@@ -50,22 +59,20 @@ class Run:
         self.meter = Meter()
         self.notes: list[str] = []
         self.seconds: dict[str, float] = {}
-        given = (
-            *job.data,
-            *(job.test or ()),
-            job.target_file,
-            job.code,
-            job.costs,
-            job.scheduler,
-            *locations,
-        )
-        self._secrets = [secret for location in given for secret in secrets_in(location or "")]
+        self.unlogged = Entry()
+        """What MLflow has yet to take. An outage does not stop the work."""
+        self.is_cut_off = False
+        self._secrets = [secret for location in (*job.locations, *locations) for secret in secrets_in(location)]
         self.flow_run_id = str(flow_run.id)
         self._tags = {
-            "prefect.flow_run_id": self.flow_run_id,
+            FLOW_RUN_TAG: self.flow_run_id,
             "prefect.flow_run_url": conceal(str(flow_run.ui_url)),
             "mlflow.source.name": f"linfold {command}",
         }
+        guard(self.flow_run_id, _connection())
+        for abandoned in self.store.end_abandoned_runs():
+            with get_client(sync_client=True) as client:
+                mark_crashed(client, abandoned)
         self.id = self.store.start_run(job.experiment, str(flow_run.name), self._tags)
 
     @contextmanager
@@ -80,10 +87,14 @@ class Run:
                 with self._concealing(), resources(self.job), self.meter.running():
                     yield self
             finally:
-                timings = {f"seconds_{name}": seconds for name, seconds in self.seconds.items()}
-                files = {"passes.txt": self.meter.purposes, "notes.txt": self.notes}
-                texts = {name: "\n".join([*lines, ""]) for name, lines in files.items() if lines}
-                self.log(Entry(metrics={"passes": self.meter.passes, **timings}, files=texts))
+                self.log(self.closing_entry())
+            self.flush()
+
+    def closing_entry(self) -> Entry:
+        timings = {f"seconds_{name}": seconds for name, seconds in self.seconds.items()}
+        files = {"passes.txt": self.meter.purposes, "notes.txt": self.notes}
+        texts = {name: "\n".join([*lines, ""]) for name, lines in files.items() if lines}
+        return Entry(metrics={"passes": self.meter.passes, **timings}, files=texts)
 
     @contextmanager
     def child(self, name: str) -> Iterator[str]:
@@ -96,7 +107,7 @@ class Run:
         results: list[R] = []
 
         def attempt() -> None:
-            with self._concealing():
+            with self._concealing(), watching():
                 results.append(work(*args, **kwargs))
 
         started = time.perf_counter()
@@ -108,7 +119,24 @@ class Run:
         return results[0]
 
     def log(self, entry: Entry) -> None:
-        self.store.log(self.id, entry)
+        self.unlogged += entry
+        if not self.is_cut_off:  # each further attempt would wait out the client's retries
+            with self.despite_outage():
+                self.flush()
+
+    def flush(self) -> None:
+        if self.unlogged != Entry():
+            self.store.log(self.id, self.unlogged)
+        self.unlogged, self.is_cut_off = Entry(), False
+
+    @contextmanager
+    def despite_outage(self) -> Iterator[None]:
+        """For records that are not worth a model."""
+        try:
+            yield
+        except UnavailableError:
+            self.is_cut_off = True
+            self.note("MLflow does not answer. The work goes on.")
 
     def note(self, *notes: str) -> None:
         """Tell the terminal, Prefect and MLflow, once."""
@@ -131,8 +159,8 @@ class Run:
         except BaseException as error:
             status: Status = "FAILED" if isinstance(error, Exception) else "KILLED"
             with suppress(LinfoldError):  # the first failure is the one to report
-                self.store.log(run_id, Entry(tags={"linfold.error": self._conceal(str(error) or "Interrupted")}))
-                self.store.end_run(run_id, status)
+                reason = self._conceal(str(error) or "Interrupted")
+                self.store.end_run(run_id, status, Entry(tags={"linfold.error": reason}))
             raise
         self.store.end_run(run_id, "FINISHED")
 
@@ -145,8 +173,9 @@ class Run:
             shown = "".join(traceback.format_exception(error))
             if not any(secret in shown for secret in self._secrets):
                 raise
-            kind = type(error) if isinstance(error, LinfoldError) else LinfoldError
-            raise kind(self._conceal(str(error))) from None
+            concealed = copy(error) if isinstance(error, LinfoldError) else LinfoldError()
+            concealed.args = (self._conceal(str(error)),)
+            raise concealed from None
 
     def _conceal(self, text: str) -> str:
         for secret in self._secrets:

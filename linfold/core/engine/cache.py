@@ -7,10 +7,11 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call
 from threading import Lock, RLock
-from typing import IO, Any, Generic, Protocol, TypeVar
+from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
 from uuid import uuid4
 
 import dask
@@ -18,7 +19,7 @@ import numpy as np
 from dask.sizeof import sizeof
 
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, memory_limit, scratch_directory
+from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
 from linfold.errors import ScratchError
 
 CACHE_SHARE = 0.5
@@ -37,40 +38,78 @@ def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     """The same partitions, read from their source once. The space is freed with the last reference.
 
     Locally the first pass fills the cache as it goes. On a cluster Dask holds each partition with its
-    lineage, so a lost worker costs only time.
+    lineage, so a lost worker costs only time. Limits that are set here hold on each worker too.
     """
     if cluster() is not None:
-        loose = [p for p in partitions if not (p.in_memory and p.inputs)]
-        loaders = (dask.delayed(_Loader(p.read), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
-        held = dict(zip(loose, dask.persist(*loaders), strict=True))
-        return [Partition(iter, (held[p],), in_memory=True) if p in held else p for p in partitions]
-    store = _Store()
+        return _hold(partitions, _Room.on_workers())
+    store = _Store(_Room.here())
     return [p if p.in_memory else Partition(_Kept(p, store), in_memory=True) for p in partitions]
 
 
 def keep(items: Iterable[T]) -> list[Partition[T]]:
     """A partition for each of the items that the driver makes, cached before the next one is made."""
     if cluster() is not None:
-        return [cache([Partition.of(item)])[0] for item in items]
-    store = _Store()
+        room = _Room.on_workers()
+        return [_hold([Partition.of(item)], room)[0] for item in items]
+    store = _Store(_Room.here())
     return [Partition(partial(map, call, [store.put(item)]), in_memory=True) for item in items]
 
 
-class _Held(list[T]):
+def _hold(partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
+    loose = [p for p in partitions if not (p.in_memory and p.inputs)]
+    loaders = (dask.delayed(_Loader(p.read, room), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
+    held = dict(zip(loose, dask.persist(*loaders), strict=True))
+    return [Partition(iter, (held[p],), in_memory=True) if p in held else p for p in partitions]
+
+
+@dataclass(frozen=True)
+class _Room:
+    """Where the items of one cache go, in whichever process."""
+
+    budget: float
+    directory: str | None
+    name: str = field(default_factory=lambda: uuid4().hex)
+
+    @staticmethod
+    def here() -> _Room:
+        return _Room(CACHE_SHARE * memory_limit(), scratch_directory())
+
+    @staticmethod
+    def on_workers() -> _Room:
+        """Without limits of ours, Dask spills by each worker's own."""
+        return _Room.here() if has_limits() else _Room(np.inf, None)
+
+
+class _Held(Generic[T]):
     """A partition on a worker. Dask places and spills it by its size."""
+
+    stores: ClassVar[weakref.WeakValueDictionary[_Room, _Store]] = weakref.WeakValueDictionary()
+    """A cache's partitions share one, since a file for each would use up the descriptors."""
+
+    def __init__(self, items: Iterable[T], room: _Room) -> None:
+        self.store = _Held.stores.setdefault(room, _Store(room))
+        self.entries = [(item.nbytes, self.store.put(item)) for item in items]
+
+    def __iter__(self) -> Iterator[T]:
+        return (fetch() for _, fetch in self.entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A store of its own, or the shared file would grow each time Dask spills it and reads it back.
+        return _Held, (list(self), replace(self.store.room, name=uuid4().hex))
 
 
 @sizeof.register(_Held)
 def _held_bytes(held: _Held[Any]) -> int:
-    return sum(item.nbytes for item in held)
+    return sum(nbytes for nbytes, _ in held.entries)
 
 
 class _Loader(Generic[T]):
-    def __init__(self, read: Callable[..., Iterable[T]]) -> None:
+    def __init__(self, read: Callable[..., Iterable[T]], room: _Room) -> None:
         self.read = read
+        self.room = room
 
     def __call__(self, *inputs: Any) -> _Held[T]:
-        return _Held(self.read(*inputs))
+        return _Held(self.read(*inputs), self.room)
 
 
 class _Kept(Generic[T]):
@@ -93,7 +132,7 @@ class _Kept(Generic[T]):
         self.fetchers = fetchers
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kept, (self.source, _Store())  # another process reads the source for itself
+        return _Kept, (self.source, _Store(self.store.room))  # another process reads the source for itself
 
 
 class _Store:
@@ -105,20 +144,19 @@ class _Store:
     resident = 0
     accounts = RLock()  # re-entrant, since a finaliser may run at any allocation
 
-    def __init__(self) -> None:
-        self.budget = CACHE_SHARE * memory_limit()
-        self.directory = scratch_directory()
+    def __init__(self, room: _Room) -> None:
+        self.room = room
         self.lock = Lock()
         self.file: IO[bytes] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Store, ()
+        return _Store, (self.room,)
 
     def put(self, item: T) -> Callable[[], T]:
         def fetch() -> T:
             return item
 
-        if self._reserve(item.nbytes, self.budget):
+        if self._reserve(item.nbytes, self.room.budget):
             weakref.finalize(fetch, self._reserve, -item.nbytes, np.inf)
             return fetch
         buffers: list[pickle.PickleBuffer] = []
@@ -136,14 +174,14 @@ class _Store:
         try:
             with self.lock:
                 if self.file is None:
-                    self.file = tempfile.TemporaryFile(dir=self.directory)  # noqa: SIM115
+                    self.file = tempfile.TemporaryFile(dir=self.room.directory)  # noqa: SIM115
                     weakref.finalize(self, self.file.raw.close)
                 start = self.file.tell()
                 self.file.write(data)
                 self.file.flush()
         except OSError as error:
             raise ScratchError(
-                f"Cannot write to the scratch directory {self.directory or tempfile.gettempdir()}: "
+                f"Cannot write to the scratch directory {self.room.directory or tempfile.gettempdir()}: "
                 f"{error.strerror}. Free some space, or point --scratch at a larger disk."
             ) from None
         return start, data.nbytes

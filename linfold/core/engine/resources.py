@@ -22,6 +22,10 @@ def limits(memory: int | str | None = None, scratch: str | None = None) -> Itera
         yield
 
 
+def has_limits() -> bool:
+    return any(dask.config.get(f"linfold.{name}", None) for name in ("memory-limit", "scratch"))
+
+
 def memory_limit() -> int:
     limit = dask.config.get("linfold.memory-limit", None)
     return int(DEFAULT_MEMORY_SHARE * _machine_memory()) if limit is None else parse_bytes(limit)

@@ -8,7 +8,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
 from linfold.credentials import conceal
-from linfold.errors import LinfoldError
+from linfold.errors import UnavailableError
 from linfold.flows.servers.embedded import EmbeddedServer
 
 
@@ -41,4 +41,4 @@ def prefect_server() -> Iterator[EmbeddedServer | None]:
 def _check_answers(url: str) -> None:
     with get_client(sync_client=True) as client:
         if error := client.api_healthcheck():
-            raise LinfoldError(conceal(f"The Prefect server at {url} does not answer: {error}"))
+            raise UnavailableError(conceal(f"The Prefect server at {url} does not answer: {error}"))

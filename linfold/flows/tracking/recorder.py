@@ -1,7 +1,8 @@
 """Holds the `Store` in a helper process.
 
 MLflow takes as long to load as everything else together, so it loads on another core. The helper also
-outlives its parent: when the line closes, however the parent ended, it marks the runs left open as killed.
+outlives its parent: when the line closes, however the parent ended, it marks the runs left open as killed,
+and their flow runs as crashed.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any, cast
 
 from linfold.credentials import conceal
-from linfold.errors import LinfoldError
+from linfold.errors import LinfoldError, UnavailableError
 from linfold.flows.home import home, tracking_uri
 
 if TYPE_CHECKING:
@@ -41,6 +42,14 @@ def open_store() -> Store:
         _recorder.cache_clear()
         return open_store()
     return cast("Store", recorder)
+
+
+def guard(flow_run_id: str, connection: dict[str, Any] | None) -> None:
+    """Have a flow run marked if this process ends before it does. None lifts the guard.
+
+    `connection` holds the arguments of Prefect's client.
+    """
+    cast(_Recorder, open_store()).guard(flow_run_id, connection)
 
 
 class _Recorder:
@@ -87,9 +96,10 @@ def _recorder(*_settings: object) -> _Recorder:
 
 def _serve(line: Connection) -> None:
     gc.disable()  # imports make much to scan and little to collect
-    from linfold.flows.tracking.store import Store
+    from linfold.flows.tracking.store import Store, is_outage
 
     store = Store(tracking_uri())
+    guarded: dict[str, dict[str, Any] | None] = {}
     with suppress(Exception):  # the first call meets the same error, and can report it
         store.open()
     gc.freeze()
@@ -98,14 +108,29 @@ def _serve(line: Connection) -> None:
         while True:
             ticket, method, args, kwargs = line.recv()
             try:
-                answer = getattr(store, method)(*args, **kwargs)
+                answer = (guarded.__setitem__ if method == "guard" else getattr(store, method))(*args, **kwargs)
             except LinfoldError as error:
                 answer = error
             except Exception as error:
-                answer = LinfoldError(conceal(f"MLflow at {store.uri} failed: {error}"))
+                kind, fault = (UnavailableError, "does not answer") if is_outage(error) else (LinfoldError, "failed")
+                answer = kind(conceal(f"MLflow at {store.uri} {fault}: {' '.join(str(error).split())}"))
             line.send((ticket, answer))
-    store.end_open_runs()
+    for flow_run_id, connection in guarded.items():
+        if connection:
+            with suppress(Exception):  # a server that is down must not keep the other from hearing
+                _mark_crashed(flow_run_id, connection)
+    with suppress(Exception):
+        store.end_open_runs()
     os._exit(0)
+
+
+def _mark_crashed(flow_run_id: str, connection: dict[str, Any]) -> None:
+    from prefect.client.orchestration import SyncPrefectClient
+
+    from linfold.flows.servers.crashes import mark_crashed
+
+    with SyncPrefectClient(**connection) as client:
+        mark_crashed(client, flow_run_id)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,18 @@
 """What goes to the store and comes back, as plain values."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, Literal
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
 CHAMPION = "champion"
 PARENT_TAG = "mlflow.parentRunId"
+FLOW_RUN_TAG = "prefect.flow_run_id"
 METRIC_TAG = "linfold.metric"
 ROWS_TAG = "linfold.{}_rows"
 """For train, cv and test: runs with the same value were scored on the same rows."""
@@ -27,6 +31,14 @@ class Entry:
     """Metrics with one value for each step."""
     files: Mapping[str, str | bytes] = field(default_factory=dict)
     """Artifacts, by name."""
+
+    def __add__(self, later: Entry) -> Entry:
+        return Entry(*({**getattr(self, part.name), **getattr(later, part.name)} for part in fields(Entry)))
+
+    def write_files(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @dataclass(frozen=True)

@@ -5,34 +5,57 @@ import os
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
 import mlflow
+import requests
 from filelock import FileLock
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
+from sqlalchemy.exc import OperationalError
 
 from linfold import __version__
 from linfold.credentials import conceal
 from linfold.errors import InputError
 from linfold.flows.home import LOOPBACK, embedded_tracking_uri, home
-from linfold.flows.tracking.records import CHAMPION, MLFLOW_UI_PORT, MODEL_FILE, Entry, PastRun, Status
+from linfold.flows.tracking.open_runs import OpenRuns
+from linfold.flows.tracking.records import CHAMPION, FLOW_RUN_TAG, MLFLOW_UI_PORT, MODEL_FILE, Entry, PastRun, Status
 
 LOADER = "linfold.flows.tracking.pyfunc"
+_OUTAGES = (requests.ConnectionError, requests.Timeout, requests.exceptions.RetryError, OperationalError)
 
 # An example would copy the user's rows into the model.
 warnings.filterwarnings("ignore", ".*An input example was not provided")
 
 
+def is_outage(error: BaseException | None) -> bool:
+    """Whether the server, or its database, gave no answer. MLflow wraps the cause in errors of its own."""
+    if error is None:
+        return False
+    return isinstance(error, _OUTAGES) or is_outage(error.__cause__ or error.__context__)
+
+
+@contextmanager
+def _ignoring(code: str) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code != code:
+            raise
+
+
 class Store:
     def __init__(self, uri: str) -> None:
         self.uri = uri
-        self.open_runs: set[str] = set()
+        self.open_runs = OpenRuns(uri)
+        self.experiment_ids: dict[str, str] = {}
+        """By run, so that a link can be made while MLflow is down."""
         self.lock = FileLock(home() / "mlflow.lock")
         mlflow.set_tracking_uri(uri)
 
@@ -48,21 +71,23 @@ class Store:
     def start_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
         run = self.client.create_run(self._experiment_id(experiment), tags=dict(tags), run_name=name)
         self.open_runs.add(run.info.run_id)
+        self.experiment_ids[run.info.run_id] = run.info.experiment_id
         return str(run.info.run_id)
 
     def _experiment_id(self, name: str) -> str:
         with self.lock:
-            experiment = self.client.get_experiment_by_name(name)
-            if experiment is None:
+            if self.client.get_experiment_by_name(name) is None:
                 is_embedded = self.uri == embedded_tracking_uri()
-                return self.client.create_experiment(name, (home() / "artifacts").as_uri() if is_embedded else None)
-        if experiment.lifecycle_stage == "deleted":
+                with _ignoring("RESOURCE_ALREADY_EXISTS"):  # another host was quicker
+                    return self.client.create_experiment(name, (home() / "artifacts").as_uri() if is_embedded else None)
+            experiment = self.client.get_experiment_by_name(name)
+        if experiment is None or experiment.lifecycle_stage == "deleted":
             raise InputError(f"The experiment {name!r} was deleted. Restore it, or give another --experiment.")
         return str(experiment.experiment_id)
 
     def run_url(self, run_id: str) -> str:
         site = conceal(self.uri) if self.uri.startswith("http") else f"http://{LOOPBACK}:{MLFLOW_UI_PORT}"
-        return f"{site.rstrip('/')}/#/experiments/{self.client.get_run(run_id).info.experiment_id}/runs/{run_id}"
+        return f"{site.rstrip('/')}/#/experiments/{self.experiment_ids[run_id]}/runs/{run_id}"
 
     def log(self, run_id: str, entry: Entry) -> None:
         now = int(1000 * time.time())
@@ -80,17 +105,33 @@ class Store:
         )
         if entry.files:
             with tempfile.TemporaryDirectory() as folder:
-                for name, content in entry.files.items():
-                    Path(folder, name).write_bytes(content.encode() if isinstance(content, str) else content)
+                entry.write_files(Path(folder))
                 self.client.log_artifacts(run_id, folder)
 
-    def end_run(self, run_id: str, status: Status) -> None:
-        self.client.set_terminated(run_id, status)
-        self.open_runs.discard(run_id)
+    def end_run(self, run_id: str, status: Status, entry: Entry | None = None) -> None:
+        try:
+            if entry:
+                self.log(run_id, entry)
+            self.client.set_terminated(run_id, status)
+            self.open_runs.remove(run_id)
+        finally:
+            self.open_runs.abandon(run_id)  # if MLflow is down, a later run ends it
 
     def end_open_runs(self) -> None:
-        for run_id in list(self.open_runs):
+        for run_id in list(self.open_runs.held):
             self.end_run(run_id, "KILLED")
+
+    def end_abandoned_runs(self) -> list[str]:
+        """Mark the runs that earlier processes could not end, and return the ids of their flow runs."""
+        flow_runs = []
+        for run_id in self.open_runs.abandoned():
+            with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+                run = self.client.get_run(run_id)
+                flow_runs.append(run.data.tags[FLOW_RUN_TAG])
+                if (run.info.status, run.info.lifecycle_stage) == ("RUNNING", "active"):
+                    self.client.set_terminated(run_id, "KILLED")
+            self.open_runs.remove(run_id)
+        return flow_runs
 
     def log_model(self, run_id: str, content: bytes, columns: Sequence[str]) -> str:
         """Wrap a model file as a pyfunc model, and return its URI."""
@@ -118,7 +159,7 @@ class Store:
         try:
             path = Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "data", MODEL_FILE)
         except MlflowException as error:
-            if error.get_http_status_code() >= 500 and "API request" in error.message:
+            if is_outage(error):
                 raise
             raise InputError(conceal(f"MLflow at {self.uri} has no model {uri}: {error.message}")) from None
         if not path.exists():
@@ -126,13 +167,13 @@ class Store:
         return path
 
     def register(self, name: str, model_uri: str, run_id: str) -> int:
-        """Add a version to the registered model, and return its number."""
+        """Add a version to the registered model, unless the run has one already, and return its number."""
         with self.lock:
-            try:
+            with _ignoring("RESOURCE_ALREADY_EXISTS"):
                 self.client.create_registered_model(name)
-            except MlflowException as error:
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
+            for version in self.client.search_model_versions(f"run_id = '{run_id}'"):
+                if version.name == name:
+                    return int(version.version)
             model_id = model_uri.removeprefix("models:/")
             return int(self.client.create_model_version(name, model_uri, run_id, model_id=model_id).version)
 

@@ -1,0 +1,116 @@
+"""Makes a job into a Prefect deployment, and serves it unless a work pool will."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from zoneinfo import available_timezones
+
+from prefect import get_client, serve
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import InvalidNameError, ObjectNotFound
+from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
+
+from linfold.credentials import secrets_in
+from linfold.datasets.output import format_of
+from linfold.errors import InputError
+from linfold.flows.scheduled import Routine, scheduled_flow
+from linfold.flows.servers.connect import prefect_server
+from linfold.job import Job, explain
+
+NO_OVERLAP = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+
+
+def schedule(
+    job: Job,
+    file: str,
+    cron: str,
+    timezone: str = "UTC",
+    work_pool: str | None = None,
+    name: str | None = None,
+    **options: Any,
+) -> str:
+    """Returns once the pool has the deployment, or serving has been stopped. `options` are those of a `Routine`."""
+    routine, timing = _routine(job, options), _timing(cron, timezone)
+    try:
+        deployment = RunnerDeployment.from_flow(
+            scheduled_flow,
+            name or f"{Path(file).stem}-{routine.command}",
+            schedules=[timing],
+            paused=False,
+            concurrency_limit=NO_OVERLAP,
+            parameters={"routine": routine.model_dump(mode="json", exclude_defaults=True)},
+            description=str(Path(file).resolve()),
+            version=scheduled_flow.version,
+            work_pool_name=work_pool,
+            entrypoint_type=EntrypointType.MODULE_PATH,
+        )
+    except (InvalidNameError, ValidationError):
+        raise InputError("A deployment's name cannot hold / % & < or >. Give another --name.") from None
+    summary = f"{deployment.full_name} runs at '{cron}' ({timezone})"
+    with prefect_server() as embedded:
+        if not name:
+            _check_name_is_ours(deployment)
+        if work_pool:
+            _check_pool(work_pool, is_embedded=embedded is not None)
+            deployment.apply()
+            return f"{summary} on the work pool {work_pool}."
+        logging.getLogger("linfold").info("%s while this command does. Ctrl-C pauses it.", summary)
+        serve(deployment, print_starting_message=False)
+    return f"Paused {deployment.full_name}."
+
+
+def _routine(job: Job, options: dict[str, Any]) -> Routine:
+    """A run starts in another folder, and knows only what Prefect has stored."""
+    paths = {name: options[name] for name in options.keys() & {"evaluate", "predict", "out"}}
+    if any(secrets_in(location) for location in (*job.locations, *paths.values())):
+        raise InputError(
+            "A schedule is stored by Prefect, so its URLs cannot hold credentials or a query. Give them to the "
+            "processes that run it in their environment, such as AWS_ACCESS_KEY_ID."
+        )
+    if "out" in paths:
+        format_of(paths["out"])
+    given = options | {
+        name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if ":/" not in path
+    }
+    try:
+        return Routine.model_validate({"job": job} | given)
+    except ValidationError as error:
+        raise InputError(explain(error, options)) from None
+
+
+def _timing(cron: str, timezone: str) -> CronSchedule:
+    if timezone not in available_timezones():
+        raise InputError(f"--timezone {timezone} is unknown. Give a name such as UTC or Europe/Paris.")
+    try:
+        return CronSchedule(cron=cron, timezone=timezone)
+    except ValidationError:
+        raise InputError(
+            f"--cron cannot be {cron!r}. Give minute, hour, day, month and weekday, such as '0 2 * * *'."
+        ) from None
+
+
+def _check_name_is_ours(deployment: RunnerDeployment) -> None:
+    """Two folders may each have a job.toml, and the second must not replace the first one's schedule."""
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        if (source := client.read_deployment_by_name(deployment.full_name).description) != deployment.description:
+            raise InputError(
+                f"The deployment {deployment.name} was made from {source}. Give another --name, or "
+                f"--name {deployment.name} to replace it."
+            )
+
+
+def _check_pool(name: str, is_embedded: bool) -> None:
+    if is_embedded:
+        raise InputError("--work-pool needs a Prefect server that its workers can reach. Set PREFECT_API_URL.")
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_work_pool(name)
+    except ObjectNotFound:
+        raise InputError(
+            f"There is no work pool {name!r}. Start a worker that makes it: prefect worker start --type process --pool "
+            f"{name}"
+        ) from None
