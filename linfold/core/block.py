@@ -76,7 +76,7 @@ class Block:
     @staticmethod
     def stack(blocks: Sequence[Block]) -> Block:
         """The rows of several blocks with the same fields, in order."""
-        stacked = {
+        stacked: dict[str, Any] = {
             name: (vstack if name == "sparse" else np.concatenate)([getattr(block, name) for block in blocks])
             for name in blocks[0]._columns()
         }

@@ -56,7 +56,7 @@ def exhaustive(classes: int) -> Ints:
             f"{MOST_EXHAUSTIVE_CLASSES} classes: use the sparse or the dense code."
         )
     bits = np.arange(2 ** (classes - 1) - 1) + 2 ** (classes - 1)
-    return (2 * (bits >> np.arange(classes)[::-1, None] & 1) - 1).astype(np.int8)
+    return np.array(2 * (bits >> np.arange(classes)[::-1, None] & 1) - 1, np.int8)
 
 
 def random_code(classes: int, length: int | None, dense: bool, seed: int) -> Ints:

@@ -14,6 +14,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
 from linfold.core.block import Block
+from linfold.core.journal import Past
 from linfold.core.layout import Layout
 from linfold.core.linalg.factor import Factor
 from linfold.core.linalg.tile import Grams, symmetric, tiles
@@ -56,8 +57,10 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
     loss = fit.plan.loss if isinstance(fit.plan.loss, GLMLoss) else GLMLoss("gaussian", "identity")
     loss = GLMLoss("binomial", "logit") if recipe.model == "logistic" else loss
 
-    sums: dict[str, Any] = {"log_weights": 0.0}
-    if fit.solution.factor is None or robust or totals.moments.total != count:
+    # Weights enter only the log-likelihood, which is not worth reading an incremental fit's old files for.
+    is_weighted = totals.moments.total != count
+    sums: dict[str, Any] = {"log_weights": np.nan if is_weighted else 0.0}
+    if fit.solution.factor is None or robust or (is_weighted and not rows.past.cell_moments):
         summarize = partial(_sums, layout, problem, loss, coef, centre, _null_intercept(fit, loss), robust)
         sums = problem.within(rows).fold(summarize, "inference")
     if fit.solution.factor is None:
@@ -137,7 +140,7 @@ def _null_intercept(fit: Fit, loss: GLMLoss) -> float:
     if len(totals.moments.scatter) - layout.width == (0 if layout.classes else 1):
         return float(loss.start(np.array([totals.label_share(0)]))[0])
     bare = replace(layout, dense=(), indicators=0, categorical=(), sparse=0)
-    rows = replace(fit.plan.rebalanced.rows.map(_without_features), layout=bare)
+    rows = replace(fit.plan.rebalanced.rows.map(_without_features), layout=bare, past=Past())
     return float(train(rows, replace(fit.recipe, threshold=None, solver="auto")).predictor.intercept[0])
 
 

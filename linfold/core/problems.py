@@ -10,7 +10,7 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
-from linfold.core.types import Array, Floats, Ints
+from linfold.core.types import Array, Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +51,11 @@ class Problems:
         return self.weights.reshape(len(self), -1).T
 
     @property
+    def used(self) -> Mask:
+        """The (parts, classes) cells that any of them takes rows from."""
+        return np.asarray(self.weights.any(axis=0))
+
+    @property
     def has_draws(self) -> bool:
         return any(draw is not None for draw in self.draws)
 
@@ -62,7 +67,7 @@ class Problems:
 
     def within(self, rows: Rows) -> Rows:
         """The partitions that matter to these problems, numbered if a draw needs that."""
-        return (rows.numbered() if self.has_draws else rows).holding(self.weights.any(axis=0))
+        return (rows.numbered() if self.has_draws else rows).holding(self.used)
 
     def row_weights(self, index: int, block: Block) -> Floats:
         cells = block.cells(self.weights.shape[2])
@@ -76,13 +81,14 @@ def drawn_weights(block: Block, cells: Ints, draw: Draw | None) -> Floats | None
     if draw is None:
         return block.weight
     assert block.ordinal is not None
-    return draw.multiplicity(cells, block.ordinal) * (1.0 if block.weight is None else block.weight)
+    multiplicity = draw.multiplicity(cells, block.ordinal).astype(np.float64)
+    return multiplicity if block.weight is None else multiplicity * block.weight
 
 
 def alike(patterns: Array) -> tuple[Ints, list[Ints]]:
     """Group the equal rows of `patterns`: each row's group, or −1 where it is all zero, and each group's rows."""
     groups: dict[bytes, list[int]] = {}
-    for index in np.flatnonzero(patterns.any(axis=1)):
+    for index in np.flatnonzero(patterns.any(axis=1)).tolist():
         groups.setdefault(patterns[index].tobytes(), []).append(index)
     group_of = np.full(len(patterns), -1, np.int64)
     for group, members in enumerate(groups.values()):

@@ -12,6 +12,7 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.engine import Partition
+from linfold.core.journal import Past
 from linfold.core.layout import Layout
 from linfold.core.selection.split import Split, count_off
 from linfold.core.types import Ints, Mask
@@ -31,6 +32,7 @@ class Rows:
     split: Split = field(default_factory=Split)
     is_sample: bool = False
     """These rows are a small copy on the driver, so reading them is no pass over the data."""
+    past: Past = field(default_factory=Past)
 
     @staticmethod
     def of(block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None) -> Rows:
@@ -66,7 +68,10 @@ class Rows:
 
     def holding(self, cells: Mask) -> Rows:
         """Only the partitions with rows in any of the (parts, classes) `cells`."""
-        keep = (self.census * cells).any(axis=(1, 2))
+        return self.picking(np.any(self.census * cells, axis=(1, 2)))
+
+    def picking(self, keep: Mask) -> Rows:
+        """Only the partitions to `keep`."""
         partitions = tuple(partition for partition, kept in zip(self.partitions, keep, strict=True) if kept)
         return replace(self, partitions=partitions, census=self.census[keep])
 

@@ -15,7 +15,7 @@ from linfold.core.model.encoder import TargetColumn
 from linfold.core.selection.split import Split, count_off
 from linfold.core.types import Floats, Ints
 from linfold.datasets.encode import Encode, label_indices
-from linfold.datasets.profile import Survey
+from linfold.datasets.profile import Survey, reading_key
 from linfold.datasets.values import Values
 
 
@@ -72,6 +72,17 @@ class Dealer:
             return np.einsum("pc,k->pkc", self.counts, np.arange(split.parts) == split.test)  # type: ignore[no-any-return]
         starts = zip(self.survey.sources, self._earlier(self.counts), self.counts, strict=True)
         return np.array([split.census_by_position(source.name, before, counts) for source, before, counts in starts])
+
+    def key(self, span: slice) -> object:
+        """Changes with anything that would move a row of these partitions, which a new class does not."""
+        split = self.rule.split
+        unsplit = [split.labels[index] for index in split.unsplit if self.counts[span, index].any()]
+        settings = split.test_size, split.folds, split.seed, unsplit, self.rule.cuts
+        return self._reading_key, self.rule.classes is None, settings
+
+    @cached_property
+    def _reading_key(self) -> str:
+        return reading_key(self.survey.extractor)
 
     def dealt(self, partitions: Sequence[Partition[Values]]) -> list[Partition[Values]]:
         starts = zip(partitions, self.survey.sources, self._earlier(self.counts), strict=True)

@@ -10,10 +10,11 @@ from operator import add
 
 import numpy as np
 
-from linfold.core import engine
 from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, NumberColumn
+from linfold.core.records import Record
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.dealing import Dealer
+from linfold.datasets.ledger import Step
 from linfold.datasets.profile import add_levels, count_levels
 from linfold.datasets.roles import Roles, counted, listed
 from linfold.datasets.values import Values
@@ -41,20 +42,40 @@ class Training:
 
 def summarize_training(dealer: Dealer, holes: frozenset[str], pools: bool) -> Training:
     """From the profile where that is enough, or else from a second pass over the columns in question."""
-    split, levels = dealer.rule.split, dealer.survey.tally.levels
+    survey, split, levels, wanted = dealer.survey, dealer.rule.split, dealer.survey.tally.levels, holes
     rarest = min((min(counts.values()) for counts in levels.values() if counts), default=np.inf)
     # A level with many rows is all but certain to have some in training.
     levels_are_known = not split.test_size or (not pools and split.test_size**rarest < NEGLIGIBLE_CHANCE)
-    if dealer.is_by_position and levels_are_known and not holes:
+    if survey.ledger.by_file:
+        holes = frozenset(column.name for column in survey.extractor.encoder.numbers)  # a later file may have some
+    elif dealer.is_by_position and levels_are_known and not holes:
         return Training(tuple(dealer.census()), levels)
-    extractor, partitions = dealer.survey.values(holes)
+    extractor, partitions = survey.values(holes)
     numbers = {c.name: index for index, c in enumerate(extractor.encoder.numbers) if c.name in holes}
     summarize = partial(_summarize, (split.parts, dealer.counts.shape[1]), numbers)
-    return engine.fold([p.then(summarize) for p in dealer.dealt(partitions)], _itself, "profile training rows")
+    labels = split.labels or (None,)
+    step = Step(
+        "profile training rows",
+        lambda span: (dealer.key(span), sorted(holes)),
+        partial(_pack, labels),
+        partial(_unpack, labels),
+    )
+    summaries = [partition.then(summarize) for partition in dealer.dealt(partitions)]
+    training = survey.ledger.fold(step, survey.table, survey.sources, summaries)
+    return replace(training, sums={name: sums for name, sums in training.sums.items() if name in wanted})
 
 
-def _itself(training: Training) -> Training:
-    return training
+def _pack(labels: Sequence[Label | None], training: Training) -> Record:
+    sums = {name: sums.tolist() for name, sums in training.sums.items()}
+    return {"labels": labels, "census": np.array(training.census), "levels": training.levels, "sums": sums}
+
+
+def _unpack(labels: Sequence[Label | None], record: Record) -> Training:
+    """Other files may have brought classes, or taken them away."""
+    place = {label: index for index, label in enumerate(record["labels"])}
+    census = np.pad(record["census"], ((0, 0), (0, 0), (0, 1)))[..., [place.get(label, -1) for label in labels]]
+    levels = {name: Counter(counts) for name, counts in record["levels"].items()}
+    return Training(tuple(census), levels, {name: np.array(sums) for name, sums in record["sums"].items()})
 
 
 def _summarize(shape: tuple[int, int], numbers: dict[str, int], batches: Iterable[Values]) -> Iterator[Training]:

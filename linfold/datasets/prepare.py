@@ -11,11 +11,13 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.engine import Partition
+from linfold.core.journal import Past
 from linfold.core.model.encoder import Encoder, TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.split import Split
 from linfold.core.types import Ints, Label
+from linfold.datasets.carrying import Carrier
 from linfold.datasets.dealing import Dealer, Rule
 from linfold.datasets.encode import Encode
 from linfold.datasets.learning import find_label, learn, positive_label, summarize_training
@@ -41,7 +43,9 @@ class Dataset:
     notes: tuple[str, ...]
 
 
-def prepare(profile: Profile, split: Split, as_classes: bool, test: Table | None = None) -> Dataset:
+def prepare(
+    profile: Profile, split: Split, as_classes: bool, test: Table | None = None, past: Past | None = None
+) -> Dataset:
     """Deal the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
 
     This reads nothing, unless means, pools, rare levels or a split by group or time need a second profile.
@@ -73,7 +77,10 @@ def prepare(profile: Profile, split: Split, as_classes: bool, test: Table | None
     if unsplit := dealer.rule.split.unsplit:
         rare = listed([encoder.layout.classes[index] for index in unsplit])
         notes.append(f"No row of {rare} is tested, since none would be left to train on.")
-    return _dataset(dealers, Encode(encoder), census, [*profile.notes, *notes])
+    dataset, past = _dataset(dealers, Encode(encoder), census, [*profile.notes, *notes]), past or Past()
+    if found.ledger.by_file and (carrier := Carrier(dealer, encoder)).files_at_once:
+        past = replace(past, cell_moments=carrier)
+    return replace(dataset, rows=replace(dataset.rows, past=past))
 
 
 def labelled_rows(table: Table, model: Model) -> Dataset:

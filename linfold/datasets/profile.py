@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import reduce
 from operator import add
 from typing import TypeVar
@@ -14,9 +14,12 @@ import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.engine import Partition
+from linfold.core.journal import digest
 from linfold.core.model.encoder import MISSING_LEVEL, Encoder, NumberColumn, TargetColumn
+from linfold.core.records import Record
 from linfold.core.types import Floats, Label
 from linfold.datasets.cells import ANY_NUMBER, Coded, matches
+from linfold.datasets.ledger import Ledger, Step
 from linfold.datasets.roles import Roles, draft
 from linfold.datasets.source import Source
 from linfold.datasets.table import Table
@@ -40,11 +43,13 @@ class Extent:
 
     scanned: int = 0
     kept: int = 0
+    counted: int = 0
+    """Those that are kept or dropped: all but blank ones."""
     labels: tuple[Counts, ...] = ()
 
     def __add__(self, other: Extent) -> Extent:
         labels = tuple(map(_add_labels, self.labels, other.labels)) or self.labels or other.labels
-        return Extent(self.scanned + other.scanned, self.kept + other.kept, labels)
+        return Extent(self.scanned + other.scanned, self.kept + other.kept, self.counted + other.counted, labels)
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,29 @@ class Tally:
     def total(self) -> Extent:
         return reduce(add, self.extents, Extent())
 
+    def pack(self) -> Record:
+        extents = [(e.scanned, e.kept, e.counted, [c and list(c.items()) for c in e.labels]) for e in self.extents]
+        plain = {name: getattr(self, name) for name in ("unlabelled", "incomplete", "levels", "sparse", "nbytes")}
+        timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=True))
+        return {**plain, **timeline, "extents": extents, "holes": sorted(self.holes)}
+
+    @staticmethod
+    def unpack(record: Record) -> Tally:
+        extents = (
+            Extent(scanned, kept, counted, tuple(None if pairs is None else Counter(dict(pairs)) for pairs in labels))
+            for scanned, kept, counted, labels in record["extents"]
+        )
+        return Tally(
+            tuple(extents),
+            record["unlabelled"],
+            record["incomplete"],
+            {name: Counter(counts) for name, counts in record["levels"].items()},
+            frozenset(record["holes"]),
+            tuple(record["sparse"]),
+            Timeline(record["times"], record["rows"], record["step"]),
+            record["nbytes"],
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Survey:
@@ -89,6 +117,7 @@ class Survey:
     sources: tuple[Source, ...]
     """Of each partition."""
     kept: tuple[Partition[Values], ...] | None
+    ledger: Ledger
 
     def values(self, numbers: frozenset[str] | None = None) -> tuple[Extractor, Sequence[Partition[Values]]]:
         """Partitions with at least these `numbers` (by default all), and the extractor that reads them."""
@@ -115,16 +144,16 @@ def retrying(work: Callable[[bool], T]) -> T:
         return work(True)
 
 
-def profile(table: Table, roles: Roles, thorough: bool = False) -> Profile:
+def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger | None = None) -> Profile:
     """One pass. Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls."""
-    roles = replace(roles, target=roles.target or table.target)
+    roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
     plan = draft(table, roles)
     try:
-        found = survey(table, plan.extractor, thorough)
+        found = survey(table, plan.extractor, thorough, ledger)
     except CellError as error:
         if error.column not in plan.unsure or any(map(str.isdigit, error.cell)):
             raise
-        return profile(table, replace(roles, categorical=[*roles.categorical, error.column]), thorough)
+        return profile(table, replace(roles, categorical=[*roles.categorical, error.column]), thorough, ledger)
     _refuse_numbers_among_words(found, roles)
     counted = zip(plan.extractor.encoder.targets, found.tally.total.labels, strict=True)
     notes = (*(note for source in table.sources[:1] for note in source.notes), *plan.notes)
@@ -152,11 +181,12 @@ def _case_notes(spellings: Mapping[str, Iterable[Label]]) -> Iterator[str]:
                 break
 
 
-def survey(table: Table, extractor: Extractor, thorough: bool) -> Survey:
+def survey(table: Table, extractor: Extractor, thorough: bool, ledger: Ledger | None = None) -> Survey:
     table.require(extractor.columns)
+    ledger = ledger or Ledger()
     numbers = frozenset(column.name for column in extractor.encoder.numbers)
     if any(source.is_costly for source in table.sources):
-        partitions, sources = _kept(table, extractor)
+        partitions, sources = _kept(table, extractor, ledger)
         kept: tuple[Partition[Values], ...] | None = partitions
     else:
         kept, wanted = None, numbers
@@ -169,23 +199,35 @@ def survey(table: Table, extractor: Extractor, thorough: bool) -> Survey:
         partitions, sources = tuple(piece.batches.map(reader) for piece in pieces), [p.source for p in pieces]
         extractor = replace(extractor, unprofiled=numbers - wanted)
     tallies = [partition.then(_tally_partition) for partition in partitions]
-    tally = engine.fold(tallies, _itself, "profile") if tallies else Tally()
+    tally = ledger.fold(_step(extractor), table, sources, tallies) if tallies else Tally()
     if not tally.total.kept:
         raise InputError(_why_no_rows(table, tally))
-    return Survey(table, extractor, tally, tuple(sources), kept)
+    return Survey(table, extractor, tally, tuple(sources), kept, ledger)
 
 
-def _kept(table: Table, extractor: Extractor) -> tuple[tuple[Partition[Values], ...], list[Source]]:
+def _step(extractor: Extractor) -> Step[Tally]:
+    key = reading_key(extractor)
+    return Step("profile", lambda _: key, Tally.pack, Tally.unpack)
+
+
+def reading_key(extractor: Extractor) -> str:
+    """Changes with anything that changes which values are read."""
+    columns = (extractor.encoder, extractor.group, extractor.time)
+    described = [column and column.model_dump(mode="json", exclude_defaults=True) for column in columns]
+    return digest([described, extractor.na_values, sorted(extractor.unprofiled)])
+
+
+def _kept(table: Table, extractor: Extractor, ledger: Ledger) -> tuple[tuple[Partition[Values], ...], list[Source]]:
     pieces = table.scan(extractor.columns)
-    if len(pieces) >= engine.parallelism() or engine.cluster() is not None or all(p.is_bounded for p in pieces):
-        return tuple(engine.cache([piece.batches.map(extractor) for piece in pieces])), [p.source for p in pieces]
+    is_shared = len(pieces) >= engine.parallelism() or all(piece.is_bounded for piece in pieces)
+    if is_shared or ledger.by_file or engine.cluster() is not None:
+        sources, values = [p.source for p in pieces], [p.batches.map(extractor) for p in pieces]
+        settled = ledger.settled(_step(extractor), table, sources)  # a cluster would read them at once
+        fresh = iter(engine.cache([p for p, source in zip(values, sources, strict=True) if source not in settled]))
+        return tuple(p if s in settled else next(fresh) for p, s in zip(values, sources, strict=True)), sources
     # A compressed file is read in one go, but later passes can share its batches among the threads.
     held = [(p, piece.source) for piece in pieces for p in engine.keep(map(extractor, piece.read_here()))]
     return tuple(partition for partition, _ in held), [source for _, source in held]
-
-
-def _itself(tally: Tally) -> Tally:
-    return tally
 
 
 def _tally_partition(batches: Iterable[Values]) -> Iterator[Tally]:
@@ -195,8 +237,9 @@ def _tally_partition(batches: Iterable[Values]) -> Iterator[Tally]:
 
 def _tally(values: Values) -> Tally:
     indices = np.empty(0, int) if values.sparse is None else values.sparse.indices
+    counted = len(values) + values.unlabelled + values.incomplete
     return Tally(
-        (Extent(values.scanned, len(values), tuple(map(_count_labels, values.targets))),),
+        (Extent(values.scanned, len(values), counted, tuple(map(_count_labels, values.targets))),),
         values.unlabelled,
         values.incomplete,
         count_levels(values),

@@ -22,7 +22,7 @@ from linfold.datasets.formats.frames import frame_source, is_frame
 from linfold.datasets.formats.ipc import Ipc
 from linfold.datasets.formats.json_lines import JsonLines
 from linfold.datasets.formats.libsvm import Libsvm, is_libsvm
-from linfold.datasets.formats.lines import HEAD_BYTES, Text
+from linfold.datasets.formats.lines import Text
 from linfold.datasets.formats.ndarray import Labels, Matrix, Npy, Stored, Zarr
 from linfold.datasets.formats.parquet import Parquet
 from linfold.datasets.sample import PREFIX, load_sample
@@ -33,6 +33,7 @@ __all__ = ["Table", "frame_table", "is_frame", "open_for", "open_table"]
 
 DEFAULT_LABEL = "y"
 OPENING_THREADS = 16
+MAGIC_BYTES = 8
 _DETECT = ReadOptions()
 
 
@@ -42,6 +43,8 @@ class Table:
     files: tuple[File, ...] = ()
     """Every file that it reads, those of labels too."""
     options: ReadOptions = field(default_factory=ReadOptions)
+    cut_at: int | None = None
+    """The bytes of a partition, where that must not depend on the table's size."""
 
     @cached_property
     def types(self) -> dict[str, list[pa.DataType]]:
@@ -107,11 +110,11 @@ class Table:
         """Lazy batches of these columns, in order. The pieces are the same whichever columns they are."""
         columns = list(dict.fromkeys(columns))
         self.require(columns)
-        return [piece for source in self.sources for piece in source.pieces(columns, self._partition_bytes)]
+        return [piece for source in self.sources for piece in source.pieces(columns, self.partition_bytes)]
 
     @cached_property
-    def _partition_bytes(self) -> int:
-        return partition_bytes(sum(source.nbytes for source in self.sources))
+    def partition_bytes(self) -> int:
+        return self.cut_at or partition_bytes(sum(source.nbytes for source in self.sources))
 
 
 def open_table(
@@ -136,7 +139,8 @@ def open_table(
         return Table((source,), options=options)
 
     label_files = [] if target_file is None else find_files([os.fspath(target_file)])
-    files = [file for file in find_files(patterns) if file.path not in {f.path for f in label_files}]
+    label_paths = {file.path for file in label_files}
+    files = [file for file in find_files(patterns) if file.path not in label_paths]
     opening = partial(_open, options=options, target=target, features=features)
     with ThreadPoolExecutor(1 if all(file.is_local for file in files) else OPENING_THREADS) as pool:
         opened = [source for source in pool.map(opening, files) if source is not None]
@@ -176,9 +180,7 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
     """A file's first bytes give its format, whatever it is called. An empty file has none."""
     if file.is_folder:
         return Zarr(file)
-    with file.open(in_order=True) as raw:
-        start = raw.read(HEAD_BYTES)
-    if start.startswith(b"PAR1") or file.name.endswith(".parquet"):
+    if file.name.endswith(".parquet") or (start := file.start(MAGIC_BYTES)).startswith(b"PAR1"):
         return Parquet(file)
     if start.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
         return Ipc(file, is_stream=not start.startswith(b"ARROW1"))
@@ -189,14 +191,14 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise InputError(f"{file.location} is a workbook or an archive. Save its table as CSV or Parquet.")
 
-    text = Text.of(file, start, options.encoding)
+    text = Text.of(file, options.encoding)
     head = text.head()
     words = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not words:
         return None
     if re.match(rb'\[\s*\{\s*"', words):
         raise InputError(f"{file.location} is one JSON array. Write it as JSON Lines, one object a line.")
-    if re.match(rb'\{\s*["}]', words):
+    if re.match(rb'\{\s*["}]', words) or file.name.endswith((".jsonl", ".ndjson")):
         return JsonLines(text, head)
     if is_libsvm(head):
         return Libsvm(text, head, target[0] if target else DEFAULT_LABEL)

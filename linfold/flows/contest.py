@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
+
+import numpy as np
 
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
-from linfold.core.selection.scoring import HIGHER_IS_BETTER, score
+from linfold.core.selection.scoring import HIGHER_IS_BETTER, score_and_sample
 from linfold.core.training import Fit, fit_all
 from linfold.datasets.prepare import Dataset
-from linfold.datasets.profile import HiddenMissing
+from linfold.datasets.values import HiddenMissing
 from linfold.errors import InputError, LinfoldError
 from linfold.flows import evidence
 from linfold.flows.candidates import Candidate
-from linfold.flows.loading import Loaded, load, row_signatures, split
+from linfold.flows.loading import Loaded, digest, load, row_signatures, split
 from linfold.flows.plan import recipe_of
 from linfold.flows.run import Run
-from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG
+from linfold.flows.state import State
+from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
 from linfold.flows.trial import Failure, Trial
 
 T = TypeVar("T")
+
+KEPT_PASSES = {"profile", "profile training rows", "moments"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,9 @@ class Contest:
         return rows | {METRIC_TAG: self.loaded.metric}
 
 
-def hold_contest(run: Run, thorough: bool) -> Contest:
+def hold_contest(run: Run, state: State, thorough: bool) -> Contest:
     job = run.job
-    loaded = run.stage("load", load, job, thorough)
+    loaded = run.stage("load", load, job, state, thorough)
     run.log(evidence.of_data(loaded.table, loaded.test))
     if not job.model:
         run.note(f"No --model is given, so the model is {loaded.candidates[0].model}.")
@@ -54,8 +59,41 @@ def hold_contest(run: Run, thorough: bool) -> Contest:
     recipes = {candidate: recipe_of(job, candidate, dataset.rows.layout) for candidate in loaded.candidates}
     resampled, unsampled = run.stage("resample", _resample, dataset.rows, recipes)
     fits, unfitted = run.stage("fit", _fit, resampled, recipes)
-    trials = run.stage("evaluate", _evaluate, dataset.rows, fits, loaded.metric)
-    return Contest(loaded, dataset, trials, unsampled + unfitted, row_signatures(job, loaded, dataset))
+    scored, signatures = dataset.rows, row_signatures(job, loaded, dataset)
+    if job.incremental and _is_carried_over(run, list(fits.values())):
+        dataset, scored, signatures = _only_new_files(run, loaded, dataset, signatures)
+    elif job.incremental:
+        run.note("Read every file, since this job needs all the rows again.")
+    if resumed := loaded.memory.resumed:
+        run.note(f"Resumed a run that did not end, with its {', '.join(resumed)}.")
+    trials = run.stage("evaluate", _evaluate, scored, fits, loaded.metric)
+    return Contest(loaded, dataset, trials, unsampled + unfitted, signatures)
+
+
+def _is_carried_over(run: Run, fits: list[Fit]) -> bool:
+    """Whether kept summaries were enough. Choosing a winner or a champion takes scores on all the rows."""
+    plan = fits[0].plan
+    has_summaries = plan.loss is None and plan.rows.past.cell_moments and not plan.request.problems.has_draws
+    is_judged = run.job.compares or run.job.promote
+    return bool(has_summaries and not is_judged and set(run.meter.purposes) <= KEPT_PASSES)
+
+
+def _only_new_files(
+    run: Run, loaded: Loaded, dataset: Dataset, signatures: dict[str, str]
+) -> tuple[Dataset, Rows, dict[str, str]]:
+    """The counts, the rows to score and their signatures, where older files are left unread."""
+    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.memory.new_sources()
+    is_old = np.array([source not in new for source in survey.sources])
+    unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
+    dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
+    run.log(Entry(metrics=evidence.row_counts(dataset)))
+    if is_old.any():
+        scope = "The model is that of all the files; the scores are of the rows that were read."
+        run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files. {scope}")
+        names = sorted(source.name for source in new)
+        own = ("train", "cv") if loaded.test else signatures
+        signatures = signatures | {part: digest(signatures[part], names) for part in own}
+    return dataset, rows.picking(np.pad(~is_old, (0, len(rows.census) - len(is_old)), constant_values=True)), signatures
 
 
 def _resample(rows: Rows, recipes: dict[Candidate, Recipe]) -> tuple[dict[Candidate, Rebalanced], list[Failure]]:
@@ -90,8 +128,11 @@ def _survivors(outcomes: dict[Candidate, T | LinfoldError]) -> tuple[dict[Candid
 
 def _evaluate(rows: Rows, fits: dict[Candidate, Fit], metric: str) -> list[Trial]:
     """One pass scores them all. Test rows have no say in the order."""
-    scores = score(rows, [fit.predictor for fit in fits.values()], [fit.validators for fit in fits.values()])
-    trials = list(map(Trial, fits, fits.values(), scores))
+    if not rows.counts.any():
+        return [Trial(candidate, fit, {}) for candidate, fit in fits.items()]
+    predictors, validators = zip(*((fit.predictor, fit.validators) for fit in fits.values()), strict=True)
+    scores, sample = score_and_sample(rows, predictors, validators)
+    trials = [Trial(candidate, fit, own, sample) for (candidate, fit), own in zip(fits.items(), scores, strict=True)]
     if len(trials) == 1:
         return trials
     key = f"cv_{metric}"

@@ -12,8 +12,10 @@ from linfold.datasets.profile import Profile, profile
 from linfold.datasets.table import Table, open_table
 from linfold.errors import InputError
 from linfold.flows.candidates import Candidate, candidates_of
+from linfold.flows.cluster import require_visible
 from linfold.flows.models import read_options
 from linfold.flows.plan import metric_of, roles_of, split_of
+from linfold.flows.state import Memory, State
 from linfold.job import Job
 
 
@@ -24,18 +26,23 @@ class Loaded:
     profile: Profile
     candidates: list[Candidate]
     metric: str
+    memory: Memory
 
 
-def load(job: Job, thorough: bool) -> Loaded:
+def load(job: Job, state: State, thorough: bool) -> Loaded:
     if job.metric and job.metric not in HIGHER_IS_BETTER:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
     table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
     test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
     if job.save:
         _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
-    found = profile(table, roles_of(job, job.target or table.target), thorough)
+    for own in filter(None, (table, test)):
+        require_visible(own)
+    memory = state.open(table, test)
+    # A NaN that only the fit came upon would change the profile of every file.
+    found = profile(memory.table, roles_of(job, job.target), thorough or job.incremental, memory.ledger)
     candidates = candidates_of(job, found.targets)
-    return Loaded(table, test, found, candidates, metric_of(job, candidates))
+    return Loaded(table, test, found, candidates, metric_of(job, candidates), memory)
 
 
 def _check_destination(path: Path, inputs: list[File]) -> None:
@@ -47,7 +54,9 @@ def _check_destination(path: Path, inputs: list[File]) -> None:
 
 def split(job: Job, loaded: Loaded) -> Dataset:
     candidates = loaded.candidates
-    dataset = prepare(loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test)
+    dataset = prepare(
+        loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test, loaded.memory.past
+    )
     return replace(dataset, rows=dataset.rows.cached()) if len(candidates) > 1 else dataset
 
 

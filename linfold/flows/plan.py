@@ -19,7 +19,7 @@ DEFAULT_FOLDS = 5
 
 
 def roles_of(job: Job, target: tuple[str, ...]) -> Roles:
-    given = {field.name: getattr(job, field.name) for field in fields(Roles)} | {"target": target}
+    given: dict[str, Any] = {field.name: getattr(job, field.name) for field in fields(Roles)} | {"target": target}
     return Roles(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -15,6 +15,7 @@ from linfold.flows.contest import Contest, hold_contest
 from linfold.flows.publishing import log_model, model_of, publish
 from linfold.flows.results import Standing, Training
 from linfold.flows.run import UNSTORED, Run
+from linfold.flows.state import state_of
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.flows.trial import Failure, Trial
 from linfold.job import Job
@@ -23,9 +24,9 @@ from linfold.job import Job
 @flow(name="linfold-train", version=__version__, **UNSTORED)
 def train_flow(job: Job) -> Training:
     run = Run(job, "train")
-    with run.active(job.options()):
+    with run.active(job.options()), state_of(job) as state:
         run.log(evidence.of_job(job))
-        contest = retrying(partial(hold_contest, run))
+        contest = retrying(partial(hold_contest, run, state))
         standings = _stand(run, contest) if len(contest.loaded.candidates) > 1 else None
         result = run.stage("publish", publish, run, contest, standings)
     return replace(result, passes=run.meter.passes, seconds=run.seconds)

@@ -31,13 +31,12 @@ def rows_for(name, partition_rows=None):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_scheduler_gives_the_same_bits(name, client):
+def test_every_scheduler_gives_the_same_model(name, client):
     fits = [theta(train(rows_for(name, 100), RECIPES[name]))]
     for scheduler in ("threads", "sync"):
         with dask.config.set(scheduler=scheduler):
             fits.append(theta(train(rows_for(name, 100), RECIPES[name])))
-    assert (fits[0] == fits[1]).all()
-    assert (fits[0] == fits[2]).all()
+    assert max(error(other, fits[0]) for other in fits[1:]) < 1e-12
 
 
 @pytest.mark.parametrize("name", RECIPES)

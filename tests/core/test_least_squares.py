@@ -110,7 +110,7 @@ def test_huge_penalty_leaves_the_mean():
 def test_shifting_a_column_to_4e9_changes_only_the_intercept(partition_rows):
     x, y = regression()
     x[:, 1] = np.round(1000 * x[:, 1])
-    near, far = (theta(train(rows_of(x + [0, by, 0, 0, 0, 0], y, partition_rows), Recipe())) for by in (0, 4e9))
+    near, far = (theta(train(rows_of(x + by * np.eye(6)[1], y, partition_rows), Recipe())) for by in (0, 4e9))
     np.testing.assert_allclose(far[1:], near[1:], rtol=1e-11)
 
 

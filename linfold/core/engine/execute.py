@@ -7,7 +7,7 @@ sample, say) passes `purpose=None`.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import count, takewhile
 from threading import Event, Lock
 from typing import Any, Generic, TypeVar
@@ -69,7 +69,11 @@ def _as_list(consume: Callable[[Iterable[T]], R], items: Iterable[T]) -> list[R]
 
 def _add_all(summaries: Iterable[Any]) -> Any:
     """The sum, where None stands for a partition without items."""
-    return reduce(lambda a, b: b if a is None else a if b is None else a + b, summaries, None)
+    total = None
+    for summary in summaries:
+        if summary is not None:
+            total = summary if total is None else total + summary
+    return total
 
 
 def _run(

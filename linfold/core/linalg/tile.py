@@ -59,9 +59,10 @@ class Tile:
         if not out.head:
             loops.add_squares(dense, filled, out.tail)
         elif len(out.columns) >= MANY_GRAMS and size * size <= OUTER_VALUES // 32:
-            out.columns[(slice(None), *_lower_triangle(size))] += _packed_grams(dense, filled, dtype)
+            down, across = _lower_triangle(size)
+            out.columns[:, down, across] += _packed_grams(dense, filled, dtype)
         else:
-            scaled = np.empty(dense.shape, dtype)
+            scaled: Array = np.empty(dense.shape, dtype)
             for columns, root in zip(out.columns, np.sqrt(filled.T, order="C"), strict=True):
                 loops.scale_rows(dense, root, scaled)
                 columns[:size, :size] += scaled.T @ scaled
@@ -97,7 +98,7 @@ class Grams:
 
     @property
     def head(self) -> int:
-        return self.columns.shape[2]
+        return int(self.columns.shape[2])
 
     def __add__(self, other: Grams) -> Grams:
         return Grams(self.columns + other.columns, self.tail + other.tail)
@@ -161,7 +162,8 @@ def _lower_triangle(size: int) -> tuple[Array, ...]:
 def _packed_grams(dense: Floats, weights: Floats, dtype: type) -> Array:
     entries = dense.shape[1] * (dense.shape[1] + 1) // 2
     step = min(OUTER_VALUES // entries, len(dense))
-    narrow, factors = dense.astype(dtype, copy=False), weights.astype(dtype, copy=False)
+    narrow: Array = dense.astype(dtype, copy=False)
+    factors: Array = weights.astype(dtype, copy=False)
     outer = np.empty((step, entries), dtype)
     total = np.zeros((weights.shape[1], entries), dtype)
     for start in range(0, len(dense), step):

@@ -32,7 +32,7 @@ def exp_of_negative(x: float) -> float:
     doublings = shifted - _ROUNDER
     rest = (x - doublings * _LOG2_HIGH) - doublings * _LOG2_LOW
     series = _polynomial(_EXP_SERIES, rest)
-    return series * np.int64(np.float64(shifted).view(np.int64) << 52).view(np.float64)  # type: ignore[no-any-return]
+    return series * np.int64(np.float64(shifted).view(np.int64) << 52).view(np.float64)
 
 
 @inlined

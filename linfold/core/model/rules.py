@@ -92,7 +92,7 @@ class Classification:
         assert self.link is not None
         mean = GLMLoss("binomial", self.link).mean(predictors)
         sides = np.hstack([1 - mean.value if mean.complement is None else mean.complement, mean.value])
-        return np.clip(sides[:, :: self.code[1, 0]], 0, 1)
+        return np.asarray(np.clip(sides[:, :: self.code[1, 0]], 0, 1))
 
 
 @dataclass(frozen=True, eq=False)

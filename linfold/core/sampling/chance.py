@@ -17,7 +17,7 @@ def key_of(*words: object) -> Keys:
 
 def mix(key: Keys, values: Array) -> Keys:
     """SplitMix64: independent 64-bit keys, one for each of the integers `values`."""
-    bits = key + values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits: Keys = key + values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(multiplier)

@@ -34,4 +34,4 @@ class Draw:
         turn = (uniform(~keys, counts) * counts).astype(np.int64)
         count = counts[cells]
         picked, _ = one_per_window(keys[cells], (ordinal + turn[cells]) % count, extra[cells], count)
-        return whole[cells] + picked  # type: ignore[no-any-return]
+        return whole[cells] + picked

@@ -6,7 +6,7 @@ Rows are made only when they are read, and depend on the seed alone, not on the 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from scipy.sparse import diags_array
 from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.engine import Partition
+from linfold.core.journal import Past
 from linfold.core.layout import Layout
 from linfold.core.problems import Problems
 from linfold.core.recipe import Rebalance
@@ -108,7 +109,7 @@ def synthesize(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance, seed: 
             f"SMOTE measures distances in at most {WIDEST_SPARSE:,} sparse columns, and there are "
             f"{layout.sparse:,}: use over-sampling or class weights."
         )
-    cells = (sets[:, :, None] & (wanted > 0)[:, None, :]).any(axis=0)
+    cells = sets.T @ (wanted > 0)
     positioned = with_positions(rows.cached() if settings.method == "borderline-smote" else rows)
     minority = positioned.only(cells).cached()
     batches: list[tuple[Partition[Block], int, int, int]] = []
@@ -120,18 +121,22 @@ def synthesize(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance, seed: 
         k = min(settings.neighbors, count - 1)
         if k < settings.neighbors:
             notes[label] = f"Class {name} has only {count} training rows, so SMOTE uses k = {k} neighbours for it."
-        chunks, sizes = Chunks.of(minority, own).cached(), []
+        chunks = Chunks.of(minority, own).cached()
+        sizes: list[int] = []
+        nearest = partial(_nearest, rows.past, (number, label, k), chunks, metric, k)
         held = []
         if settings.method == "borderline-smote":
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
-            held = engine.keep(_neighbourhoods(chunks, metric, k, sizes, everyone, rows.counts[sets[number]].sum()))
+            others = min(BORDER_NEIGHBOURS, int(rows.counts[sets[number]].sum()) - 1)
+            held = engine.keep(_neighbourhoods(chunks, nearest, sizes, partial(_on_border, everyone, metric, others)))
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
-        held = held or engine.keep(_neighbourhoods(chunks, metric, k, sizes))
+        held = held or engine.keep(_neighbourhoods(chunks, nearest, sizes))
         key = key_of("smote", seed, label)
         for partition, size in _deal(held, sizes, int(wanted[number, label]), key, parts + number, layout):
             batches.append((partition, size, parts + number, label))
-    return _appended(rows, batches, len(sets)), list(notes.values())
+    past = replace(rows.past.after(repr(settings)), cell_moments=None)
+    return replace(_appended(rows, batches, len(sets)), past=past), list(notes.values())
 
 
 def _metrics(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance) -> dict[tuple[int, int], Metric]:
@@ -163,28 +168,34 @@ def _metrics(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance) -> dict[
     return metrics
 
 
+def _nearest(past: Past, key: object, chunks: Chunks, metric: Metric, k: int, index: int, chunk: Block) -> Ints:
+    """The search is the one quadratic step, so a run that is killed keeps what it has found."""
+    assert chunk.ordinal is not None
+    key = key, past.lineage, metric.scale, chunk.ordinal[[0, -1]]
+    found = past.unfinished.remembered("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, own=index)})
+    return np.asarray(found["ids"])
+
+
 def _neighbourhoods(
     chunks: Chunks,
-    metric: Metric,
-    k: int,
+    nearest: Callable[[int, Block], Ints],
     sizes: list[int],
-    everyone: Chunks | None = None,
-    population: int = 0,
+    is_seed: Callable[[Block], Mask] | None = None,
 ) -> Iterator[Neighbourhood]:
-    """One for each chunk, noting its number of seeds in `sizes`. Given `everyone`, only border rows are seeds."""
+    """One for each chunk, noting its number of seeds in `sizes`."""
     for index, chunk in enumerate(chunks):
         assert chunk.ordinal is not None
-        seeds, neighbours = chunk.ordinal, chunks.nearest(chunk, metric, k, own=index)
-        if everyone is not None:
-            border = _on_border(chunk, everyone, metric, min(BORDER_NEIGHBOURS, population - 1))
-            seeds, neighbours = seeds[border], neighbours[border]
+        seeds, neighbours = chunk.ordinal, nearest(index, chunk)
+        if is_seed is not None:
+            chosen = is_seed(chunk)
+            seeds, neighbours = seeds[chosen], neighbours[chosen]
         if len(seeds):
             ids = np.union1d(seeds, neighbours)
             sizes.append(len(seeds))
             yield Neighbourhood(chunks.fetch(ids, chunk), np.searchsorted(ids, seeds), np.searchsorted(ids, neighbours))
 
 
-def _on_border(chunk: Block, everyone: Chunks, metric: Metric, k: int) -> Mask:
+def _on_border(everyone: Chunks, metric: Metric, k: int, chunk: Block) -> Mask:
     """Han, Wang and Mao's rows in danger: at least half of their neighbours, but not all, are of other classes."""
     ids, places = np.unique(everyone.nearest(chunk, metric, k), return_inverse=True)
     labels = everyone.fetch(ids, chunk).labels

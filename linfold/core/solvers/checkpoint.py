@@ -1,47 +1,42 @@
-"""A likelihood fit's latest coefficients on disk, to resume from or to start the next fit with."""
+"""A likelihood fit's latest coefficients, to resume from or to start the next fit with."""
 
 from __future__ import annotations
 
-import os
 import time
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.recipe import Recipe
+from linfold.core.rows import Rows
 from linfold.core.types import Floats
 
-FORMAT_VERSION = 1
 SECONDS_BETWEEN_SAVES = 1.0
 
 
-@dataclass
 class Checkpoint:
     """Only ever a starting point: the fit still runs to the optimum of the rows that it is given.
 
-    Coefficients are matched by term, so they survive new levels.
+    `coef` is (..., 1 + width), and is filled in as the fit goes on. Coefficients are matched by term, so
+    they survive new levels.
     """
 
-    path: Path
-    _coef: dict[str, Floats] = field(default_factory=dict)
-    _saved_at: float = -np.inf
+    def __init__(self, rows: Rows, recipe: Recipe, coef: Floats) -> None:
+        journal, layout = rows.past.coefficients, rows.layout
+        self.journal, self.layout, self.coef, self.saved_at = journal, layout, coef, -np.inf
+        variant = recipe.model, recipe.multiclass, recipe.rebalance.method, recipe.penalty.alphas
+        self.key = *variant, rows.past.lineage, layout.classes, layout.positive, coef.shape[:-1]
+        self.recalled: Floats | None = None
+        if (stored := journal.recall("coefficients", self.key)) is not None:
+            place = {term: 1 + slot for slot, term in enumerate(stored["terms"])}
+            padded = np.concatenate([stored["coef"], np.zeros_like(coef[..., :1])], axis=-1)
+            self.recalled = padded[..., [0, *(place.get(term, -1) for term in layout.terms)]]
 
-    def recall(self, key: str, shape: tuple[int, ...], layout: Layout) -> Floats | None:
-        """The (..., 1 + width) coefficients last kept under `key`, if they have this `shape` of problems."""
-        if not self.path.exists():
-            return None
-        with np.load(self.path, allow_pickle=False) as stored:
-            if stored["version"] != FORMAT_VERSION or key not in stored or stored[key].shape[:-1] != shape:
-                return None
-            place = {term: 1 + slot for slot, term in enumerate(stored["terms"].tolist())}
-            padded = np.concatenate([stored[key], np.zeros((*shape, 1))], axis=-1)
-        return padded[..., [0, *(place.get(term, -1) for term in layout.terms)]]
+    @property
+    def is_due(self) -> bool:
+        return self.journal.folder is not None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
 
-    def keep(self, key: str, coef: Floats, layout: Layout, final: bool) -> None:
-        self._coef[key] = coef
-        if final or time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES:
-            partial = self.path.with_suffix(f".{os.getpid()}.npz")
-            np.savez(partial, allow_pickle=False, version=FORMAT_VERSION, terms=layout.terms, **self._coef)
-            partial.replace(self.path)
-            self._saved_at = time.monotonic()
+    def save(self) -> None:
+        if self.journal.folder is not None:
+            coef = self.coef if self.recalled is None else np.where(np.isnan(self.coef), self.recalled, self.coef)
+            self.journal.keep("coefficients", self.key, {"terms": self.layout.terms, "coef": coef})
+            self.saved_at = time.monotonic()

@@ -126,7 +126,7 @@ class Curvature:
     @cached_property
     def inverse_diagonal(self) -> Floats:
         """Only where the curvature is one dense block."""
-        return np.sum(self.blocks[0].factor.inverse_root() ** 2, axis=1)
+        return np.asarray(np.sum(self.blocks[0].factor.inverse_root() ** 2, axis=1))
 
     def null_space(self) -> Floats:
         """Only where the curvature is complete."""

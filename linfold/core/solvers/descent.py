@@ -197,10 +197,13 @@ class Descent:
             slope, change = self._slope(here, theta), there.value - here.value
             if abs(change) < LOSS_ROUNDING * abs(here.value) + 1e-14 * self.null_loss:
                 # The difference is rounding, but the gradients at the two ends still tell it.
-                change = slope + (there.gradient - here.gradient) @ (theta - here.theta) / 2
+                change = slope + float((there.gradient - here.gradient) @ (theta - here.theta)) / 2
             if change <= SUFFICIENT_DECREASE * min(slope, 0) and not self._is_stranded(there, step):
                 return there
-            length *= np.clip(slope / (2 * (slope - change)), 0.1, 0.5) if slope < 0 < change else 0.2
+            # An overshoot lands where the loss is nearly straight, so the tangents at the two ends meet near the least.
+            far_slope = there.gradient @ (theta - here.theta)
+            meeting = (change - far_slope) / (slope - far_slope) if slope < 0 < far_slope and change < inf else 0.2
+            length *= float(np.clip(meeting, 0.02, 0.5))
             measure |= self.is_newton and self.cost < DEAR
         return None
 

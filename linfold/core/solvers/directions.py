@@ -61,7 +61,7 @@ class Steering:
         scale = 1.0
         if convex and not curvature.is_complete:
             _, change, bend = convex[-1]
-            scale = bend / max(change @ curvature.solve(change), 1e-300)
+            scale = float(bend) / max(float(change @ curvature.solve(change)), 1e-300)
         convex = convex if self.remembers else []
         gradient, shares = gradient.copy(), []
         for step, change, bend in reversed(convex):

@@ -46,7 +46,7 @@ class Discriminant:
                 [factor.null_space(), np.eye(len(free))[:, np.setdiff1d(np.flatnonzero(free), factor.order)]]
             )
             gaps = np.abs(_deviations(moments, priors) @ flat).max(axis=0)
-            separating = flat[:, gaps > 1e-6 * (np.sqrt(total) @ np.abs(flat))].any(axis=1)
+            separating[:] = flat[:, gaps > 1e-6 * (np.sqrt(total) @ np.abs(flat))].any(axis=1)
             if separating.any():
                 factor = Factor.of_gram(covariance + np.diag(VARIANCE_FLOOR * total), free)
         whitening = factor.inverse_root()
@@ -100,7 +100,7 @@ def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> S
         free = columns.free(layout, intercept=True, penalised=bool(recipe.shrinkage))
         if recipe.shrinkage:
             free |= layout.is_numeric  # a constant column still takes its share of the shrinkage
-        priors = np.bincount(request.problems.sides[problem], recipe.priors) if native else None
+        priors = np.bincount(request.problems.sides[problem], recipe.priors).astype(float) if native else None
         discriminant = Discriminant.of(moments, covariance, free, int(sizes[problem]), priors)
         coef.append(discriminant.coefficients())
         columns.fill_unseen(layout, coef[-1][:, 1:])

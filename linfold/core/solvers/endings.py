@@ -21,7 +21,7 @@ def conclude(descent: Descent, solution: Solution, is_final: bool) -> Floats:
     if not objective.is_penalised and descent.curvature.is_complete:
         flat = descent.curvature.null_space()
         theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
-        aliased = flat.any(axis=1).reshape(outputs, -1).any(axis=0)[1:]
+        aliased = np.count_nonzero(flat.reshape(outputs, descent.design.width, -1), axis=(0, 2))[1:] > 0
         rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)
     elif objective.l2.any() and not objective.l1.any() and objective.free[0]:
         # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.

@@ -99,9 +99,10 @@ def solve_least_squares(
         slopes, factor = _solve(*system.system(), chosen, own[:, 1:], 0)
         own[:] = system.with_intercepts(slopes)
         if factor is not None:
-            if rereadable and not layout.classes and needs_refinement(factor, system.moments, own):
+            is_dear = rows.past.cell_moments is not None
+            if rereadable and not layout.classes and needs_refinement(factor, system.moments, own, is_dear):
                 own[:], factor = refine(rows, request.problems[[problem]], chosen, factor, own)
-            aliased = factor.null_space().any(axis=1)
+            aliased = np.asarray(factor.null_space().any(axis=1))
             solution.rank, solution.factor = factor.rank, factor
             solution.notes = describe_rank(layout, chosen.columns, chosen.free[1:], aliased, factor.rank)
         chosen.columns.fill_unseen(layout, own[:, 1:])

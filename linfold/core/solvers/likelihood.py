@@ -76,18 +76,12 @@ class Likelihood:
         design = choose_design(self.layout, loss, centre, self.recipe.solver, has_l1)
         self.design = replace(design, needs_centring=needs_centring)
 
-    def solve(self, checkpoint: Checkpoint | None = None) -> list[Solution]:
+    def solve(self) -> list[Solution]:
         solutions = [self._blank_solution(number) for number in range(len(self.requests))]
-        recalled = [
-            checkpoint and checkpoint.recall(self._key(number), solution.coef.shape[:-1], self.layout)
-            for number, solution in enumerate(solutions)
+        checkpoints = [
+            Checkpoint(self.rows, request.recipe, solution.coef)
+            for request, solution in zip(self.requests, solutions, strict=True)
         ]
-
-        def keep(final: bool) -> None:
-            for number, solution in enumerate(solutions):
-                if checkpoint is not None:
-                    checkpoint.keep(self._key(number), solution.coef, self.layout, final)
-
         for first in range(0, max(len(solution.alphas) for solution in solutions), ALPHAS_PER_WAVE):
             wave = [
                 (index, at)
@@ -95,16 +89,12 @@ class Likelihood:
                 for at in range(first, min(first + ALPHAS_PER_WAVE, len(solutions[entry.request].alphas)))
             ]
             for start in range(0, len(wave), self._batch_size):
-                self._solve_batch(wave[start : start + self._batch_size], first, solutions, recalled, keep)
-        keep(final=True)
-        for request, solution in zip(self.requests, solutions, strict=True):
+                self._solve_batch(wave[start : start + self._batch_size], first, solutions, checkpoints)
+        for request, solution, checkpoint in zip(self.requests, solutions, checkpoints, strict=True):
+            checkpoint.save()
             if request.validation is not None:
                 solution.validation_loss = self._validation_loss(request.validation, solution)
         return solutions
-
-    def _key(self, number: int) -> str:
-        recipe = self.requests[number].recipe
-        return f"{recipe.model}-{recipe.multiclass}-{recipe.rebalance.method}"
 
     @property
     def _batch_size(self) -> int:
@@ -150,14 +140,13 @@ class Likelihood:
         batch: list[tuple[int, int]],
         first: int,
         solutions: list[Solution],
-        recalled: list[Floats | None],
-        keep: Callable[[bool], None],
+        checkpoints: list[Checkpoint],
     ) -> None:
         """Solve each (entry, penalty) of the batch, and write the answers into `solutions`."""
         objectives, starts = [], []
         for index, at in batch:
             entry = self.entries[index]
-            solution, stored = solutions[entry.request], recalled[entry.request]
+            solution, stored = solutions[entry.request], checkpoints[entry.request].recalled
             recipe, outputs = self.requests[entry.request].recipe, self.design.loss.outputs
             objective = Objective.of(entry.columns, entry.scale, self.layout, recipe, solution.alphas[at], outputs)
             known = (
@@ -169,12 +158,14 @@ class Likelihood:
             starts.append(Start(entry.null if warm is None else self._centred(warm) * objective.free, entry.null))
 
         def record(descents: list[Descent]) -> None:
-            for (index, at), descent in zip(batch, descents, strict=True):
-                entry = self.entries[index]
-                solutions[entry.request].coef[entry.problem, at] = self._raw(descent.theta)
-            keep(False)
+            if any(checkpoint.is_due for checkpoint in checkpoints):
+                for (index, at), descent in zip(batch, descents, strict=True):
+                    entry = self.entries[index]
+                    solutions[entry.request].coef[entry.problem, at] = self._raw(descent.theta)
+                for checkpoint in checkpoints:
+                    checkpoint.save()
 
-        resumed = all(stored is not None for stored in recalled)
+        resumed = all(checkpoint.recalled is not None for checkpoint in checkpoints)
         descents = self._descend(self.problems[[index for index, _ in batch]], objectives, starts, resumed, record)
         for (index, at), descent in zip(batch, descents, strict=True):
             entry = self.entries[index]

@@ -13,7 +13,7 @@ from linfold.core.types import Array, Floats
 
 def differentiate(rows: Rows, design: Design, problems: Problems, thetas: Floats, wants: Array) -> Derivatives:
     summarize = Differentiator(design, problems, thetas.reshape(len(problems), -1, design.width), wants)
-    return rows.holding(problems.weights.any(axis=0)).fold(summarize, "hessian" if wants.any() else "gradient")
+    return rows.holding(problems.used).fold(summarize, "hessian" if wants.any() else "gradient")
 
 
 def run_in_lockstep(

@@ -24,23 +24,25 @@ REFINE_ABOVE = 8e3
 """The condition at which the normal equations keep fewer than about 12 digits."""
 CANCELLATION = 100
 """The intercept is ȳ − x̄·β; where those terms dwarf every coefficient, it loses digits too."""
+TEN_DIGITS = 5e5
 TSQR_ABOVE = 1e10
 TSQR_WIDTH = 512
 """TSQR needs levels and sparse columns as dense ones, which past this many costs too much."""
 MOST_PASSES = 6
 
 
-def needs_refinement(factor: Factor, moments: Moments, coef: Floats) -> bool:
+def needs_refinement(factor: Factor, moments: Moments, coef: Floats, is_dear: bool = False) -> bool:
+    """Where a pass `is_dear`, as for an incremental fit, ten digits are enough."""
     slots = len(moments.scatter) - factor.size + factor.order
     variance = moments.variance[slots]
     # Sparse columns are centred after their squares are summed, so a large mean costs them digits.
     uncentred = np.max(moments.offset[0, slots] ** 2 / np.where(variance > 0, variance, np.inf), initial=1)
     terms = np.abs(coef[:, 1:]) @ np.abs(moments.mean[0, -factor.size :]) if factor.size else 0
-    return bool(
-        factor.rank < len(factor.order)
-        or factor.condition * uncentred > REFINE_ABOVE
-        or np.any((terms > CANCELLATION * np.abs(coef).max(axis=1)) & (coef[:, 0] != 0))
-    )
+    cancellation = np.max(terms / (np.abs(coef).max(axis=1) + 1e-300) * (coef[:, 0] != 0), initial=1)
+    condition = np.inf if factor.rank < len(factor.order) else factor.condition * uncentred
+    if is_dear:
+        return bool(condition * cancellation > TEN_DIGITS)
+    return bool(condition > REFINE_ABOVE or cancellation > CANCELLATION)
 
 
 def sharper_factor(rows: Rows, problem: Problems, objective: Objective, factor: Factor) -> tuple[Factor, float]:

@@ -25,7 +25,7 @@ def shrunk_covariances(rows: Rows, request: Request, totals: list[Totals]) -> It
         if shrinkage == "auto":
             if problem % per_fit == 0:
                 corrections = _ledoit_wolf(rows, request.problems[problem : problem + per_fit])
-            scatter = scatter + sum(corrections[label] for label in np.flatnonzero(own.class_weight))
+            scatter = scatter + np.sum([corrections[k] for k in np.flatnonzero(own.class_weight).tolist()], axis=0)
         elif shrinkage:
             squares = own.columns.penalty_scale(layout, request.recipe.penalty.standardize) ** 2
             level = np.mean((scatter.diagonal() / squares)[layout.is_term])

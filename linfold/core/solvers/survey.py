@@ -74,7 +74,7 @@ def _summarize(pools: Pools, loss: Loss, rates: Floats | None, block: Block) -> 
 
 def _sample_rates(rows: Rows, problems: Problems) -> list[Floats]:
     """From the largest sample to the smallest; none where even the largest would save little."""
-    width, used = 1 + rows.layout.width, problems.weights.any(axis=0)
+    width, used = 1 + rows.layout.width, problems.used
     counts = rows.counts * used
     thinned = [draw.shares for draw in problems.by_draw() if draw is not None]
     per_class = np.maximum((counts * np.minimum.reduce([np.ones(counts.shape), *thinned])).sum(axis=0), 1)
@@ -98,6 +98,6 @@ def _held(blocks: tuple[Block, ...], rows: Rows) -> Rows:
     # Small blocks would cut each class's rows into slivers; large ones are not worth copying again.
     merged = [group if rows.layout.strata <= 2 and len(group) <= 16 else [Block.stack(group)] for group in groups]
     size = rows.counts.size
-    census = [sum(np.bincount(b.cells(rows.layout.strata), minlength=size) for b in group) for group in merged]
+    census = [np.bincount(np.concatenate([b.cells(rows.layout.strata) for b in g]), minlength=size) for g in merged]
     partitions = tuple(Partition.of(*group) for group in merged)
     return replace(rows, partitions=partitions, census=np.reshape(census, (-1, *rows.counts.shape)), is_sample=True)

@@ -45,7 +45,7 @@ class Columns:
         # Without an intercept, the first categorical column's levels stand in for one.
         for slots in () if penalised else layout.level_slots[not intercept :]:
             free[slots.start + int((self.mean[slots] > 0).argmax())] = False
-        return free  # type: ignore[no-any-return]
+        return free
 
     def fill_unseen(self, layout: Layout, slopes: Floats) -> None:
         """Give levels without training weight the weighted mean effect; `slopes` is (..., width)."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -81,7 +82,7 @@ class _Audience:
     draws: Ints
     coef: Floats
     """(width, problems × outputs)"""
-    requests: list[tuple[Want, Ints, Ints]]
+    requests: Sequence[tuple[Want, Ints, Ints]]
     """For each precision: which of these problems want it, and where their Gram matrices go."""
 
 
@@ -127,7 +128,7 @@ class Differentiator:
         for audience, start, end in zip(self.audiences, starts[:-1], starts[1:], strict=True):
             rows = order[start:end]
             if row_weights is not None:
-                rows = rows[row_weights.any(axis=1)[rows]]
+                rows = rows[row_weights[rows].any(axis=1)]
             if len(rows):
                 with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
                     self._add(block, cells, rows, row_weights, audience, total)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass, fields, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from linfold.core.checks import check_roles
 from linfold.core.layout import Layout
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.problems import Problems, alike, drawn_weights
+from linfold.core.records import Record
 from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
 from linfold.core.summaries.columns import Columns
@@ -22,6 +25,9 @@ from linfold.core.summaries.moments import Moments
 from linfold.core.types import Floats, Ints
 
 PoolMoments = Keyed[tuple[int, int], Moments]
+CellMoments = Keyed[int, Moments]
+MOST_KEPT_BYTES = 64 << 20
+"""Past this, writing a pass's result down would slow every run for the sake of the few that are killed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,12 +115,20 @@ class Pools:
             order, starts = sort_by_group(cells, pooling.pool_of_cell, len(pooling.classes))
             groups = pooling.group_of_cell.take(cells)
             for pool, labels in enumerate(pooling.classes):
-                rows = order[starts[pool] : starts[pool + 1]]
-                rows = rows if weights is None else rows[weights[rows] > 0]
-                if len(rows):
+                if len(rows := _weighing(order[starts[pool] : starts[pool + 1]], weights)):
                     summary[number, pool] = Moments.of(
                         block, self.layout, rows, weights, groups, len(labels), self.diagonal
                     )
+        return summary
+
+    def gather(self, cells: CellMoments) -> PoolMoments:
+        """The same summary, from that of each cell."""
+        summary = PoolMoments()
+        for number, pooling in enumerate(self.poolings):
+            for pool, labels in enumerate(pooling.classes):
+                if own := [cell for cell in np.flatnonzero(pooling.pool_of_cell == pool).tolist() if cell in cells]:
+                    factors, groups = pooling.cell_weight[own].tolist(), pooling.group_of_cell[own]
+                    summary[number, pool] = Moments.combine([cells[c] for c in own], factors, groups, len(labels))
         return summary
 
     def totals(self, summary: PoolMoments, problem: int) -> Totals | None:
@@ -131,7 +145,20 @@ class Pools:
         classes, layout = np.unique(labels), self.layout
         means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - layout.width :]
         class_sums = ((classes[:, None] == labels) * weights) @ means
-        return Totals(moments, layout, np.bincount(labels, weights, layout.strata), classes, class_sums)
+        return Totals(moments, layout, np.bincount(labels, weights, layout.strata).astype(float), classes, class_sums)
+
+
+def cell_moments(layout: Layout, parts: int, block: Block) -> CellMoments:
+    """Of each class in the first `parts` parts: finer than any pools, so that they serve whatever comes later."""
+    check_roles(block, layout)
+    cells, count = block.cells(layout.strata), parts * layout.strata
+    order, starts = sort_by_group(np.minimum(cells, count), np.r_[:count, -1], count)
+    chosen = enumerate(_weighing(order[start:end], block.weight) for start, end in pairwise(starts))
+    return Keyed({cell: Moments.of(block, layout, rows, block.weight) for cell, rows in chosen if len(rows)})
+
+
+def _weighing(rows: Ints, weights: Floats | None) -> Ints:
+    return rows if weights is None else rows[weights[rows] > 0]
 
 
 def totals_of(rows: Rows, problems: Problems) -> Iterator[Totals | None]:
@@ -141,5 +168,28 @@ def totals_of(rows: Rows, problems: Problems) -> Iterator[Totals | None]:
         yield from totals_of(rows, problems[: len(problems) // 2])
         yield from totals_of(rows, problems[len(problems) // 2 :])
         return
-    summary = problems.within(rows).fold(pools.summarize, "moments")
+    summary = _summary(rows, problems, pools)
     yield from (pools.totals(summary, index) for index in range(len(problems)))
+
+
+def _summary(rows: Rows, problems: Problems, pools: Pools) -> PoolMoments:
+    if rows.past.cell_moments and not problems.has_draws:
+        return pools.gather(rows.past.cell_moments(rows))
+    journal, read = rows.past.unfinished, partial(problems.within(rows).fold, pools.summarize, "moments")
+    if not journal.folder or pools.nbytes > MOST_KEPT_BYTES:
+        return read()
+    key = rows.past.lineage, rows.layout.terms, problems.weights, [draw and astuple(draw) for draw in problems.draws]
+    return Keyed(unpack_moments(journal.remembered("moments", key, lambda: pack_moments(read()))))
+
+
+def pack_moments(named: Mapping[tuple[Any, ...], Moments]) -> Record:
+    parts = named.values()
+    arrays = {f.name: np.concatenate([getattr(p, f.name) for p in parts] or [[]]) for f in fields(Moments)}
+    return {"names": list(named), "groups": [len(part.weight) for part in parts], **arrays}
+
+
+def unpack_moments(record: Record) -> Iterator[tuple[Any, Moments]]:
+    ends, width = np.cumsum(record["groups"]), record["scatter"].shape[-1]
+    for index, (name, groups) in enumerate(zip(record["names"], record["groups"], strict=True)):
+        own, scatter = slice(ends[index] - groups, ends[index]), record["scatter"][index * width :][:width]
+        yield tuple(name), Moments(record["weight"][own], record["origin"][own], record["offset"][own], scatter)

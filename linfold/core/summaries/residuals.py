@@ -30,8 +30,9 @@ class Residuals:
         for tile in tiles(block, layout, np.flatnonzero(weights), lead=1):
             tile.dense[:, 0] = 1
             empty = np.zeros(len(tile.dense) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
+            starts, slots, values = tile.compressed or empty
             for target, own, into in zip(targets[tile.rows].T.copy(), coef, sums, strict=True):
-                _accumulate(tile.dense, *(tile.compressed or empty), weights[tile.rows], target, own, into)
+                _accumulate(tile.dense, starts, slots, values, weights[tile.rows], target, own, into)
         return Residuals(sums)
 
     def __add__(self, other: Residuals) -> Residuals:

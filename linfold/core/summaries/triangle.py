@@ -30,4 +30,4 @@ class Triangle:
         return total
 
     def __add__(self, other: Triangle) -> Triangle:
-        return Triangle(np.linalg.qr(np.vstack([self.upper, other.upper]), mode="r"))
+        return Triangle(np.asarray(np.linalg.qr(np.vstack([self.upper, other.upper]), mode="r")))

@@ -120,9 +120,14 @@ def assemble(plan: Plan, solution: Solution) -> Fit:
     elif isinstance(recipe.threshold, str) and recipe.threshold != "prior" and solution.failure is None:
         exams = validation_exams("cv", dict(zip(folds, predictors, strict=False)))
         thresholds = tuned_thresholds(examine(rows, exams)["cv"], recipe.threshold)
-        rules = [replace(rule, thresholds=thresholds) for rule in rules]  # type: ignore[call-arg]
+        rules = [with_thresholds(rule, thresholds) for rule in rules]
     predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
     return Fit(plan, solution, predictors[-1], dict(zip(folds, predictors, strict=False)))
+
+
+def with_thresholds(rule: Rule, thresholds: Floats | None) -> Rule:
+    assert isinstance(rule, Classification | MultiLabel)
+    return replace(rule, thresholds=thresholds)
 
 
 def _coefficients(plan: Plan, solution: Solution, own: int, at: int) -> Floats:
@@ -182,7 +187,7 @@ def _classification(plan: Plan, trained: Floats, factors: Floats) -> tuple[Class
 
     def log_odds(weights: Floats) -> Floats:
         weights = np.maximum(weights / weights.sum(), 1e-300)
-        return np.log(weights if code is None else (weights @ (code > 0)) / (weights @ (code < 0)))
+        return np.asarray(np.log(weights if code is None else (weights @ (code > 0)) / (weights @ (code < 0))))
 
     rebalanced = recipe.rebalance.method != "none" and recipe.rebalance.restore_priors and recipe.model != "linear"
     priors = trained / np.where(factors > 0, factors, 1) if rebalanced else trained

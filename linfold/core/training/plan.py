@@ -73,19 +73,21 @@ class Plan:
     @property
     def rows(self) -> Rows:
         """As the solver needs them."""
-        rows = self.rebalanced.rows
-        return (
-            rows
-            if self.recipe.model in ("logistic", "glm")
-            else rows.map(partial(_response, rows.layout, self.recipe.model))
-        )
+        rows, model = self.rebalanced.rows, self.recipe.model
+        if model in ("logistic", "glm"):
+            return rows
+        return replace(rows.map(partial(_response, rows.layout, model)), past=rows.past.after(self._response_kind))
+
+    @property
+    def _response_kind(self) -> str:
+        return self.recipe.model if self.recipe.model in ("log-linear", "anomaly") else "linear"
 
     @property
     def company(self) -> tuple[object, ...]:
         """Plans with the same company can share their passes."""
         rows, recipe = self.rebalanced.rows, self.recipe
         if self.loss is None:
-            return rows, recipe.model if recipe.model in ("log-linear", "anomaly") else None
+            return rows, self._response_kind
         settings = (
             recipe.solver,
             recipe.intercept,

@@ -7,19 +7,20 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+import numpy as np
+
 from linfold.core import engine
 from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.selection.split import Split
-from linfold.core.solvers.checkpoint import Checkpoint
 from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
 from linfold.core.solvers.least_squares import solve_least_squares
 from linfold.core.solvers.likelihood import Likelihood
 from linfold.core.solvers.solution import Solution, require_rows
 from linfold.core.summaries.pools import totals_of
-from linfold.core.training.fit import Fit, assemble
+from linfold.core.training.fit import Fit, assemble, with_thresholds
 from linfold.core.training.plan import Plan
 from linfold.errors import LinfoldError
 
@@ -29,14 +30,12 @@ def train(rows: Rows, recipe: Recipe) -> Fit:
     return fit(rebalance(rows, recipe), recipe)
 
 
-def fit(rebalanced: Rebalanced, recipe: Recipe, checkpoint: Checkpoint | None = None) -> Fit:
+def fit(rebalanced: Rebalanced, recipe: Recipe) -> Fit:
     """Fit on the folds of the rows' split, and for each of its validations. Never reads a test row's values."""
-    return _fit_together([Plan.of(rebalanced, recipe)], checkpoint)[0]
+    return _fit_together([Plan.of(rebalanced, recipe)])[0]
 
 
-def fit_all(
-    candidates: Sequence[tuple[Rebalanced, Recipe]], checkpoint: Checkpoint | None = None
-) -> list[Fit | LinfoldError]:
+def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | LinfoldError]:
     """A candidate that fails gets its error, and the rest go on. If all fail, the first error is raised."""
     results: dict[int, Fit | LinfoldError] = {}
     companies: dict[object, dict[int, Plan]] = {}
@@ -50,7 +49,7 @@ def fit_all(
     while pending:
         plans = pending.pop(0)
         try:
-            results |= zip(plans, _fit_together(list(plans.values()), checkpoint), strict=True)
+            results |= zip(plans, _fit_together(list(plans.values())), strict=True)
         except LinfoldError as error:
             results |= dict.fromkeys(plans, error)
             pending += [{index: plan} for index, plan in plans.items() if len(plans) > 1]
@@ -70,21 +69,22 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
         threshold=None if tuned else recipe.threshold,
     )
     census = rows.census.sum(axis=1, keepdims=True) * [[1], [0]]
-    whole = train(replace(rows.map(partial(replace, part=None)), census=census, split=Split()), recipe)
+    rows = replace(rows.map(partial(replace, part=None)), census=census, split=Split(), past=rows.past.after("refit"))
+    whole = train(rows, recipe)
     if tuned:
-        rule = replace(whole.predictor.rule, thresholds=fitted.predictor.rule.thresholds)  # type: ignore[call-arg, union-attr]
+        rule = with_thresholds(whole.predictor.rule, np.atleast_1d(np.array(fitted.threshold)))
         whole = replace(whole, predictor=replace(whole.predictor, rule=rule))
     return whole
 
 
-def _fit_together(plans: list[Plan], checkpoint: Checkpoint | None) -> list[Fit]:
+def _fit_together(plans: list[Plan]) -> list[Fit]:
     rows, loss = plans[0].rows, plans[0].loss
     # Small factorisations between passes gain nothing from threads, which would then spin against the tasks.
     with engine.one_blas_thread(rows.layout.width * (loss.outputs if loss else 1) < 1000):
         if loss is None:
             solutions = _solve_directly(rows, plans)
         else:
-            solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve(checkpoint)
+            solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve()
         return list(map(assemble, plans, solutions))
 
 
