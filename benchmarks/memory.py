@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -16,8 +17,10 @@ GROWTH = 10
 SHAPE = {"task": "classes", "classes": 3, "imbalance": 300}
 """The rarest class has 0.3% of the rows, few enough for SMOTE's quadratic search to stay a small part."""
 WARM_UP_ROWS = 20_000
+ROWS_PER_FILE = 125_000
 
 SOURCES = {"parquet": "data.parquet", "large-groups": "data.parquet", "npy": "data.npy", "csv": "data.csv"}
+"""A folder of 100 MB files; one file with four row groups; one array; one file with three decimals."""
 USUAL = {
     "least-squares": "train --target y --model linear",
     "logistic": "train --target y --model logistic --save model",
@@ -49,8 +52,9 @@ def write(source: str, rows: int, path: Path) -> None:
     from linfold import write_synthetic
 
     group_rows = -(-rows // 4) if source == "large-groups" else None
+    files = -(-rows // ROWS_PER_FILE) if source == "parquet" else 1
     decimals = 3 if source == "csv" else None
-    write_synthetic(path, rows, FEATURES, row_group_rows=group_rows, decimals=decimals, **SHAPE)
+    write_synthetic(path, rows, FEATURES, files=files, row_group_rows=group_rows, decimals=decimals, **SHAPE)
 
 
 def linfold(arguments: Sequence[str], folder: Path) -> Cost:
@@ -76,7 +80,7 @@ def measure(source: str, rows: int, workloads: Sequence[str], limit: str, folder
         command, *options = WORKLOADS[name].split()
         model = [] if command == "train" else [options.pop(0)]
         costs.append(linfold([command, *model, path.name, *options, *labels, "--memory-limit", limit], folder))
-    path.unlink()
+    (shutil.rmtree if path.is_dir() else os.unlink)(path)
     return costs
 
 

@@ -10,7 +10,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -24,7 +24,7 @@ import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from linfold.credentials import MASK, conceal, secrets_in
-from linfold.errors import InputError
+from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
 
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
@@ -87,7 +87,7 @@ class File:
     def open(self, in_order: bool = False) -> Iterator[Any]:
         """The decompressed bytes, to be read at any offset or only `in_order`. Failures are put down to the file."""
         streamed = {"block_size": 0} if in_order and self.is_web else {}
-        with _explained(self.location, self.secrets):
+        with self.explained():
             self.check_unchanged()
             try:
                 # Arrow reads its own files without the interpreter lock.
@@ -98,17 +98,24 @@ class File:
                 raise
             self.check_unchanged()
 
+    def explained(self) -> AbstractContextManager[None]:
+        return _explained(self.location, self.secrets, not self.is_local)
+
+    def start(self, size: int) -> bytes:
+        with self.open(in_order=True) as raw:
+            return bytes(raw.read(size))
+
     def check_unchanged(self) -> None:
         self.system.invalidate_cache(self.path)
         try:
             version = _version(self.system, self.system.info(self.path))
         except FileNotFoundError:
-            raise InputError(
+            raise ChangedError(
                 f"{self.location} is gone, or this machine cannot see it. Keep the data in place during a "
                 "run, where every worker can read it."
             ) from None
         if version != (self.size, self.stamp):
-            raise InputError(f"{self.location} changed during the run. Run again once it is fully written.")
+            raise ChangedError(f"{self.location} changed during the run. Run again once it is fully written.")
 
 
 def find_files(patterns: Sequence[str]) -> list[File]:
@@ -119,7 +126,7 @@ def find_files(patterns: Sequence[str]) -> list[File]:
 
 def _expand(pattern: str) -> list[File]:
     shown, secrets = conceal(pattern), tuple(secrets_in(pattern))
-    with _explained(shown, secrets):
+    with _explained(shown, secrets, "://" in pattern):
         system, path = _connect(pattern)
         system.invalidate_cache()
         if system.exists(path):
@@ -196,11 +203,11 @@ def _suffix(name: str) -> str:
 
 
 @contextmanager
-def _explained(location: str, secrets: Sequence[str]) -> Iterator[None]:
-    """Bad files become input errors. Faults that a retry may cure stay as they are, less any credentials."""
+def _explained(location: str, secrets: Sequence[str], is_remote: bool) -> Iterator[None]:
+    """Bad files become input errors. Faults of a disk or a server may be retried. Neither shows credentials."""
     try:
         yield
-    except (InputError, MemoryError):
+    except (LinfoldError, MemoryError):
         raise
     except FileNotFoundError:
         raise InputError(f"There is no file at {location}. Check the path.") from None
@@ -215,6 +222,6 @@ def _explained(location: str, secrets: Sequence[str]) -> Iterator[None]:
             raise InputError(
                 f"{location} is cut short or damaged ({reason.rstrip('.')}). Copy or write it again."
             ) from None
-        if secrets:
-            raise OSError(f"Cannot read {location}: {reason}") from None
+        if is_remote or isinstance(error, OSError):
+            raise UnavailableError(f"Cannot read {location}: {reason}") from None
         raise

@@ -2,29 +2,47 @@
 
 import csv
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
-import fsspec
+import pyarrow as pa
 
 from linfold.core.recipe import Matrix
 from linfold.core.types import Label
-from linfold.datasets.prepare import find_label
+from linfold.datasets.cells import BadCell, Notation, to_numbers
+from linfold.datasets.files import find_files
+from linfold.datasets.formats.header import notation_of
+from linfold.datasets.formats.lines import Text
+from linfold.datasets.learning import find_label
 from linfold.errors import InputError
 
 Cells = list[list[str]]
 
+_SIGN = re.compile(r"[+\-−]?[01]([.,]0*)?")
+_ABOVE_LABELS = ("", "class", "label")
+
 
 def read_code(location: str, classes: Sequence[Label]) -> Matrix:
     """Rows are in the order of the sorted labels, unless each begins with its label. A header is skipped."""
-    _, rows = _read(location, classes)
-    if any(row[0].lstrip("+-").removesuffix(".0") not in ("0", "1") for row in rows):
+    header, rows, delimiter = _read(location, classes)
+    if header and all(map(_SIGN.fullmatch, header)):
+        raise _miscounted(location, len(rows) + 1, classes)
+    firsts = [row[0] for row in rows]
+    is_headed_so = bool(header) and (len(header) < len(rows[0]) or header[0].lower() in _ABOVE_LABELS)
+    if is_headed_so or not all(map(_SIGN.fullmatch, firsts)):
         rows = _by_label(location, rows, classes)
-    return _numbers(location, rows)
+    elif {first.lstrip("+") for first in firsts} == set(map(str, classes)):
+        raise InputError(
+            f"The first column of {location} could be labels or code. Begin each row with its label, under a "
+            "header that begins with 'class'."
+        )
+    return _numbers(location, rows, delimiter)
 
 
 def read_costs(location: str, classes: Sequence[Label]) -> Matrix:
     """Rows and columns follow the sorted labels, unless a first column or a header names them."""
-    header, rows = _read(location, classes)
+    header, rows, delimiter = _read(location, classes)
     count = len(classes)
     if len(rows[0]) not in (count, count + 1):
         raise InputError(f"{location} has {len(rows[0])} columns, but needs one for each of {count} classes.")
@@ -36,24 +54,32 @@ def read_costs(location: str, classes: Sequence[Label]) -> Matrix:
     if names:
         columns = _by_label(location, [list(column) for column in zip(names, *rows, strict=True)], classes)
         rows = [list(row) for row in zip(*columns, strict=True)]
-    return _numbers(location, rows)
+    return _numbers(location, rows, delimiter)
 
 
-def _read(location: str, classes: Sequence[Label]) -> tuple[list[str], Cells]:
-    """The header, if there is one, and the rows."""
-    try:
-        with fsspec.open(location, "rt", encoding="utf-8-sig") as file:
-            lines = [line.strip(" \r\n") for line in file if line.strip(",; \t\r\n")]
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {location} as a CSV file in UTF-8: {error}.") from None
-    delimiter = next((mark for mark in "\t;," if any(mark in line for line in lines)), " ")
+def _read(location: str, classes: Sequence[Label]) -> tuple[list[str], Cells, str]:
+    """The header, if there is one, the rows and their delimiter."""
+    file, *others = find_files([location])
+    if others:
+        raise InputError(f"{file.location} is one of several files. Name the one that holds the matrix.")
+    lines = [line.strip(" ") for line in Text.of(file).whole().splitlines() if line.strip(",; \t\x1a")]
+    delimiter = next((mark for mark in "\t;|," if mark in "".join(lines[-len(classes) :])), " ")
     cells = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    for row in cells:
+        while row and not row[-1]:
+            row.pop()
+    while len(cells) > len(classes) and len(cells[0]) < 2:  # titles
+        del cells[0]
     if len(cells) - len(classes) not in (0, 1):
-        raise InputError(f"{location} has {len(cells)} rows, but needs one for each of {len(classes)} classes.")
+        raise _miscounted(location, len(cells), classes)
     header, rows = cells[0] if len(cells) > len(classes) else [], cells[-len(classes) :]
-    if len({len(row) for row in rows}) > 1 or 0 < len(header) < len(rows[0]) - 1:
-        raise InputError(f"The rows of {location} differ in length.")
-    return header, rows
+    if len({len(row) for row in rows}) > 1 or not rows[0] or 0 < len(header) < len(rows[0]) - 1:
+        raise InputError(f"The rows of {location} differ in length. Give every cell a value.")
+    return header, rows, delimiter
+
+
+def _miscounted(location: str, rows: int, classes: Sequence[Label]) -> InputError:
+    return InputError(f"{location} has {rows} rows, but needs one for each of {len(classes)} classes.")
 
 
 def _by_label(location: str, rows: Cells, classes: Sequence[Label]) -> Cells:
@@ -66,13 +92,14 @@ def _by_label(location: str, rows: Cells, classes: Sequence[Label]) -> Cells:
     return [placed[index] for index in range(len(classes))]
 
 
-def _numbers(location: str, rows: Cells) -> Matrix:
-    def number(cell: str) -> float:
-        try:
-            if math.isfinite(value := float(cell)):
-                return value
-        except ValueError:
-            pass
-        raise InputError(f"{location} holds {cell!r} where a number such as 1 or 0.5 belongs.")
+def _numbers(location: str, rows: Cells, delimiter: str) -> Matrix:
+    notation = notation_of(rows, len(rows[0]), delimiter)
+    return tuple(tuple(_number(location, cell, notation) for cell in row) for row in rows)
 
-    return tuple(tuple(map(number, row)) for row in rows)
+
+def _number(location: str, cell: str, notation: Notation) -> float:
+    with suppress(BadCell):
+        value = to_numbers(pa.array([cell]), notation, ())[0].as_py()
+        if value is not None and math.isfinite(value):
+            return float(value)
+    raise InputError(f"{location} holds {cell!r}. Write a plain number there, such as 1250 or 0.5.")

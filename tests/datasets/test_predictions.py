@@ -1,6 +1,7 @@
 """Raw rows in, the user's own labels out, in order, and a whole file or none."""
 
 import csv
+import gzip
 import resource
 import signal
 
@@ -145,3 +146,16 @@ def test_a_disk_without_room_leaves_nothing(model, tmp_path, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data.csv.gz"])
+@pytest.mark.parametrize("size", [30, 10**6])
+def test_blank_rows_are_predicted_between_records_but_not_after_them(model, write, tmp_path, cut_into, name, size):
+    cut_into(size)
+    text = b"id,income,age,city\r\n1,1,30,Paris\r\n" + b",,,\r\n" * 20 + b"2,1,40,\r\n" + b",,,\r\n" * 50
+    assert predict(model, write(gzip.compress(text) if "gz" in name else text, name), tmp_path / "out.csv").rows == 22
+
+
+def test_columns_in_another_case_are_found(model, write, tmp_path):
+    predict(model, write("City,AGE,Income\nParis,30,1\n"), tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == pytest.approx([70])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,8 +47,9 @@ def find_header(
     given = {"\\t": "\t", "tab": "\t", "space": " "}.get(options.delimiter or "", options.delimiter)
     if given is not None and len(given.encode()) != 1:
         raise InputError(f"--delimiter takes one character, such as ';' or tab, not {given!r}.")
-    names = {*wanted, *(options.columns or ())}
-    headers = [_read_as(delimiter, lines, options, names, target) for delimiter in given or _DELIMITERS]
+    names, text = {*wanted, *(options.columns or ())}, "".join(lines)
+    delimiters = given or [mark for mark in _DELIMITERS if mark == "," or mark in text]
+    headers = [_read_as(delimiter, lines, options, names, target) for delimiter in delimiters]
     # Spaces also lie between the words of titles and names, so they must do better than any other.
     header = max(
         (h for h in headers if given or h.delimiter != " " or h.fits),
@@ -84,6 +86,8 @@ def _read_as(
         candidates if options.skip_rows is None else [first],
         key=lambda row: (len(wanted.intersection(row[0])), _filled(row[0]) >= filled, -row[1]),
     )
+    if end == first[1] or wanted.isdisjoint(cells):
+        cells, end = _respelled(first[0], wanted), first[1]
     named = len(wanted.intersection(cells))
     if options.columns and 2 * named <= len(options.columns):
         cells, named = list(options.columns), 0
@@ -91,8 +95,6 @@ def _read_as(
             cells = [name for name in cells if name not in target]
         titles = [end for row, end in rows if _filled(row) == 1 < filled and end < first[1]]
         end = max(titles, default=skipped) if options.skip_rows is None else skipped
-    elif not named:
-        cells, end = first
 
     # A delimiter at the end of the header, or of the rows, adds an empty column.
     fits = max(_filled(cells), filled) <= min(len(cells), width)
@@ -102,13 +104,21 @@ def _read_as(
     return Header(names, delimiter, end, named, fits)
 
 
+def _respelled(cells: Sequence[str], wanted: set[str]) -> list[str]:
+    """A name that only one cell matches, and only in another case, stands for that cell."""
+    absent = {name.casefold(): name for name in wanted.difference(cells)}
+    folded = Counter(map(str.casefold, cells))
+    return [absent.get(c.casefold(), c) if folded[c.casefold()] == 1 and c not in wanted else c for c in cells]
+
+
 def _rows(lines: Sequence[str], delimiter: str, limit: int) -> list[tuple[list[str], int]]:
     """The first rows that are not blank, each with the number of its last line."""
-    trimmed = (line.strip() for line in lines) if delimiter == " " else lines
+    composed = (unicodedata.normalize("NFC", line) for line in lines)
+    trimmed = map(str.strip, composed) if delimiter == " " else composed
     reader, rows = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True), []
     with suppress(csv.Error):  # the parser proper will name the line
         for row in islice((row for row in reader if any(map(str.strip, row))), limit):
-            rows.append(([unicodedata.normalize("NFC", cell.strip()) for cell in row], reader.line_num))
+            rows.append((list(map(str.strip, row)), reader.line_num))
     return rows
 
 
@@ -124,9 +134,13 @@ def find_notation(lines: Sequence[str], header: Header, decimal: str | None) -> 
             raise InputError(f"--decimal takes '.' or ',', not {decimal!r}.")
         return Notation(decimal, grouped=True)
     body, width = lines[header.lines :], max(len(header.names), 1)
-    if header.delimiter == "," and not any('"' in line for line in body):
+    if header.delimiter == "," and '"' not in "".join(body):
         return Notation()
     rows = [row for row, _ in _rows(body, header.delimiter, NOTATION_CELLS // width + 1) if len(row) == width]
+    return notation_of(rows, width, header.delimiter)
+
+
+def notation_of(rows: Sequence[Sequence[str]], width: int, delimiter: str) -> Notation:
     cells = tidy(pa.array([cell for row in rows for cell in row], pa.string()), ())
     point, comma, grouped_point, grouped_comma = (
         matches(cells, Notation(mark, grouped).pattern).reshape(-1, width) for grouped in (False, True) for mark in ".,"
@@ -135,7 +149,7 @@ def find_notation(lines: Sequence[str], header: Header, decimal: str | None) -> 
     if not points and not commas:
         # 1,234 may always be a thousand. So may 1.234 beside whole numbers, where semicolons are the custom.
         has_whole, has_point = (point & comma).any(axis=0), (point & ~comma).any(axis=0)
-        is_doubtful = (comma & ~point).any() or (header.delimiter == ";" and (has_whole & has_point).any())
+        is_doubtful = (comma & ~point).any() or (delimiter == ";" and (has_whole & has_point).any())
         return Notation(is_doubtful=bool(is_doubtful))
     mark, plain, grouped = (",", comma, grouped_comma) if commas > points else (".", point, grouped_point)
     # A few such numbers are more likely to be pasted from elsewhere than to be the file's style.

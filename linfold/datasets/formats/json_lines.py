@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Callable, Sequence
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from linfold.errors import InputError
 class JsonLines(TextSource):
     def __init__(self, text: Text, head: bytes) -> None:
         records = head.removeprefix(codecs.BOM_UTF8)
-        schema = _records(memoryview(records), None, text.file.location).schema
+        schema = _records(memoryview(records), None, text.place).schema
         super().__init__(text, head, schema, len(head) - len(records), delimiter=None)
         # Arrow takes text that looks like a time for one, in each chunk anew, which would respell it.
         strings = [field.name for field in schema if field.type in (pa.string(), pa.timestamp("s"))]
@@ -24,7 +25,7 @@ class JsonLines(TextSource):
         self.schema = pa.schema(self.strings.field(f.name) if f.name in strings else f for f in schema)
 
     def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
-        table = _records(chunk, self.strings, self.location)
+        table = _records(chunk, self.strings, place)
         if late := [name for name in table.column_names if self.schema.get_field_index(name) < 0]:
             raise InputError(
                 f"{place(0)} or later: the key {late[0]!r} is absent from the file's first megabyte, which "
@@ -37,7 +38,7 @@ class JsonLines(TextSource):
         return Batch(fields)
 
 
-def _records(chunk: memoryview, schema: pa.Schema | None, location: str) -> pa.Table:
+def _records(chunk: memoryview, schema: pa.Schema | None, place: Callable[[int], str]) -> pa.Table:
     try:
         return json.read_json(
             pa.BufferReader(pa.py_buffer(chunk)),
@@ -45,7 +46,10 @@ def _records(chunk: memoryview, schema: pa.Schema | None, location: str) -> pa.T
             json.ParseOptions(explicit_schema=schema),
         )
     except pa.ArrowInvalid as error:
-        reason = str(error).removeprefix("JSON parse error: ").partition(" in row ")[0].rstrip(".")
+        reason, _, row = str(error).removeprefix("JSON parse error: ").partition(" in row ")
+        starts = [record.start() for record in re.finditer(rb"\S.*", chunk)]
+        where = place(starts[int(row)]) if row.isdecimal() and int(row) < len(starts) else f"{place(0)} or later"
         raise InputError(
-            f"{location} is not valid JSON Lines: {reason}. Write one object a line, with one type for each key."
+            f"{where} is not valid JSON Lines: {reason.rstrip('.')}. Write one object a line, with one type for "
+            "each key."
         ) from None

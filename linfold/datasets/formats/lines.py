@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import codecs
 import io
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -29,6 +31,7 @@ CHUNK_BYTES = BLOCK_BYTES // 2
 
 # With rarer ones on offer, a few accents among many digits are often put down to the wrong one.
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
+_LINE_END = re.compile(rb"[\r\n]+")
 _QUOTE, _SPACE, _LF, _CR = b'" \n\r'
 
 
@@ -40,8 +43,9 @@ class Text:
     encoding: str
 
     @staticmethod
-    def of(file: File, head: bytes, encoding: str | None) -> Text:
-        name = encoding or chardet.detect(head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS.split())["encoding"]
+    def of(file: File, encoding: str | None = None) -> Text:
+        detect = partial(chardet.detect, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS.split())
+        name = encoding or detect(file.start(HEAD_BYTES))["encoding"]
         if name is None:
             raise InputError(f"{file.location} is not text, Parquet, Arrow or .npy. Save it as one of these.")
         try:
@@ -70,6 +74,11 @@ class Text:
                 if len(head) >= HEAD_BYTES and max(head.count(_LF), head.count(_CR)) > 2:
                     return head[: max(head.rfind(_LF), head.rfind(_CR)) + 1]
         return head
+
+    def whole(self) -> str:
+        """Of a small file."""
+        with self.open() as stream:
+            return b"".join(iter(partial(stream.read, HEAD_BYTES), b"")).decode("utf-8-sig")
 
     def misencoded(self) -> InputError:
         return InputError(
@@ -120,10 +129,11 @@ class TextSource(FileSource):
         return even_spans(self.nbytes, min(size, 8 * self.chunk_bytes))
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
-        for offset, chunk in self._chunks(span):
+        # Where every column is asked for, a blank last row may be a record whose values are all missing.
+        for offset, chunk in self._chunks(span, trims_end=len(columns) < len(self.schema)):
             yield self.parse(chunk, columns, lambda at, offset=offset: self.text.place(offset + at))  # type: ignore[misc]
 
-    def _chunks(self, span: range) -> Iterator[tuple[int, memoryview]]:
+    def _chunks(self, span: range, trims_end: bool) -> Iterator[tuple[int, memoryview]]:
         with self.text.open() as stream:
             offset, left = 0, float("inf")
             if self.text.is_seekable:
@@ -140,11 +150,29 @@ class TextSource(FileSource):
                     offset += header
                 is_last = not more or left <= 0
                 end = self._whole_records(buffer, offset, is_last)
+                filled = self._before_blank_rows(buffer, end) if trims_end else end
+                if filled < end and (not is_last or self._is_blank_to_the_end(stream)):
+                    end = filled
                 if end:
                     yield offset, memoryview(buffer)[:end]
                 if is_last:
                     return
                 buffer, offset = buffer[end:], offset + end
+
+    @property
+    def _blanks(self) -> bytes:
+        return f" \t\r\n\x1a{self.delimiter or ''}".encode()
+
+    def _before_blank_rows(self, buffer: bytearray, end: int) -> int:
+        """Spreadsheets end files with rows of delimiters alone. Unlike those between records, they are no rows."""
+        tail = max(end - 4096, 0)  # spares a copy of the whole buffer
+        kept = len(buffer[tail:end].rstrip(self._blanks))
+        filled = tail + kept if kept else len(buffer[:tail].rstrip(self._blanks))
+        line_end = _LINE_END.search(buffer, filled, end)
+        return filled and (line_end.end() if line_end else end)
+
+    def _is_blank_to_the_end(self, stream: Any) -> bool:
+        return not any(more.strip(self._blanks) for more in iter(partial(stream.read, 1 << 16), b""))
 
     def _whole_records(self, buffer: bytearray, offset: int, is_last: bool) -> int:
         """How many bytes of `buffer`, which starts at a record, are whole records."""

@@ -83,9 +83,15 @@ class Zarr(Stored):
         self.array = array
 
     def read(self, start: int, stop: int) -> Array:
-        if start == 0 or stop == self.rows:  # each check lists every chunk
-            self.file.check_unchanged()
-        return np.reshape(self.array[start:stop], (-1, self.columns))
+        with self.file.explained():
+            try:
+                return np.reshape(self.array[start:stop], (-1, self.columns))
+            except (RuntimeError, ValueError) as error:  # from a chunk's codec
+                self.file.check_unchanged()
+                raise EOFError(error) from None
+            finally:
+                if start == 0 or stop == self.rows:  # each check lists every chunk
+                    self.file.check_unchanged()
 
 
 @dataclass(frozen=True)

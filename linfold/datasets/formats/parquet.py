@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,26 +13,32 @@ from linfold.datasets.source import BOUNDED_BYTES, Batch, FileSource, batch_rows
 
 BUFFER_BYTES = 1 << 16
 """For each column. Without a buffer, Arrow reads a column's whole row group at once."""
+BATCHES_PER_BLOCK = 2
+"""Decoding takes several times a batch's size, in every thread."""
+
+
+@lru_cache(maxsize=4)
+def _footer(file: File) -> pq.FileMetaData:
+    """About a kilobyte for each column of each row group: too much to keep for every file, or to send."""
+    with file.open() as raw:
+        return pq.read_metadata(raw)
 
 
 class Parquet(FileSource):
     def __init__(self, file: File) -> None:
-        with file.open() as raw:
-            reader = pq.ParquetFile(raw)
-        index = (reader.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+        footer = _footer(file)
+        stored = footer.schema.to_arrow_schema()
+        index = (stored.pandas_metadata or {}).get("index_columns", ())
         unnamed = [name for name in index if isinstance(name, str) and name.startswith("__index_level_")]
-        schema = pa.schema(field for field in reader.schema_arrow if field.name not in unnamed)
-        super().__init__(file, schema, 8 * reader.metadata.num_rows * len(schema))
-        self.metadata = reader.metadata
-        self.rows = [self.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "metadata": None}  # it can be megabytes, so workers read their own
+        schema = pa.schema(field for field in stored if field.name not in unnamed)
+        super().__init__(file, schema, 8 * footer.num_rows * len(schema))
+        groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        self.rows = [group.num_rows for group in groups]
+        self.with_nulls = {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
 
     def incomplete(self) -> set[str]:
-        groups = map(self.metadata.row_group, range(len(self.rows)))
-        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
-        return {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
+        return self.with_nulls
 
     def spans(self, size: int) -> list[tuple[range, bool]]:
         return grouped_spans([8 * rows * len(self.schema) for rows in self.rows], size)
@@ -45,11 +52,11 @@ class Parquet(FileSource):
         with self.file.open() as raw:
             reader = pq.ParquetFile(
                 raw,
-                metadata=self.metadata,
+                metadata=_footer(self.file),
                 pre_buffer=is_bounded and not self.file.is_local,  # few requests, where each is slow
                 buffer_size=BUFFER_BYTES,
             )
             # A huge row group is one task, which Arrow's own threads then share.
             threads = not is_bounded and self.file.is_local
-            for batch in reader.iter_batches(batch_rows(len(columns)), span, columns, use_threads=threads):
-                yield Batch(batch)
+            step = batch_rows(BATCHES_PER_BLOCK * len(columns))
+            yield from map(Batch, reader.iter_batches(step, span, columns, use_threads=threads))
