@@ -1,39 +1,16 @@
 """Exact linear models on data of any size."""
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `linfold --help` is quick and estimators never import Prefect or MLflow.
-_EXPORTS = {
-    "linfold.datasets.reading": ["read"],
-    "linfold.datasets.synthetic": ["write_synthetic"],
-    "linfold.errors": ["InputError"],
-    "linfold.estimators.fan_out": [
-        "EasyEnsembleClassifier",
-        "OneVsOneClassifier",
-        "OneVsRestClassifier",
-        "OutputCodeClassifier",
-    ],
-    "linfold.estimators.least_squares": [
-        "ElasticNet",
-        "ElasticNetCV",
-        "Lasso",
-        "LassoCV",
-        "LinearRegression",
-        "LogLinearRegression",
-        "Ridge",
-        "RidgeCV",
-    ],
-    "linfold.estimators.likelihood": ["GLM", "LogisticRegression", "LogisticRegressionCV"],
-    "linfold.estimators.samplers": ["BorderlineSMOTE", "RandomOverSampler", "RandomUnderSampler", "SMOTE", "SMOTENC"],
-    "linfold.estimators.scatter": ["GaussianAnomalyDetector", "LinearDiscriminantAnalysis"],
-    "linfold.flows.launch": ["evaluate", "train"],
-    "linfold.flows.models": ["load"],
-    "linfold.job": ["Job"],
-}
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+# The stub that editors and type checkers read is the one list of them.
+_STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_text())
+_HOMES = {name.name: line.module for line in _STUB.body if isinstance(line, ast.ImportFrom) for name in line.names}
 __all__ = list(_HOMES)
 
 

@@ -58,7 +58,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Set the attributes that are this class's own."""
 
     def _fit(self, inputs: Inputs) -> Self:
-        check_parameters(self, self._choices)
+        check_parameters(self)
         with Meter().running() as meter:
             data, fit = with_data(inputs, self._target, lambda data: (data, self._train(data, inputs)))
         self._adopt(data, fit, meter.passes, inputs)

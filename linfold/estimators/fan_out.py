@@ -28,8 +28,8 @@ from linfold.estimators.inputs import Data, Inputs, Target
 from linfold.estimators.least_squares import LinearRegression, Ridge
 from linfold.estimators.likelihood import LogisticRegression, class_totals, class_weights
 from linfold.estimators.parameters import check_parameters, seed_of
+from linfold.estimators.resampling.strategy import rows_wanted
 from linfold.estimators.scatter import LinearDiscriminantAnalysis
-from linfold.estimators.strategy import rows_wanted
 
 BASES: dict[str, type[Estimator]] = {
     "LogisticRegression": LogisticRegression,
@@ -58,7 +58,7 @@ class _FanOut(Classifier):
         }
         if not isinstance(own, LogisticRegression):
             changed.pop("class_weight", None)
-        check_parameters(own.set_params(**changed), own._choices)
+        check_parameters(own.set_params(**changed))
         return own
 
     def _has_probabilities(self) -> bool:

@@ -20,10 +20,11 @@ class Incremental(Estimator):
         return self._recipe(data)
 
     def _classes_needed(self) -> int:
+        """There is no model until this many have been seen."""
         return 1
 
     def _add(self, inputs: Inputs) -> Self:
-        check_parameters(self, self._choices)
+        check_parameters(self)
         tally = with_data(inputs, self._target, self._tally_with)
         weights = tally.moments.weight
         if weights.all() and len(weights) >= self._classes_needed():

@@ -68,7 +68,8 @@ def is_table(X: Any) -> bool:
 
 
 def is_reading(X: Any) -> bool:
-    return "roles" in getattr(type(X), "__dataclass_fields__", ())
+    """Told by name, since importing the class loads every file reader, and arrays need none."""
+    return (type(X).__module__, type(X).__name__) == ("linfold.datasets.reading", "Reading")
 
 
 def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
@@ -79,27 +80,31 @@ def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
     weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
     y = None if y is None else as_target(y, target)
-    names = None
-    if is_table(X) and (numbers := _as_numbers(X)) is not None:
-        X, names = numbers, tuple(X.columns)
-    if is_table(X):
-        from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
+    if not is_table(X):
+        return work(_array_data(Inputs(X, y, weight, offset), target, None))
+    if (numbers := _as_numbers(X)) is not None:
+        return work(_array_data(Inputs(numbers, y, weight, offset), target, tuple(X.columns)))
+    from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
 
-        return with_table(Inputs(X, y, weight, offset), target, work)
-    if y is not None and y.ndim == 2 and hasattr(y, "columns"):
+    return with_table(Inputs(X, y, weight, offset), target, work)
+
+
+def _array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -> Data:
+    """`names` are those of a frame that the array stands for."""
+    y, is_flat = inputs.y, inputs.y is not None and inputs.y.ndim == 1
+    given = list(getattr(y, "columns", [y.name] if hasattr(y, "to_frame") else []))
+    if hasattr(y, "columns"):
         y = y.to_dask_array() if is_lazy(y) else np.asarray(y)
-    is_flat = y is not None and y.ndim == 1
-    rows, classes = array_rows(X, y, weight, offset, as_classes=target.startswith("class") and is_flat)
+    rows, classes = array_rows(inputs.X, y, inputs.weight, inputs.offset, target.startswith("class") and is_flat)
     if names is not None:
-        given = getattr(inputs.y, "columns", [inputs.y.name] if hasattr(inputs.y, "to_frame") else [])
-        targets = (free_name(own, names) for own in (given if len(given) and y is not None else rows.layout.targets))
-        rows = replace(rows, layout=replace(rows.layout, dense=names, targets=tuple(targets)))
+        targets = tuple(free_name(own, names) for own in given or rows.layout.targets)
+        rows = replace(rows, layout=replace(rows.layout, dense=names, targets=targets))
     encoder = Encoder.plain(rows.layout)
     if target == "classes" and not is_flat:
         encoder = encoder.changed(targets=tuple(t.changed(kind="integer", labels=(0, 1)) for t in encoder.targets))
-    roles = {"weight": (WEIGHT, weight), "offset": (OFFSET, offset)}
-    named = {role: free_name(name, names or ()) for role, (name, values) in roles.items() if values is not None}
-    return work(Data(rows, encoder.changed(**named), classes, names, is_flat))
+    weight = None if inputs.weight is None else free_name(WEIGHT, names or ())
+    offset = None if inputs.offset is None else free_name(OFFSET, names or ())
+    return Data(rows, encoder.changed(weight=weight, offset=offset, missing="error"), classes, names, is_flat)
 
 
 def free_name(name: object, taken: Collection[str]) -> str:
@@ -115,8 +120,9 @@ def _as_numbers(frame: Any) -> Array | None:
     is_numeric = all(isinstance(kind, np.dtype) and kind.kind in "iuf" for kind in set(frame.dtypes))
     if not is_numeric or frame.columns.inferred_type != "string":
         return None
-    is_cheap = 8 * frame.size <= BLOCK_BYTES or np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy())
-    return frame.to_numpy() if is_cheap else None
+    # Columns that lie in one block give the same memory each time; others are copied.
+    is_view = np.may_share_memory(frame.iloc[:1].to_numpy(), frame.iloc[:1].to_numpy())
+    return frame.to_numpy() if is_view or 8 * frame.size <= BLOCK_BYTES else None
 
 
 def as_matrix(X: Any) -> Any:

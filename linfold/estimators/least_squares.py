@@ -237,5 +237,5 @@ class ElasticNetCV(LassoCV):
 
 def _squared_errors(fit: Fit) -> Floats:
     """(folds, alphas)"""
-    assert fit.path is not None
-    return 2 * fit.path.fold_losses
+    assert fit.solution.validation_loss is not None
+    return 2 * fit.solution.validation_loss

@@ -81,8 +81,9 @@ RULES: dict[str, Rule] = {
 }
 
 
-def check_parameters(estimator: Any, own: dict[str, tuple[object, ...]]) -> None:
-    """`own` lists the choices of parameters that differ between classes, such as `solver`."""
+def check_parameters(estimator: Any) -> None:
+    """A class's `_choices` lists those of parameters that differ between classes, such as `solver`."""
+    own = getattr(estimator, "_choices", {})
     for name, value in estimator.get_params(deep=False).items():
         allows, words = _one_of(*own[name]) if name in own else RULES.get(name, (lambda _: True, ""))
         if not allows(value):

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from dask.delayed import delayed
 
-from linfold.core.block import Block
 from linfold.core.layout import Layout
 from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
@@ -26,9 +23,18 @@ from linfold.datasets.reading import Reading
 from linfold.datasets.roles import Roles
 from linfold.datasets.table import Table, frame_table
 from linfold.errors import InputError
-from linfold.estimators.inputs import OFFSET, WEIGHT, Data, Features, Inputs, Target, as_matrix, as_vector, free_name, is_table
-from linfold.estimators.outputs import delayed_each
-from linfold.estimators.pieces import joined_lazily
+from linfold.estimators.inputs import (
+    OFFSET,
+    WEIGHT,
+    Data,
+    Features,
+    Inputs,
+    Target,
+    as_matrix,
+    as_vector,
+    free_name,
+    is_table,
+)
 
 T = TypeVar("T")
 
@@ -132,27 +138,3 @@ def _named(X: Any, columns: tuple[str, ...]) -> Any:
 
 def score_reading(model: Model, reading: Reading) -> dict[str, float]:
     return score(labelled_rows(reading.table, model).rows, [model.predictor])[0]["test"].metrics()
-
-
-def as_dask_frame(reading: Reading, y: Any) -> tuple[Any, Any]:
-    """The encoded features, with levels as categories, and the labels."""
-    roles = reading.roles
-    if roles.weight or roles.offset or roles.exposure or reading.table.sources[0].is_sparse:
-        raise InputError("A sampler returns only dense X and y: for this data, use linfold.train with resample.")
-    data = with_table(Inputs(reading, y), "class", lambda data: data)
-    layout, name = data.rows.layout, roles.target[0]
-    nothing = Block(np.empty((0, len(layout.dense))), np.empty((0, len(layout.categorical)), np.int32))
-    decode = partial(_decoded, layout, data.classes, replace(nothing, labels=np.empty(0, np.int32)))
-    chunks, example = delayed_each(data.rows.partitions, decode), decode([])
-    features = [delayed(pd.DataFrame.drop)(chunk, columns=name) for chunk in chunks]
-    labels = [chunk[name] for chunk in chunks]
-    return joined_lazily(features, example.drop(columns=name), ()), joined_lazily(labels, example[name], ())
-
-
-def _decoded(layout: Layout, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
-    block = Block.stack(list(blocks) or [nothing])
-    columns = dict(zip(layout.dense, block.dense.T.astype(np.float64), strict=True))
-    for index, column in enumerate(layout.categorical):
-        assert block.codes is not None
-        columns[column.name] = pd.Categorical.from_codes(block.codes[:, index], column.levels)
-    return pd.DataFrame(columns | {layout.targets[0]: classes[block.labels]})

@@ -125,13 +125,14 @@ def _by_class(rows: Rows) -> Problems:
     return Problems.single(np.ones(rows.counts.shape), np.arange(rows.layout.strata, dtype=np.int32))
 
 
+def _columns_of(encoder: Encoder) -> tuple[object, ...]:
+    levelled = {column.name for column in encoder.categorical}
+    return set(encoder.layout.dense), levelled, encoder.sparse, len(encoder.targets)
+
+
 def _united(first: Encoder, second: Encoder, classes: Array | None) -> Encoder:
     others = {column.name: column for column in second.categorical}
-    if (set(first.layout.dense), first.sparse, len(first.targets)) != (
-        set(second.layout.dense),
-        second.sparse,
-        len(second.targets),
-    ) or others.keys() != {column.name for column in first.categorical}:
+    if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")
     for encoder in (first, second):
         if any(column.fill is not None for column in encoder.numbers) or any(c.pooled for c in encoder.categorical):

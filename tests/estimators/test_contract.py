@@ -5,6 +5,7 @@ import sys
 from unittest import SkipTest
 
 import pytest
+from sklearn.base import BaseEstimator
 from sklearn.utils.estimator_checks import estimator_checks_generator
 
 import linfold as lf
@@ -27,6 +28,11 @@ ESTIMATORS = [
     lf.OneVsRestClassifier(lf.LogisticRegression()),
     lf.OutputCodeClassifier(lf.LogisticRegression()),
     lf.EasyEnsembleClassifier(2),
+    lf.RandomUnderSampler(),
+    lf.RandomOverSampler(),
+    lf.SMOTE(),
+    lf.BorderlineSMOTE(),
+    lf.SMOTENC([-1]),
 ]
 DRAWN_BY_ROW = "under-sampling draws rows, so a row of weight 2 is kept or dropped whole, unlike two copies of it"
 EXPECTED_FAILURES = {
@@ -49,6 +55,11 @@ def test_passes_scikit_learns_checks(estimator):
         except Exception as error:
             failed[check.func.__name__] = repr(error)[:400]
     assert failed.keys() == expected.keys(), failed
+
+
+def test_every_exported_estimator_is_checked():
+    exported = [getattr(lf, name) for name in lf.__all__ if name[0].isupper()]
+    assert {kind for kind in exported if issubclass(kind, BaseEstimator)} == set(map(type, ESTIMATORS))
 
 
 def test_estimators_load_neither_prefect_nor_mlflow_nor_imblearn():

@@ -186,7 +186,7 @@ def test_predictions_come_back_in_the_same_labels(data, labels, wrap):
 def test_bad_rows_are_named(data, wrap):
     X, labels = data.X.copy(), data.two.astype(object)
     X[310, 3], labels[7] = np.inf, None
-    with pytest.raises(lf.InputError, match=r"'x3'.*index 310|row 311.*'d'"):
+    with pytest.raises(lf.InputError, match=r"'(x3|d)' is inf.*index 310"):
         lf.LogisticRegression().fit(wrap(X), data.two)
     with pytest.raises(lf.InputError, match=r"'(x3|d)'"):
         np.asarray(lf.Ridge().fit(wrap(data.X), data.y).predict(wrap(np.where(np.inf == X, np.nan, X))))

@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 from sklearn import covariance, discriminant_analysis, linear_model, multiclass
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit
+from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit, cross_val_score
 from sklearn.tree import DecisionTreeClassifier
 
 import linfold as lf
@@ -123,16 +123,13 @@ def test_every_solver_reaches_the_optimum_whatever_the_tolerance(data, close, so
     [
         ("two", {"Cs": 5}),
         ("two", {"Cs": [0.3], "scoring": "roc_auc", "l1_ratios": (0.0,)}),
-        (
-            "flag",
-            {"Cs": [1, 0.001, 0.1], "cv": StratifiedKFold(3, shuffle=True, random_state=0), "scoring": "f1_macro"},
-        ),
+        ("two", {"Cs": [1, 0.001, 0.1], "cv": StratifiedKFold(3, shuffle=True, random_state=0)}),
         ("four", {"Cs": [0.01, 0.1, 10], "cv": 7, "scoring": "neg_log_loss", "class_weight": "balanced"}),
         ("four", {"Cs": [0.01, 1], "cv": 3, "use_legacy_attributes": False}),
     ],
 )
 def test_validated_logistic(data, close, target, settings):
-    y = (data.two == "yes").astype(int) if target == "flag" else getattr(data, target)
+    y = getattr(data, target)
     ours = lf.LogisticRegressionCV(**settings).fit(data.X, y)
     theirs = linear_model.LogisticRegressionCV(**settings, **NEWTON).fit(data.X, y)
     for attribute in ("C_", "Cs_", "coef_", "intercept_", "scores_", "coefs_paths_"):
@@ -141,6 +138,14 @@ def test_validated_logistic(data, close, target, settings):
             assert list(found) == list(wanted)
             found, wanted = list(found.values()), list(wanted.values())
         close(found, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["f1", "f1_macro", "average_precision"])
+def test_validated_logistic_scores_as_cross_val_score_does(data, close, scoring):
+    y = data.two == "yes"
+    ours = lf.LogisticRegressionCV(Cs=[0.1], cv=3, scoring=scoring, use_legacy_attributes=False).fit(data.X, y)
+    theirs = cross_val_score(linear_model.LogisticRegression(C=0.1, **NEWTON), data.X, y, cv=3, scoring=scoring)
+    close(ours.scores_.ravel(), theirs)
 
 
 @pytest.mark.parametrize("robust", [False, True])

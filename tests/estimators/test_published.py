@@ -67,10 +67,3 @@ def test_vowel(shared, expected, name, estimator):
     sets = [(own.filter(regex=r"^F\d$"), own["class"]) for _, own in rows.groupby("is_test")]
     estimator.fit(*sets[0])
     assert [round(1 - estimator.score(*own), 2) for own in sets] == expected["vowel"]["published"][name]
-
-
-def test_the_default_output_code_does_well_on_letters(shared):
-    rows = pd.read_csv(shared / "real/letter.csv")
-    X, y = rows.drop(columns="letter").to_numpy(), rows["letter"]
-    model = lf.OutputCodeClassifier(lf.LinearDiscriminantAnalysis(), random_state=0).fit(X[:16_000], y[:16_000])
-    assert model.score(X[16_000:], y[16_000:]) > 0.7

@@ -25,12 +25,12 @@ from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.types import Array, Ints
 from linfold.datasets.arrays import array_rows, chunks_like, delayed_rows, is_lazy, row_chunks
 from linfold.errors import InputError
-from linfold.estimators.columns import Columns, categorical_positions
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
 from linfold.estimators.outputs import delayed_each
 from linfold.estimators.parameters import check_parameters, seed_of
-from linfold.estimators.pieces import as_given, joined, joined_lazily, labels_like, no_labels, plain, take
-from linfold.estimators.strategy import rows_wanted, targeted
+from linfold.estimators.resampling.columns import Columns, categorical_positions
+from linfold.estimators.resampling.pieces import as_given, joined, joined_lazily, labels_like, no_labels, plain, take
+from linfold.estimators.resampling.strategy import rows_wanted, targeted
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -39,12 +39,10 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
     random_state: Any = None
 
     _method: ClassVar[Resample]
-    _choices: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Check the parameters against the data, and set `sampling_strategy_`."""
-        X, y = self._accept(X, y)
-        self._wanted(*_labels_alone(X, y)[:2], y)
+        """Set `sampling_strategy_` and the other attributes, as `fit_resample` does."""
+        self.fit_resample(X, y)
         return self
 
     def fit_resample(self, X: Any, y: Any = None) -> tuple[Any, Any]:
@@ -56,9 +54,9 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _accept(self, X: Any, y: Any) -> tuple[Any, Any]:
-        check_parameters(self, self._choices)
+        check_parameters(self)
         if is_reading(X):
-            from linfold.estimators.tables import as_dask_frame
+            from linfold.estimators.resampling.files import as_dask_frame
 
             X, y = as_dask_frame(X, y)
         if y is None:
@@ -66,6 +64,10 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
         X, y = plain(X), plain(y)
         if X.ndim != 2:
             raise InputError(f"Expected 2D array, got {X.ndim}D array instead: X needs rows and columns.")
+        if not X.shape[1]:
+            raise InputError(f"Found array with 0 feature(s) (shape={X.shape}) while a minimum of 1 is required.")
+        if getattr(X, "dtype", np.dtype(float)).kind == "c":
+            raise InputError("Complex data not supported: give the real and imaginary parts as columns.")
         y = as_target(getattr(y, "iloc", y)[:, 0] if y.ndim == 2 and y.shape[1] == 1 else y, "class")
         self.n_features_in_ = X.shape[1]
         self.__dict__.pop("feature_names_in_", None)
@@ -73,15 +75,12 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
             self.feature_names_in_ = np.array(X.columns, object)
         return X, y if is_lazy(X) or not is_lazy(y) else y.compute()
 
-    def _wanted(self, rows: Rows, classes: Array, y: Any) -> Ints:
+    def _rebalance(self, rows: Rows, classes: Array, y: Any, **settings: Any) -> Rebalanced:
         strategy, counts, grow = self.sampling_strategy, rows.counts.sum(axis=0), self._method != "under"
         strategy = strategy(y) if callable(strategy) else strategy
         wanted, chosen = rows_wanted(strategy, classes, counts, grow), targeted(strategy, classes, counts, grow)
         self.sampling_strategy_ = dict(zip(classes[chosen], (wanted - grow * counts)[chosen].tolist(), strict=True))
-        return wanted
-
-    def _rebalance(self, rows: Rows, classes: Array, y: Any, **settings: Any) -> Rebalanced:
-        method = Rebalance(self._method, counts=tuple(self._wanted(rows, classes, y)), **settings)
+        method = Rebalance(self._method, counts=tuple(wanted), **settings)
         return rebalance(rows, Recipe("logistic", rebalance=method, seed=seed_of(self.random_state)))
 
     def __sklearn_tags__(self) -> Any:
@@ -235,8 +234,13 @@ class SMOTENC(SMOTE):
 
     def _categorical(self, X: Any) -> list[int]:
         if issparse(X):
-            raise InputError("SMOTENC needs dense columns: call toarray() on X.")
+            raise InputError("SMOTENC does not support sparse input: call toarray() on X.")
         positions = categorical_positions(self.categorical_features, X)
         self.categorical_features_ = np.array(positions)
         self.continuous_features_ = np.setdiff1d(np.arange(X.shape[1]), positions)
         return positions
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = False
+        return tags

@@ -15,7 +15,7 @@ from linfold.core.layout import Categorical, Layout
 from linfold.core.types import Array
 from linfold.datasets.arrays import is_lazy
 from linfold.errors import InputError
-from linfold.estimators.pieces import known_type
+from linfold.estimators.resampling.pieces import known_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +92,10 @@ def categorical_positions(chosen: Any, X: Any) -> list[int]:
             raise InputError(f"categorical_features has {own!r}, which is not among the {len(names)} columns of X.")
     positions = sorted({own % len(names) if by_position else names.index(own) for own in chosen.tolist()})
     if not 0 < len(positions) < len(names):
-        raise InputError("SMOTENC needs both numeric and categorical columns: for numbers alone, use SMOTE.")
+        raise InputError(
+            f"SMOTENC needs both numeric and categorical columns, and {len(positions)} of {len(names)} feature(s) are "
+            "categorical. For numbers alone, use SMOTE."
+        )
     return positions
 
 

@@ -1,0 +1,31 @@
+from linfold.datasets.reading import read as read
+from linfold.datasets.synthetic import write_synthetic as write_synthetic
+from linfold.errors import InputError as InputError
+from linfold.estimators.fan_out import EasyEnsembleClassifier as EasyEnsembleClassifier
+from linfold.estimators.fan_out import OneVsOneClassifier as OneVsOneClassifier
+from linfold.estimators.fan_out import OneVsRestClassifier as OneVsRestClassifier
+from linfold.estimators.fan_out import OutputCodeClassifier as OutputCodeClassifier
+from linfold.estimators.least_squares import ElasticNet as ElasticNet
+from linfold.estimators.least_squares import ElasticNetCV as ElasticNetCV
+from linfold.estimators.least_squares import Lasso as Lasso
+from linfold.estimators.least_squares import LassoCV as LassoCV
+from linfold.estimators.least_squares import LinearRegression as LinearRegression
+from linfold.estimators.least_squares import LogLinearRegression as LogLinearRegression
+from linfold.estimators.least_squares import Ridge as Ridge
+from linfold.estimators.least_squares import RidgeCV as RidgeCV
+from linfold.estimators.likelihood import GLM as GLM
+from linfold.estimators.likelihood import LogisticRegression as LogisticRegression
+from linfold.estimators.likelihood import LogisticRegressionCV as LogisticRegressionCV
+from linfold.estimators.resampling.samplers import SMOTE as SMOTE
+from linfold.estimators.resampling.samplers import SMOTENC as SMOTENC
+from linfold.estimators.resampling.samplers import BorderlineSMOTE as BorderlineSMOTE
+from linfold.estimators.resampling.samplers import RandomOverSampler as RandomOverSampler
+from linfold.estimators.resampling.samplers import RandomUnderSampler as RandomUnderSampler
+from linfold.estimators.scatter import GaussianAnomalyDetector as GaussianAnomalyDetector
+from linfold.estimators.scatter import LinearDiscriminantAnalysis as LinearDiscriminantAnalysis
+from linfold.flows.launch import evaluate as evaluate
+from linfold.flows.launch import train as train
+from linfold.flows.models import load as load
+from linfold.job import Job as Job
+
+__version__: str
