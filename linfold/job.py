@@ -226,6 +226,9 @@ class Job(BaseModel):
 
     @model_validator(mode="after")
     def _check_options_agree(self) -> Self:
+        for name in ("model", "multiclass", "resample", "alpha", "features", "test"):
+            if getattr(self, name) == ():
+                raise ValueError(f"{flag(name)} is empty. Give a value, or leave it out.")
         if not self.data:
             raise ValueError("No data is given. Name a file, folder, glob or URL.")
         for one, other in _EXCLUSIVE:

@@ -1,16 +1,20 @@
 """Makes a job into a Prefect deployment, and serves it unless a work pool will."""
 
+import asyncio
 import logging
+import re
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
 from prefect import get_client, serve
 from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
-from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import InvalidNameError, ObjectNotFound
+from prefect.exceptions import ObjectNotFound
+from prefect.schedules import Cron
+from prefect.server.schemas.schedules import CronSchedule
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
@@ -34,23 +38,23 @@ def schedule(
     **options: Any,
 ) -> str:
     """Returns once the pool has the deployment, or serving has been stopped. `options` are those of a `Routine`."""
-    routine, timing = _routine(job, options), _timing(cron, timezone)
-    try:
-        deployment = RunnerDeployment.from_flow(
-            scheduled_flow,
-            name or f"{Path(file).stem}-{routine.command}",
-            schedules=[timing],
-            paused=False,
-            concurrency_limit=NO_OVERLAP,
-            parameters={"routine": routine.model_dump(mode="json", exclude_defaults=True)},
-            description=str(Path(file).resolve()),
-            version=scheduled_flow.version,
-            work_pool_name=work_pool,
-            entrypoint_type=EntrypointType.MODULE_PATH,
-        )
-    except (InvalidNameError, ValidationError):
-        raise InputError("A deployment's name cannot hold / % & < or >. Give another --name.") from None
-    summary = f"{deployment.full_name} runs at '{cron}' ({timezone})"
+    routine, first = _routine(job, options), _first_time(cron, timezone)
+    title = name or f"{Path(file).stem}-{routine.command}"
+    if re.search("[/%&<>]", title):
+        raise InputError(f"A deployment's name, here {title}, cannot hold / % & < or >. Give another --name.")
+    deployment = RunnerDeployment.from_flow(
+        scheduled_flow,
+        title,
+        schedule=Cron(cron, timezone=timezone),
+        paused=False,
+        concurrency_limit=NO_OVERLAP,
+        parameters={"routine": routine.model_dump(mode="json", exclude_defaults=True)},
+        description=str(Path(file).resolve()),
+        version=scheduled_flow.version,
+        work_pool_name=work_pool,
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+    summary = f"{deployment.full_name} runs next at {first:%Y-%m-%d %H:%M} ({timezone})"
     with prefect_server() as embedded:
         if not name:
             _check_name_is_ours(deployment)
@@ -58,7 +62,7 @@ def schedule(
             _check_pool(work_pool, is_embedded=embedded is not None)
             deployment.apply()
             return f"{summary} on the work pool {work_pool}."
-        logging.getLogger("linfold").info("%s while this command does. Ctrl-C pauses it.", summary)
+        logging.getLogger("linfold").info("%s, if this command is still running. Ctrl-C pauses it.", summary)
         serve(deployment, print_starting_message=False)
     return f"Paused {deployment.full_name}."
 
@@ -82,15 +86,17 @@ def _routine(job: Job, options: dict[str, Any]) -> Routine:
         raise InputError(explain(error, options)) from None
 
 
-def _timing(cron: str, timezone: str) -> CronSchedule:
+def _first_time(cron: str, timezone: str) -> datetime:
+    """As the server reckons it, which accepts the 30th of February and then never runs."""
     if timezone not in available_timezones():
         raise InputError(f"--timezone {timezone} is unknown. Give a name such as UTC or Europe/Paris.")
     try:
-        return CronSchedule(cron=cron, timezone=timezone)
-    except ValidationError:
+        [first] = asyncio.run(CronSchedule(cron=cron, timezone=timezone).get_dates(1))
+    except ValueError:
         raise InputError(
-            f"--cron cannot be {cron!r}. Give minute, hour, day, month and weekday, such as '0 2 * * *'."
+            f"--cron cannot be {cron!r}. Give a minute, hour, day, month and weekday that occur, such as '0 2 * * *'."
         ) from None
+    return first
 
 
 def _check_name_is_ours(deployment: RunnerDeployment) -> None:

@@ -53,6 +53,7 @@ def test_a_quoted_name_may_hold_a_comma():
         ("a.csv --tar y", "--tar"),
         ("a.csv --model forest", "--model cannot be 'forest'.*'logistic'"),
         ("a.csv --alpha -1", "--alpha cannot be '-1'.*'auto'.*greater than or equal to 0"),
+        ("a.csv --model=", "--model is empty"),
         ("a.csv --alpha nan", "--alpha"),
         ("a.csv --test-size 20", "--test-size cannot be '20'"),
         ("a.csv --threshold 1.5", "--threshold"),

@@ -14,8 +14,9 @@ from threading import Lock, RLock
 from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
 from uuid import uuid4
 
-import dask
 import numpy as np
+from dask.base import compute, persist
+from dask.delayed import delayed
 from dask.sizeof import sizeof
 
 from linfold.core.engine.partition import Partition
@@ -57,8 +58,8 @@ def keep(items: Iterable[T]) -> list[Partition[T]]:
 
 def _hold(partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
-    loaders = (dask.delayed(_Loader(p.read, room), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
-    held = dict(zip(loose, dask.persist(*loaders), strict=True))
+    loaders = (delayed(_Loader(p.read, room), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
+    held = dict(zip(loose, persist(*loaders), strict=True))
     return [Partition(iter, (held[p],), in_memory=True) if p in held else p for p in partitions]
 
 
@@ -125,7 +126,7 @@ class _Kept(Generic[T]):
             yield from (fetch() for fetch in self.fetchers)
             return
         fetchers = []
-        inputs = dask.compute(*self.source.inputs, scheduler="sync") if self.source.inputs else ()
+        inputs = compute(*self.source.inputs, scheduler="sync") if self.source.inputs else ()
         for item in self.source.read(*inputs):
             fetchers.append(self.store.put(item))
             yield item

@@ -12,12 +12,16 @@ from dask.utils import parse_bytes
 
 DEFAULT_MEMORY_SHARE = 0.4
 SUMMARY_SHARE = 0.5
+BYTES_PER_THREAD = 250_000_000
+"""Of a memory limit. Reading takes about 100 MB a thread whatever the limit, and caches may take half of it."""
 
 
 @contextmanager
 def limits(memory: int | str | None = None, scratch: str | None = None) -> Iterator[None]:
     """Bound the working memory for data in this process (such as "512MB"), and say where the rest goes."""
     settings = {"linfold.memory-limit": memory, "linfold.scratch": scratch}
+    if memory is not None and not dask.config.get("num_workers", None):
+        settings["num_workers"] = min(CPU_COUNT, max(2, parse_bytes(memory) // BYTES_PER_THREAD))
     with dask.config.set({key: value for key, value in settings.items() if value is not None}):
         yield
 
