@@ -133,11 +133,11 @@ class OneVsOneClassifier(_FanOut):
 def _votes(predictor: Predictor, block: Block) -> Floats:
     scores, classes = outputs.decisions(predictor, block), len(predictor.layout.classes)
     if classes == 2:
-        return (scores > 0) + scores / (3 * (np.abs(scores) + 1))
+        return (scores > 0) + scores / (3 * (np.abs(scores) + 1))  # type: ignore[no-any-return]
     # A score is minus the contests lost, less a half for each pair that leaves the class out, plus the tie-break.
     scores += classes - 1 + (classes - 1) * (classes - 2) / 4
     votes = np.rint(scores)
-    return votes + (scores - votes) * (TIE_BREAK / 3)  # type: ignore[no-any-return]
+    return votes + (scores - votes) * (TIE_BREAK / 3)
 
 
 @dataclass(eq=False, repr=False)

@@ -109,20 +109,6 @@ def _by_class(layout: Layout, header: Sequence[Any], matrix: Array) -> str:
     return as_csv(header, ((label, *row) for label, row in zip(layout.classes, matrix.tolist(), strict=True)))
 
 
-def of_coefficients(fit: Fit, robust: bool) -> Entry:
-    """With standard errors and tests where the fit has them."""
-    if fit.has_inference or robust:
-        inference = coefficient_table(fit, robust)
-        table = as_csv(("term", *inference.table.columns), inference.table.itertuples())
-        return Entry(
-            metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
-            files={"coefficients.csv": table},
-        )
-    if named := fit.predictor.named_coefficients():
-        return Entry(files={"coefficients.csv": as_csv(("term", "coef"), [("intercept", named[0]), *named[1].items()])})
-    return Entry()
-
-
 def inference_of(fit: Fit, robust: bool) -> Inference | None:
     return coefficient_table(fit, robust) if fit.has_inference or robust else None
 

@@ -10,9 +10,10 @@ from prefect import flow
 
 from linfold import __version__
 from linfold.datasets.profile import retrying
-from linfold.flows import evidence
+from linfold.flows import evidence, report
 from linfold.flows.contest import Contest, hold_contest
-from linfold.flows.publishing import log_model, model_of, publish
+from linfold.flows.delivery import log_model
+from linfold.flows.publishing import model_of, publish
 from linfold.flows.results import Standing, Training
 from linfold.flows.run import UNSTORED, Run
 from linfold.flows.state import state_of
@@ -27,7 +28,9 @@ def train_flow(job: Job) -> Training:
     with run.active(job.options()), state_of(job) as state:
         run.log(evidence.of_job(job))
         contest = retrying(partial(hold_contest, run, state))
-        standings = _stand(run, contest) if len(contest.loaded.candidates) > 1 else None
+        standings = None
+        with run.despite_outage():
+            standings = _stand(run, contest) if len(contest.loaded.candidates) > 1 else None
         result = run.stage("publish", publish, run, contest, standings)
     return replace(result, passes=run.meter.passes, seconds=run.seconds)
 
@@ -40,14 +43,15 @@ def _stand(run: Run, contest: Contest) -> list[Standing]:
         candidate, dataset = outcome.candidate, contest.dataset
         with run.child(candidate.name) as run_id:
             job = candidate.alone(run.job)
-            run.store.log(run_id, Entry(as_params(job.options()), contest.tags))
-            run.store.log(run_id, evidence.of_split(job, [candidate], dataset))
+            entry = Entry(as_params(job.options()), contest.tags) + evidence.of_split(job, [candidate], dataset)
             if isinstance(outcome, Failure):
+                run.store.log(run_id, entry)
                 standings.append(Standing(candidate.name, run_id, error=str(outcome.error)))
                 run.note(f"Candidate {candidate.name} failed: {outcome.error}")
                 raise outcome.error
-            run.store.log(run_id, evidence.of_trial(outcome))
-            uri = log_model(run, run_id, model_of(dataset, outcome.fit, None))
+            entry += evidence.of_trial(outcome) + report.of_candidate(job, dataset, outcome).entry()
+            run.store.log(run_id, entry)
+            uri = log_model(run_id, model_of(dataset, outcome.fit, None))
             standings.append(Standing(candidate.name, run_id, outcome.metrics, uri))
 
     for trial in contest.trials:

@@ -52,12 +52,19 @@ class Curve(NamedTuple):
         shown = np.union1d(shown, np.maximum(shown - 1, 0))  # both ends of a step, or its corner would be cut
         return recall[shown], fallout[shown], self.true[shown] / (self.true + self.false)[shown]
 
-    def calibration(self) -> tuple[Floats, Floats]:
-        """The mean probability and the share of positives, in each tenth of the scale that has rows."""
+    def calibration(self, least: float) -> tuple[Floats, Floats]:
+        """The mean probability and the share of positives in each tenth of the scale, from the top.
+
+        Tenths are joined until they hold a weight of `least`, for a share of a few rows is only noise.
+        """
         weight, hits = np.diff(self.true + self.false, prepend=0), np.diff(self.true, prepend=0)
-        bins = np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, self.values)
-        total, stated, seen = (np.bincount(bins, own) for own in (weight, weight * self.values, hits))
-        return stated[total > 0] / total[total > 0], seen[total > 0] / total[total > 0]
+        tenths = np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, self.values)
+        sums = [np.bincount(tenths, own, CALIBRATION_BINS) for own in (weight, weight * self.values, hits)]
+        bins = [np.zeros(3)]
+        for tenth in np.transpose(sums)[::-1]:
+            bins += [tenth] if bins[-1][0] >= least else [bins.pop() + tenth]
+        total, stated, seen = np.transpose([own for own in bins if own[0] > 0])
+        return stated / total, seen / total
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +81,10 @@ class ExactRanking:
         return ExactRanking(self.pieces + other.pieces)
 
     def curve(self, column: int) -> Curve:
-        values, truth = (np.concatenate([piece[field][:, column] for piece in self.pieces]) for field in (0, 1))
+        values = np.concatenate([piece[0][:, column] for piece in self.pieces])
         order = np.argsort(values)[::-1]
-        values, truth, weights = (
-            values[order],
-            truth[order],
-            np.concatenate([p[2] for p in self.pieces])[order],
-        )
+        values, truth = values[order], np.concatenate([piece[1][:, column] for piece in self.pieces])[order]
+        weights = np.concatenate([piece[2] for piece in self.pieces])[order]
         last = np.flatnonzero(np.diff(values, append=-1))
         # Midway to the next lower value, so that rounding in a later prediction cannot cross it.
         thresholds = (values[last] + np.append(values[last[1:]], 0)[: len(last)]) / 2

@@ -71,8 +71,8 @@ def _by_predictor(found: Keyed[Any, Any], count: int) -> list[dict[str, Scores]]
 def _sample_rates(rows: Rows) -> Floats:
     """Even, except that a rare class gets enough rows to be seen."""
     size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(rows.layout.dense) + 1))
-    least = size / (4 * rows.layout.strata)
-    return np.maximum(rates_for(rows, size), np.minimum(least / np.maximum(rows.counts.sum(axis=0), 1), 1))
+    least = size / (4 * rows.layout.strata) / np.maximum(rows.counts.sum(axis=0), 1)
+    return rates_for(rows, size).clip(min=least).clip(max=1)
 
 
 def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam]:
@@ -142,7 +142,7 @@ def _scores(predictor: Predictor, block: Block, ranking: type[Ranking]) -> Score
 
 
 def _log_loss(probabilities: Floats) -> Floats:
-    return -np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))  # type: ignore[no-any-return]
+    return -np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
 
 
 def _label_scores(truth: Mask, given: Mask, weights: Floats, ranking: Ranking) -> ClassScores:
@@ -158,7 +158,8 @@ def _class_scores(
 ) -> ClassScores:
     assert block.labels is not None
     classes, labels, total = layout.strata, block.labels, float(weights.sum())
-    confusion = np.bincount(labels * classes + prediction.value, weights, classes**2).reshape(classes, classes)
+    cells = labels * classes + prediction.value
+    confusion = np.bincount(cells, weights, classes**2).astype(np.float64, copy=False).reshape(classes, classes)
     found, actual, claimed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
     outcomes = np.array([[total - actual - claimed + found, claimed - found], [actual - found, found]])
     focus = [layout.positive] if classes == 2 else list(range(classes))

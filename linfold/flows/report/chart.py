@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from linfold.core.types import Floats, Mask
-from linfold.flows.report.markup import Html, joined, name, number, tag
+from linfold.flows.report.markup import Html, joined, name, tag
 
 WIDTH, HEIGHT = 360, 250
 LEFT, RIGHT, TOP, BOTTOM = 54, 348, 8, 212
@@ -45,14 +45,17 @@ class Axis:
         margin = 0.05 * (high - low if high - low > 1e-12 * size else size or 1)
         return Axis(title, float(low - margin), float(high + margin), is_log)
 
-    def share(self, values: ArrayLike) -> Floats:
-        """How far along each value lies. What is beyond an end is put on it."""
-        return np.clip((_scaled(values, self.is_log) - self.low) / (self.high - self.low), 0, 1)
+    def share(self, values: ArrayLike, beyond: float = 0) -> Floats:
+        """How far along each value lies, from 0 to 1. What is more than `beyond` past an end is put there."""
+        return np.clip((_scaled(values, self.is_log) - self.low) / (self.high - self.low), -beyond, 1 + beyond)
 
     def at(self, shares: Floats) -> Floats:
         """The inverse of `share`."""
         scaled = self.low + shares * (self.high - self.low)
         return 10**scaled if self.is_log else scaled
+
+    def within(self, low: float, high: float) -> Axis:
+        return replace(self, low=max(self.low, low), high=min(self.high, high)) if low < high else self
 
     def ticks(self) -> dict[float, str]:
         """Round values, with the digits that tell them apart."""
@@ -63,9 +66,13 @@ class Axis:
         step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor > 0.9 * rough), is_decades)
         values = [step * count for count in range(math.ceil(low / step), math.floor(high / step) + 1)]
         if is_decades:
-            return {10.0**power: number(10.0**power) for power in values}
+            return {10.0**power: _tick(10.0**power, 6) for power in values}
         digits = 2 + int(math.log10(max(abs(low), abs(high)) / step + 1))
-        return {value: number(value, max(digits, 4)) for value in values}
+        return {value: _tick(value, max(digits, 6)) for value in values}
+
+
+def _tick(value: float, digits: int) -> str:
+    return f"{value:,.{digits}g}".replace("-", "−")
 
 
 def _scaled(values: ArrayLike, is_log: bool) -> Floats:
@@ -80,11 +87,12 @@ class Chart:
         self.legend: dict[str, str] = {}
 
     def line(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
-        self._mark("line", "M" + " ".join(self._places(x, y)), colour, label)
+        self._mark("line", "M" + " ".join(_pixels(self.x.share(x, 100), self.y.share(y, 100))), colour, label)
 
     def points(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
-        """Each is a stroke of no length with a round cap, the shortest way to write a dot."""
-        self._mark("points", "".join(f"M{place}h0" for place in self._places(x, y)), colour, label)
+        """A dot is a stroke of no length with a round cap. Far ones sit on the edge."""
+        places = _pixels(self.x.share(x), self.y.share(y))
+        self._mark("points", "".join(f"M{place}h0" for place in places), colour, label)
 
     def guide(self, x: float | None = None, y: float | None = None) -> None:
         """A dashed line: upright at `x`, level at `y`, or else the diagonal."""
@@ -102,16 +110,15 @@ class Chart:
             tag("path", d=outline, fill=colour, class_="region", transform=f"matrix({scale} {LEFT} {BOTTOM})")
         )
 
-    def _places(self, x: ArrayLike, y: ArrayLike) -> list[str]:
-        return _pixels(self.x.share(x), self.y.share(y))
-
     def _mark(self, style: str, outline: str, colour: str, label: str) -> None:
         if outline.removeprefix("M"):
             self.marks.append(tag("path", tag("title", label) if label else "", d=outline, stroke=colour, class_=style))
             self.legend |= {label: colour} if label else {}
 
     def html(self) -> Html:
-        svg = tag("svg", *self._frame(), *self.marks, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", class_="chart")
+        window = {"x": LEFT - 2, "y": TOP - 2, "width": RIGHT - LEFT + 4, "height": BOTTOM - TOP + 4}
+        clipped = tag("svg", *self.marks, viewBox=" ".join(map(str, window.values())), **window)
+        svg = tag("svg", *self._frame(), clipped, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", class_="chart")
         entries = [
             tag("li", tag("i", style=f"background:{colour}"), name(label)) for label, colour in self.legend.items()
         ]

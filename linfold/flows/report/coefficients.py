@@ -23,10 +23,10 @@ def predictor_names(predictor: Predictor) -> list[str]:
         return list(map(str, labels))
 
     def named(index: int, column: Ints) -> str:
-        plus, minus = np.flatnonzero(column > 0), np.flatnonzero(column < 0)
-        if len(plus) == len(minus) == 1:
-            return f"{labels[plus[0]]} vs {labels[minus[0]]}"
-        return f"{labels[plus[0]]} vs rest" if len(plus) == 1 and column.all() else f"column {index}"
+        sides = [np.flatnonzero(column == sign) for sign in (1, -1)]
+        if min(map(len, sides)) > 1 or (max(map(len, sides)) > 1 and not column.all()):
+            return f"column {index}"
+        return " vs ".join(str(labels[side[0]]) if len(side) == 1 else "rest" for side in sides)
 
     return [named(index, column) for index, column in enumerate(code.T)]
 
@@ -61,15 +61,13 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
         columns |= {"95% interval": list(map(_range, low, high)), "p": [number(p, 2) for p in p_values]}
     if ratio := RATIOS.get(rule.link or ""):
         with np.errstate(over="ignore"):
-            columns[ratio] = list(map(number, np.exp(coef)))
+            columns[ratio] = [number(own, 5) for own in np.exp(coef)]
             if inference is not None:
                 columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
     if layout.classes:
-        caption += f" A positive one favours {layout.classes[layout.positive]}."
-    if inference is None:
-        caption += " Intervals need a regression with --alpha 0 and no resampling."
+        caption += f" A positive one favours the class {layout.classes[layout.positive]}."
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
-    return card("Coefficients", caption, table.html("terms"), wide=True)
+    return card("Coefficients", caption, table.html("terms"), table.size)
 
 
 def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
@@ -78,7 +76,7 @@ def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -
     if inference is not None:
         values = inference.table[["ci_low", "ci_high", "p_value"]].to_numpy()
         found[np.r_[len(values) > predictor.terms.sum(), predictor.terms]] = values
-    return found[np.r_[1 + shown, 0]].T
+    return found.T.take(np.r_[1 + shown, 0], axis=1)
 
 
 def _range(low: float, high: float) -> str:
@@ -105,5 +103,7 @@ def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
         for slot, row, tints in zip(shown, coef.tolist(), effects.tolist(), strict=True)
     ]
     body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))
-    table = Table(("", *map(name, names[:SHOWN_PREDICTORS])), body).html("matrix")
-    return card("Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table, wide=True)
+    table = Table(("", *map(name, names[:SHOWN_PREDICTORS])), body)
+    return card(
+        "Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table.html("matrix"), table.size
+    )

@@ -14,7 +14,7 @@ from linfold.flows.report.scores import PARTS
 
 SHOWN_CLASSES = 12
 SHOWN_PATHS = 40
-CODE_WORDS, CODE_COLUMNS = 40, 400
+CODE_WORDS, CODE_COLUMNS, NARROW_CODE = 40, 400, 30
 
 
 def balance_cards(fit: Fit) -> Iterator[Html]:
@@ -55,7 +55,10 @@ def fitting_cards(fit: Fit) -> Iterator[Html]:
 
 
 def _validation_curve(path: Path, alphas: Axis, chosen: float) -> Html:
-    chart = Chart(alphas, Axis.around("half the mean deviance", [path.train_loss, *path.fold_losses]))
+    # An overfitted end may soar, and flatten the part where the choice is made.
+    ceiling = max(1.1 * path.validation_loss[path.alphas.argmax()], 2 * np.nanmin(path.validation_loss))
+    axis = Axis.around("half the mean deviance", [path.train_loss, *path.fold_losses])
+    chart = Chart(alphas, axis.within(0, ceiling))
     for losses in path.fold_losses:
         chart.line(path.alphas, losses, "#f3d3b2", "each fold")
     chart.line(path.alphas, path.train_loss, BLUE, "training")
@@ -68,15 +71,19 @@ def _penalty_path(path: Path, alphas: Axis, chosen: float, predictor: Predictor)
     is_vector, slots = path.coef.shape[2] == 1, np.flatnonzero(predictor.terms)
     coef = path.coef[:, :, 0] if is_vector else np.linalg.norm(path.coef, axis=2)
     effects = coef[:, slots] * np.sqrt(predictor.feature_variance[slots])
-    # The terms that matter at the chosen penalty get the colours.
-    shown = np.lexsort([-np.abs(effects).max(axis=0), -np.abs(effects[path.alphas == chosen][0])])[:SHOWN_PATHS]
-    chart, named = Chart(alphas, Axis.around("effect of one deviation", effects[:, shown])), len(PALETTE) - 2
+    # The chosen penalty decides which terms get the colours, and how far the axis reaches.
+    at_choice = np.abs(effects[path.alphas == chosen][0])
+    shown = np.lexsort([-np.abs(effects).max(axis=0), -at_choice])[:SHOWN_PATHS]
+    reach, named = 3 * at_choice.max(initial=0), len(PALETTE) - 2
+    chart = Chart(alphas, Axis.around("effect of one deviation", effects[:, shown]).within(-reach, reach))
     for index in shown[named:]:
         chart.line(path.alphas, effects[:, index], "#d5dae2")
     for rank, index in enumerate(shown[:named]):
         chart.line(path.alphas, effects[:, index], colour(rank), predictor.layout.terms[slots[index]])
     chart.guide(x=chosen)
-    caption = "Each term's coefficient" + ("" if is_vector else "s, as their length") + ", in standard deviations."
+    caption = (
+        "Each coefficient" if is_vector else "The norm of each term's coefficients"
+    ) + ", per standard deviation."
     return card("Penalty path", caption + part_of(len(shown), len(slots), "terms"), chart.html())
 
 
@@ -88,7 +95,7 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
         (name(label), _strip({BLUE: word > 0, ORANGE: word < 0}))
         for label, word in zip(predictor.layout.classes, code, strict=False)
     ]
-    caption = "Each column is one binary fit: blue classes against orange ones, without the blank."
+    caption = "Each column is one binary fit: blue classes against orange ones."
     part = next((part for part in PARTS if part in scores), "")
     if isinstance(own := scores.get(part), ClassScores) and own.column_accuracy is not None:
         errors: Floats = 1 - own.column_accuracy[:CODE_COLUMNS]
@@ -96,7 +103,8 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
         caption += f" Grey bars are its errors on {PARTS[part]}, up to {errors.max():.1%}."
     caption += part_of(len(code), len(predictor.code), "classes")
     caption += part_of(code.shape[1], predictor.code.shape[1], "columns")
-    yield card("Code matrix", caption, Table((), body).html("terms code"), wide=code.shape[1] > 15)
+    table = Table((), body)
+    yield card("Code matrix", caption, table.html("terms code"), table.size if code.shape[1] > NARROW_CODE else "")
 
 
 def _strip(heights: Mapping[str, Array]) -> Html:

@@ -5,10 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from numbers import Integral
 
-import numpy as np
-
+TALL_ROWS, FULL_COLUMNS = 12, 16
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
@@ -36,8 +34,8 @@ def as_markdown(text: str) -> str:
 def number(value: float | None, digits: int = 4) -> str:
     if value is None or math.isnan(value):
         return ""
-    is_whole = isinstance(value, Integral) or 10**digits <= abs(value) < 1e9
-    return (f"{value:,.0f}" if is_whole else f"{value + 0.0:.{digits}g}").replace("-", "−")
+    is_whole = abs(value) < 1e9 and (value == round(value) or abs(value) >= 10 ** (digits - 1))
+    return (f"{round(value):,}" if is_whole else f"{value:#.{digits}g}".removesuffix(".")).replace("-", "−")
 
 
 def name(text: object) -> Html:
@@ -57,6 +55,12 @@ class Table:
         body = (tag("tr", *(tag("td", _shown(cell)) for cell in row)) for row in self.rows)
         return tag("table", tag("thead", head), tag("tbody", *body), class_=style)
 
+    @property
+    def size(self) -> str:
+        """Of the card that it fills."""
+        width = "full" if len(self.header) > FULL_COLUMNS else "wide"
+        return f"{width} tall" if len(self.rows) > TALL_ROWS else width
+
     def markdown(self) -> str:
         header, *rows = ([as_markdown(_shown(cell)) for cell in row] for row in (self.header, *self.rows))
         return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
@@ -69,7 +73,7 @@ def _shown(cell: str | float | None) -> str:
 def heat(text: str, strength: float, hint: str = "") -> Html:
     """A cell on blue for a strength up to 1, and on orange for one down to −1."""
     colour = "47,111,208" if strength >= 0 else "224,123,26"
-    shade = f"background:rgba({colour},{0.62 * np.sqrt(abs(strength)):.2f})"
+    shade = f"background:rgba({colour},{0.62 * math.sqrt(abs(strength)):.2f})"
     return tag("span", text, class_="heat", style=shade, title=hint)
 
 
@@ -77,9 +81,9 @@ def bar(share: float, colour: str) -> Html:
     return tag("span", class_="bar", style=f"width:{100 * share:.1f}%;background:{colour}")
 
 
-def card(title: str, caption: str, *body: Html, wide: bool = False) -> Html:
-    parts = tag("h2", title), tag("p", caption), tag("div", *body, class_="body")
-    return tag("section", *parts, class_="wide" if wide else None)
+def card(title: str, caption: str, body: Html, size: str = "") -> Html:
+    """`size` is some of "wide", "tall" and "full"."""
+    return tag("section", tag("h2", title), tag("p", caption), tag("div", body, class_="body"), class_=size)
 
 
 def part_of(shown: int, total: int, things: str) -> str:

@@ -7,7 +7,9 @@ from linfold import __version__
 from linfold.flows.report.markup import Html, Table, as_markdown, card, number, tag
 from linfold.flows.report.scores import PARTS, metric_table
 from linfold.flows.results import Metrics
+from linfold.flows.tracking.records import Entry
 
+FILE = "report.html"
 HEADLINE_METRICS = ("balanced_accuracy", "accuracy", "roc_auc", "f1", "r2", "rmse", "mae", "deviance", "flagged")
 HEADLINES = 4
 
@@ -26,14 +28,16 @@ h1, p, li, dd { overflow-wrap: anywhere }
 p, footer, dt, th, .legend { color: #5d6878 }
 p { margin: 2px 0 10px; font-size: 12.5px }
 header p { margin: 2px 0 0; font-size: 14px }
-header dl { display: flex; flex-wrap: wrap; gap: 8px 28px; margin: 0 }
-header dd { margin: 0; color: #2f6fd0; font-size: 26px; font-weight: 600; line-height: 1.25 }
+dl { display: flex; flex-wrap: wrap; gap: 8px 28px; margin: 0 }
+dd { margin: 0 }
+header dd { color: #2f6fd0; font-size: 26px; font-weight: 600; line-height: 1.25 }
 header dl div { display: flex; flex-direction: column-reverse; justify-content: flex-end }
 dt { font-size: 12.5px }
 footer { padding: 16px 20px 24px; font-size: 12px }
 main { display: grid; gap: 14px; grid: auto-flow dense / repeat(auto-fill, minmax(min(320px, 100%), 1fr)) }
 section { min-width: 0; padding: 14px 16px; border: 1px solid #e1e5ec; border-radius: 10px; background: #fff }
-@media (min-width: 720px) { .wide { grid-column: span 2 } }
+@media (min-width: 720px) { .wide { grid-column: span 2 } .tall { grid-row: span 2 } }
+.full { grid-column: 1 / -1; grid-row: auto }
 .body { overflow-x: auto }
 .notes { margin: 0; padding-left: 18px; font-size: 13px }
 table { width: 100%; border-collapse: collapse; font-size: 12.5px; font-variant-numeric: tabular-nums }
@@ -41,20 +45,22 @@ th, td { padding: 3px 0 3px 12px; text-align: right; white-space: nowrap }
 th { font-weight: 500 }
 td { border-top: 1px solid #eef1f5 }
 th:first-child, td:first-child { padding-left: 0; text-align: left }
-.prose td + td, .error { white-space: normal; overflow-wrap: anywhere }
-.error { display: block; color: #d1435b; text-align: left }
+.error { display: block; color: #d1435b; text-align: left; white-space: normal; overflow-wrap: anywhere }
 .ranked tbody tr:first-child { font-weight: 600 }
 .name { display: inline-block; max-width: 15em; overflow: hidden; text-overflow: ellipsis; vertical-align: bottom }
 .terms td:nth-child(2) { width: 100%; min-width: 70px }
 .terms th:nth-child(2) { text-align: center; white-space: normal }
 .code td { border: 0; padding-top: 1px; padding-bottom: 1px }
-.matrix td { padding: 1px; border: 0 }
-.matrix td:first-child { width: 1%; padding-right: 10px }
+.matrix td { width: 1%; padding: 1px; border: 0 }
+.matrix td:first-child { width: .01%; padding-right: 10px }
 .matrix th { padding: 3px 2px; text-align: center }
-.matrix th .name { max-width: 7em }
-.heat { display: block; min-height: 22px; padding: 2px 3px; border-radius: 3px; font-size: 12px; text-align: center }
+.matrix th .name { max-width: 8em; max-height: 4.4em; white-space: normal }
+.heat { display: grid; place-items: center; min-height: 22px; padding: 0 3px; border-radius: 3px; font-size: 12px }
+section:not([class]) .heat { aspect-ratio: 5 / 3; width: 100% }
+.wide .terms .name { max-width: 20em }
 .bar { display: block; min-width: 1px; height: 7px; margin: 2px 0; border-radius: 2px }
-svg { display: block; width: 100% }
+.bar:only-child { height: 11px }
+.chart, .strip { display: block; width: 100% }
 .strip { height: 16px }
 .strip path { vector-effect: non-scaling-stroke }
 .effect { stroke-width: 10; opacity: .65 }
@@ -86,11 +92,14 @@ class Report:
     excerpts: Sequence[Table] = ()
     """The tables that the summary repeats, beside the facts and scores."""
 
+    def entry(self) -> Entry:
+        return Entry(files={FILE: self.html()})
+
     def html(self) -> str:
         heading = tag("div", tag("h1", self.title), tag("p", self.subtitle))
-        header = tag("header", heading, tag("dl", *self._headlines()))
-        notes = [card("Notes", "", tag("ul", *(tag("li", note) for note in self.notes), class_="notes"))]
-        facts = card("Data and run", "", Table((), list(self.facts.items())).html("prose"))
+        header = tag("header", heading, _definitions(self._headlines()))
+        notes = [card("Notes", "", tag("ul", *(tag("li", note) for note in self.notes), class_="notes"), "full")]
+        facts = card("Data and run", "", _definitions(self.facts), "full")
         scores = [card("Scores", "", metric_table(self.metrics).html())]
         main = tag("main", *scores * bool(self.metrics), *self.cards, facts, *notes * bool(self.notes))
         head = tag("head", _HEAD, tag("title", f"{self.title}: {self.subtitle}"), tag("style", _STYLE))
@@ -103,7 +112,11 @@ class Report:
         parts = (f"## {as_markdown(self.title)}", as_markdown(self.subtitle), "\n".join(facts), *tables)
         return "\n\n".join((*parts, *map(as_markdown, self.notes)))
 
-    def _headlines(self) -> list[Html]:
+    def _headlines(self) -> dict[str, str]:
         part = next((part for part in PARTS if any(key.startswith(part) for key in self.metrics)), "")
         keys = [key for name in HEADLINE_METRICS if (key := f"{part}_{name}") in self.metrics][:HEADLINES]
-        return [tag("div", tag("dt", key.replace("_", " ")), tag("dd", number(self.metrics[key]))) for key in keys]
+        return {key.replace("_", " "): number(self.metrics[key]) for key in keys}
+
+
+def _definitions(values: Mapping[str, str]) -> Html:
+    return tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items()))

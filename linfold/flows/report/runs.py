@@ -16,23 +16,21 @@ from linfold.flows.report.chart import BLUE
 from linfold.flows.report.coefficients import coefficient_cards
 from linfold.flows.report.fitting import balance_cards, code_cards, fitting_cards
 from linfold.flows.report.markup import Html, Table, bar, card, name, number, part_of, tag
-from linfold.flows.report.page import Report
+from linfold.flows.report.page import FILE, Report
 from linfold.flows.report.sampled import sample_cards
 from linfold.flows.report.scores import score_cards
 from linfold.flows.results import Drift, Evaluation, Standing, Training
 from linfold.flows.run import Run
-from linfold.flows.tracking.records import Entry
 from linfold.flows.trial import Trial
 from linfold.job import Job
 
-FILE = "report.html"
 SHOWN_DRIFTS = 12
 NAMED_SOURCES = 3
 
 
 def attach(run: Run, report: Report) -> None:
     """The page goes to MLflow, and the summary to Prefect."""
-    run.log(Entry(files={FILE: report.html()}))
+    run.log(report.entry())
     link = f"[The whole report, in MLflow](<{run.store.run_url(run.id)}/artifacts/{FILE}>)"
     create_markdown_artifact(f"{report.markdown()}\n\n{link}", key="report")
 
@@ -42,6 +40,8 @@ def of_training(
 ) -> Report:
     """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
     facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
+    if inference is None and winner.candidate.takes_penalty and len(published.intercept) == 1:
+        facts["intervals"] = "need alpha 0 and no resampling"
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
     if registration := result.registration:
@@ -130,7 +130,7 @@ def _leaderboard(table: Table, standings: Sequence[Standing]) -> Html:
     ]
     shown = Table((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
     caption = "Ranked on validation rows. The rest of this page is of the winner; each child run has its own."
-    return card("Leaderboard", caption, shown, wide=True)
+    return card("Leaderboard", caption, shown, table.size)
 
 
 def _drift(drifts: Sequence[Drift], total: int) -> Html:
@@ -141,4 +141,4 @@ def _drift(drifts: Sequence[Drift], total: int) -> Html:
         "level. Spread is the standard deviation over that in training."
     )
     table = Table(("feature", "", "shift", "spread"), rows).html("terms")
-    return card("Drift", caption + part_of(len(drifts), total, "features"), table, wide=True)
+    return card("Drift", caption + part_of(len(drifts), total, "features"), table, "wide")

@@ -15,6 +15,7 @@ from linfold.flows.report.markup import Html, card, part_of
 GRID = (147, 102)
 """The cells of a decision boundary, across and up."""
 HISTOGRAM_BINS = 40
+BANDS = 10
 OUTLYING = 0.005
 """The share of rows at each end that may not stretch an axis."""
 
@@ -27,7 +28,7 @@ def sample_cards(sample: Block | None, test_part: int, encoder: Encoder, predict
         sample = sample[sample.weight > 0]
     if not sample:
         return
-    rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"A sample of {len(sample):,} rows."
+    rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"Drawn: {len(sample):,} rows."
     # Only then is the model a function of the plotted columns alone.
     features = len(encoder.numbers) * (not encoder.categorical and not encoder.sparse and sample.offset is None)
     if isinstance(rule, Regression):
@@ -77,12 +78,17 @@ def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -
     assert sample.target is not None
     actual, fitted, targets = sample.target[:, 0], predictor.predict(sample).value[:, 0], predictor.layout.targets
     rows += part_of(1, len(targets), f"targets, {targets[0]}")
+    weights = np.ones(len(sample)) if sample.weight is None else sample.weight
+    bands = np.array_split(np.argsort(fitted), min(BANDS, max(len(sample) // BANDS, 1)))
+    centres, means = np.transpose([np.average([fitted[own], actual[own]], 1, weights[own]) for own in bands])
+
     chart = Chart(Axis.around("predicted", fitted), Axis.around("actual − predicted", np.r_[actual - fitted, 0]))
     _scatter(chart, fitted, actual - fitted, groups).guide(y=0)
-    yield card("Residuals", f"A curve or a funnel is structure that the model misses. {rows}", chart.html())
+    chart.line(centres, means - centres, ORANGE, "mean")
+    yield card("Residuals", f"A trend is something that the model misses. {rows}", chart.html())
     chart = Chart(Axis.around("predicted", [actual, fitted]), Axis.around(targets[0], [actual, fitted]))
     _scatter(chart, fitted, actual, groups).guide()
-    yield card("Actual against predicted", f"Exact predictions lie on the diagonal. {rows}", chart.html())
+    yield card("Actual against predicted", f"The diagonal is ideal. {rows}", chart.html())
 
 
 def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:

@@ -19,6 +19,7 @@ PARTS = {"test": "test rows", "cv": "validation rows", "train": "training rows"}
 MATRIX_CLASSES = 30
 NARROW_CLASSES = 5
 LISTED_MISTAKES = 12
+CALIBRATION_ROWS = 10
 
 
 def metric_table(metrics: Metrics) -> Table:
@@ -39,27 +40,26 @@ def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[
     else:
         yield _labels(own, predictor.layout, rows)
     if curves := own.ranked():
-        yield from _curves(curves, predictor, rows)
+        yield from _curves(curves, CALIBRATION_ROWS * own.weight / own.rows, predictor, rows)
 
 
 def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
-    counts = np.rint(weights).astype(np.int64) if not (weights % 1).any() else weights
     shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(float).tiny)
     signed = np.where(np.eye(len(classes)), shares, -shares)
     if len(classes) > MATRIX_CLASSES:
         worst = np.unravel_index(np.argsort(-weights * (signed < 0), axis=None)[:LISTED_MISTAKES], weights.shape)
         mistakes = [
-            (name(classes[t]), name(classes[p]), counts[t, p]) for t, p in np.transpose(worst) if signed[t, p] < 0
+            (name(classes[t]), name(classes[p]), weights[t, p]) for t, p in np.transpose(worst) if signed[t, p] < 0
         ]
-        table = Table(("true", "predicted", "rows"), mistakes).html()
-        return card("Confusion matrix", f"The commonest mistakes on {rows}.", table)
+        table = Table(("true", "predicted", "rows"), mistakes)
+        return card("Confusion matrix", f"The commonest mistakes on {rows}.", table.html())
     body = [
         (name(label), *(heat(number(n) if n else "", s, f"{abs(s):.1%}") for n, s in zip(row, tints, strict=True)))
-        for label, row, tints in zip(classes, counts.tolist(), signed.tolist(), strict=True)
+        for label, row, tints in zip(classes, weights.tolist(), signed.tolist(), strict=True)
     ]
-    table = Table(("", *map(name, classes)), body).html("matrix")
+    table = Table(("", *map(name, classes)), body)
     caption = f"On {rows}: true classes down, predicted across, shaded by share of the true class."
-    return card("Confusion matrix", caption, table, wide=len(classes) > NARROW_CLASSES)
+    return card("Confusion matrix", caption, table.html("matrix"), table.size if len(classes) > NARROW_CLASSES else "")
 
 
 def _labels(scores: ClassScores, layout: Layout, rows: str) -> Html:
@@ -71,7 +71,7 @@ def _labels(scores: ClassScores, layout: Layout, rows: str) -> Html:
     return card("Outcomes by label", f"On {rows}.{part_of(len(table.rows), len(body), 'labels')}", table.html())
 
 
-def _curves(curves: dict[int, Curve], predictor: Predictor, rows: str) -> Iterator[Html]:
+def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: str) -> Iterator[Html]:
     layout, is_anomaly = predictor.layout, isinstance(predictor.rule, Anomaly)
     names = ("anomaly",) if is_anomaly else layout.classes or layout.targets
     areas = {question: curve.roc_auc for question, curve in curves.items()}
@@ -88,12 +88,12 @@ def _curves(curves: dict[int, Curve], predictor: Predictor, rows: str) -> Iterat
         precision.line(
             np.r_[0, recall], np.r_[exactness[0], exactness], ink, f"{label} ({curve.average_precision:.3f})"
         )
-        calibration.line(*(bins := curve.calibration()), ink, label)
+        calibration.line(*(bins := curve.calibration(least)), ink, label)
         calibration.points(*bins, ink)
     scope = f"On {rows}"
     shown = part_of(len(weakest), len(curves), "curves, those of least ROC area")
     yield card("ROC curve", f"{scope}, with the area under each curve.{shown}", roc.html())
     yield card("Precision and recall", f"{scope}, with the average precision.{shown}", precision.html())
     if not is_anomaly:
-        caption = f"{scope}. Probabilities that mean what they say lie on the diagonal.{shown}"
+        caption = f"{scope}. The diagonal is ideal.{shown}"
         yield card("Calibration", caption, calibration.html())
