@@ -16,7 +16,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import takewhile
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Protocol
 from urllib.parse import unquote
 
 import fsspec
@@ -118,10 +118,23 @@ class File:
             raise ChangedError(f"{self.location} changed during the run. Run again once it is fully written.")
 
 
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def location(self) -> str: ...
+
+
 def find_files(patterns: Sequence[str]) -> list[File]:
-    """Each file once, ordered by name."""
-    found = {(file.system, file.path): file for pattern in patterns for file in _expand(pattern)}
-    return sorted(found.values(), key=lambda file: (file.name, file.location))
+    """Each file once, in the order of the patterns and then of the names."""
+    files = (file for pattern in patterns for file in sorted(_expand(pattern), key=by_name))
+    return list({(file.system, file.path): file for file in files}.values())
+
+
+def by_name(file: Named) -> tuple[str, str, str]:
+    """Numbers count by value, so that part.2 comes before part.10, as it did for Dask when it wrote them."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name, file.location
 
 
 def _expand(pattern: str) -> list[File]:

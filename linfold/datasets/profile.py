@@ -147,6 +147,7 @@ def retrying(work: Callable[[bool], T]) -> T:
 def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger | None = None) -> Profile:
     """One pass. Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls."""
     roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
+    table = table.by_name()
     plan = draft(table, roles)
     try:
         found = survey(table, plan.extractor, thorough, ledger)

@@ -6,17 +6,18 @@ import difflib
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from hashlib import sha256
+from itertools import accumulate, repeat
 from typing import Any
 
 import pyarrow as pa
 
 from linfold.core.model.encoder import Encoder, ReadOptions
-from linfold.datasets.files import File, find_files
+from linfold.datasets.files import File, by_name, find_files
 from linfold.datasets.formats.delimited import Delimited
 from linfold.datasets.formats.frames import frame_source, is_frame
 from linfold.datasets.formats.ipc import Ipc
@@ -40,6 +41,7 @@ _DETECT = ReadOptions()
 @dataclass(frozen=True, eq=False)
 class Table:
     sources: tuple[Source, ...]
+    """In the order given, which predictions and the labels of arrays follow."""
     files: tuple[File, ...] = ()
     """Every file that it reads, those of labels too."""
     options: ReadOptions = field(default_factory=ReadOptions)
@@ -77,11 +79,9 @@ class Table:
     def is_categorical(self, column: str) -> bool:
         return any(map(pa.types.is_dictionary, self.types[column]))
 
-    def only(self, names: Collection[str]) -> Table:
-        """The rows of the files with these names."""
-        others = {source.name for source in self.sources}.difference(names)
-        sources = tuple(source for source in self.sources if source.name not in others)
-        return replace(self, sources=sources, files=tuple(f for f in self.files if f.name not in others))
+    def by_name(self) -> Table:
+        """The same rows in an order that does not depend on how the files were listed."""
+        return replace(self, sources=tuple(sorted(self.sources, key=by_name)))
 
     def require(self, columns: Iterable[str]) -> None:
         """Every source must have each column, once."""
@@ -151,12 +151,12 @@ def open_table(
         raise InputError("Tables, arrays and LIBSVM files cannot be read together. Give files of one kind.")
     if label_files and not arrays:
         raise InputError("--target-file is for .npy and Zarr data. Name a table's label column with --target.")
+    if not arrays:
+        sources = tuple(item for item in opened if isinstance(item, Source))
+        return Table(sources, tuple(sorted(files, key=by_name)), options)
     labels = _labels([opening(file) for file in label_files], arrays, target) if label_files else None
-    sources, rows = [], 0
-    for item in opened:
-        sources.append(Matrix(item, labels, rows) if isinstance(item, Stored) else item)
-        rows += item.rows if isinstance(item, Stored) else 0
-    return Table(tuple(sources), (*files, *label_files), options)
+    firsts = accumulate((array.rows for array in arrays), initial=0)
+    return Table(tuple(map(Matrix, arrays, repeat(labels), firsts)), (*files, *label_files), options)
 
 
 def open_for(

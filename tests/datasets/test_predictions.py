@@ -159,3 +159,10 @@ def test_blank_rows_are_predicted_between_records_but_not_after_them(model, writ
 def test_columns_in_another_case_are_found(model, write, tmp_path):
     predict(model, write("City,AGE,Income\nParis,30,1\n"), tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == pytest.approx([70])
+
+
+def test_files_are_predicted_in_the_order_given_and_parts_by_number(model, write, tmp_path):
+    names = ["z.csv", "parts/part.2.csv", "parts/part.10.csv", "a.csv"]
+    paths = [write(f"income,age,city\n1,{age},Paris\n", name) for age, name in enumerate(names)]
+    predict(model, [paths[0], tmp_path / "parts", paths[-1]], tmp_path / "out.csv")
+    assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == pytest.approx([10, 12, 14, 16])

@@ -27,6 +27,7 @@ from linfold.datasets.profile import profile
 from linfold.datasets.roles import Roles
 from linfold.datasets.synthetic import Synthetic
 from linfold.datasets.table import frame_table, open_table
+from linfold.errors import ChangedError
 from tests.datasets.support import Loaded, assert_same_rows, load, people
 
 PEOPLE = people()
@@ -159,7 +160,40 @@ def test_adding_a_file_or_moving_the_folder_moves_no_row(tmp_path):
     people(seed=1).assign(y="maybe").to_csv(folder / "a.csv", index=False)
     assert load(folder, split=Split(0.3)).block.part[60:].tolist() == before.block.part.tolist()
     assert open_table(folder).fingerprint != fingerprint
-    assert open_table(folder).only(["b.csv"]).fingerprint == fingerprint
+
+
+def test_labels_follow_arrays_in_the_order_given(tmp_path):
+    for name, values in {"b": [1.0, 2.0], "a": [3.0], "y": [10.0, 20.0, 30.0]}.items():
+        np.save(tmp_path / f"{name}.npy", values)
+    frame = load([tmp_path / "b.npy", tmp_path / "a.npy"], target_file=tmp_path / "y.npy").frame
+    assert dict(frame.values) == {1: 10, 2: 20, 3: 30}
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize(("change", "message"), [(os.remove, "is gone"), (partial(os.truncate, length=900), "changed")])
+def test_a_file_may_not_change_once_it_is_listed(tmp_path, kind, change, message):
+    FILES[kind](PEOPLE, tmp_path / kind)
+    table = open_table(tmp_path / kind)
+    change(tmp_path / kind)
+    with pytest.raises(ChangedError, match=f"{kind} {message}"):
+        list(table.scan(["age"])[0].read_here())
+
+
+def test_a_text_file_that_grows_while_it_is_parsed(write):
+    path = write(PEOPLE.to_csv(index=False))
+    batches = iter(open_table(path).scan(["age"])[0].read_here())
+    next(batches)
+    write(pd.concat([PEOPLE, PEOPLE]).to_csv(index=False))
+    with pytest.raises(ChangedError, match="changed during the run"):
+        list(batches)
+
+
+def test_a_damaged_zarr_chunk_is_named(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", data=np.arange(60.0), chunks=(20,))
+    np.save(tmp_path / "y.npy", np.arange(60.0))
+    os.truncate(tmp_path / "x.zarr/c/1", 10)
+    with pytest.raises(InputError, match=r"x\.zarr is cut short or damaged"):
+        load(tmp_path / "x.zarr", target_file=tmp_path / "y.npy")
 
 
 def test_missing_truncated_and_changing_files(tmp_path):

@@ -128,6 +128,8 @@ def _to_array(values: Any) -> Any:
         return values.to_arrow()
     if not len(values) and getattr(values, "dtype", None) == np.dtype(object):
         return pa.array([], pa.string())
+    if getattr(values, "dtype", None) == np.dtype(float) and not np.isnan(np.asarray(values).min(initial=0)):
+        return pa.array(np.asarray(values))  # Arrow's own search for NaN takes longer than a prediction
     if hasattr(values, "cat") and values.cat.categories.dtype.name.startswith(("interval", "period")):
         values = values.cat.rename_categories(str)  # the bins of `pandas.cut`, say
     try:
