@@ -23,7 +23,8 @@ YOUNG_OBJECTS = 200_000
 
 def execute(command: str, options: dict[str, Any]) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # its page has the full log
+    if command != "schedule":  # which has nothing else to show
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # its page has the full log
     as_json = options.pop("json", False)
     with redirect_stdout(sys.stderr):
         result, show = _COMMANDS[command](**options)

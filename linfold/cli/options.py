@@ -9,7 +9,7 @@ from typing import Any, Literal, NoReturn, cast, get_args, get_origin
 
 from linfold import __version__
 from linfold.errors import InputError
-from linfold.job import EVALUATING, GROUPS, PREDICTING, Job, flag
+from linfold.job import EVALUATING, GROUPS, PREDICTING, RESOURCES, Job, flag
 
 _REPEATED = ("ordinal", "test")
 
@@ -84,8 +84,11 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     compare.add_argument("--metric", metavar="NAME", help="such as f1 or cv_f1 (default: the latest run's)")
 
     _add_scheduling(command("schedule", "run a job on a Prefect schedule", "JOB --cron EXPR [options]"))
-    publish = command("publish", "send MLflow the models that it could not take when they were trained", "[RUN...]")
+    publish = command(
+        "publish", "send MLflow the models that it could not take when they were trained", "[RUN...] [options]"
+    )
     publish.add_argument("run_ids", nargs="*", metavar="RUN", help="MLflow run ids (default: all that wait)")
+    _add_job_options(publish, RESOURCES)
 
     ui = command("ui", "serve the MLflow and Prefect pages on loopback, until Ctrl-C", "[--port N]")
     ui.add_argument("--port", type=int, metavar="N", help="for MLflow's page (default: 4300)")

@@ -6,14 +6,14 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from linfold.core.model.model import Model
 from linfold.datasets.prepare import Dataset
 from linfold.errors import InputError
-from linfold.flows.cluster import resources
+from linfold.flows.cluster import resources, watching
 from linfold.flows.home import home
 from linfold.flows.promotion import Challenger, judge
 from linfold.flows.results import Promotion, Published, Registration
@@ -100,22 +100,25 @@ def log_model(run_id: str, model: Model) -> str:
         return open_store().log_model(run_id, path.read_bytes(), () if model.encoder.sparse else model.encoder.inputs)
 
 
-def publish_kept(run_ids: Sequence[str] = ()) -> list[Published]:
-    """Finish these runs, or all whose models are waiting, oldest first."""
+def publish_kept(run_ids: Sequence[str] = (), **running: Any) -> list[Published]:
+    """Finish these runs, or all whose models are waiting, oldest first.
+
+    `running` holds the options that say where a promotion is judged, since the job's own cluster may be long gone.
+    """
     folders = {folder.name: folder for folder in sorted(_waiting().glob("[!.]*"), key=lambda f: f.stat().st_mtime)}
     for run_id in run_ids:
         if run_id not in folders:
             raise InputError(
                 f"No model of run {run_id} waits in {_waiting()}. Waiting: {', '.join(folders) or 'none'}."
             )
-    return [_finish(folder) for run_id, folder in folders.items() if run_id in run_ids or not run_ids]
+    return [_finish(folder, running) for run_id, folder in folders.items() if run_id in run_ids or not run_ids]
 
 
-def _finish(folder: Path) -> Published:
+def _finish(folder: Path, running: dict[str, Any]) -> Published:
     delivery, unlogged = Delivery.kept(folder)
     store = open_store()
     store.log(delivery.run_id, unlogged)
-    with resources(delivery.job) if delivery.challenger else nullcontext():
+    with resources(Job.of({"data": delivery.job.data} | running)), watching():
         published = delivery.send(None)
     store.end_run(delivery.run_id, "FINISHED")
     shutil.rmtree(folder)

@@ -9,7 +9,6 @@ from linfold.errors import LinfoldError, UnpublishedError
 from linfold.flows import evidence, report
 from linfold.flows.contest import Contest
 from linfold.flows.delivery import Delivery
-from linfold.flows.delivery import log_model as _log_model
 from linfold.flows.promotion import Challenger
 from linfold.flows.results import Standing, Training
 from linfold.flows.run import Run
@@ -79,7 +78,3 @@ def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
         "held_out": held_out,
     }
     return Model(dataset.encoder, fit.predictor, about)
-
-
-def log_model(run: Run, run_id: str, model: Model) -> str:
-    return _log_model(run_id, model)

@@ -15,7 +15,7 @@ from linfold.flows import launch
 from linfold.flows.delivery import publish_kept
 from linfold.flows.models import predict
 from linfold.flows.run import UNSTORED
-from linfold.job import EVALUATING, PREDICTING, Job, Location, Names
+from linfold.job import EVALUATING, PREDICTING, RESOURCES, Job, Location, Names
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
 _TRANSIENT = (TransientError, ConnectionError, TimeoutError)
@@ -66,7 +66,7 @@ def scheduled_flow(routine: Routine) -> None:
     )
     def attempt() -> None:
         if trained:
-            publish_kept(trained)
+            publish_kept(trained, **{name: getattr(routine.job, name) for name in RESOURCES})
             return
         try:
             _perform(routine, time)

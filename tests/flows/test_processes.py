@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
@@ -71,20 +72,50 @@ def test_a_missing_file_is_one_line_and_status_2(command, tmp_path, experiment):
     assert "absent.csv" in line and not done.stdout
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
-def test_an_interrupted_run_is_marked(home, loans, mlflow, prefect, experiment, ending):
+@contextmanager
+def stalled_run(loans, experiment):
     with socket.create_server(("127.0.0.1", 0)) as silent:  # the run waits for this "scheduler" to greet it
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         process = start("train", loans, "--target", "default", "--experiment", experiment, "--scheduler", address)
         silent.settimeout(120)
         with silent.accept()[0]:
-            os.killpg(process.pid, ending)
-            complaint = process.communicate(timeout=60)[1]
-    find = partial(mlflow.search_runs, None, "status = 'KILLED'", experiment_names=[experiment], output_format="list")
-    [run] = wait_until(find)
+            yield process
+
+
+@pytest.fixture
+def runs(mlflow, experiment):
+    return lambda status: mlflow.search_runs(
+        filter_string=f"status = '{status}'", experiment_names=[experiment], output_format="list"
+    )
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+def test_an_interrupted_run_is_marked(loans, runs, prefect, experiment, ending):
+    with stalled_run(loans, experiment) as process:
+        os.killpg(process.pid, ending)
+        complaint = process.communicate(timeout=60)[1]
+    [run] = wait_until(partial(runs, "KILLED"))
+    assert prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state_type"] == "CRASHED"
     if ending == signal.SIGINT:
         assert (process.returncode, complaint) == (1, "linfold: Interrupted.\n")
-        assert prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state_type"] == "CRASHED"
+
+
+def test_after_a_power_cut_the_next_run_marks_the_lost_one_but_no_live_one(loans, runs, prefect, train, experiment):
+    with stalled_run(loans, experiment) as process:
+        family = [child for child in psutil.Process(process.pid).children() if "recorder" in str(child.cmdline())]
+        process.send_signal(signal.SIGSTOP)
+        try:
+            train(loans, target="default", model="lda")
+            [run] = runs("RUNNING")
+        finally:
+            for member in (*family, process):
+                member.kill()
+            process.communicate(timeout=60)
+    psutil.wait_procs(family, timeout=5)
+    assert runs("RUNNING")
+    train(loans, target="default", model="lda")
+    assert [killed.info.run_id for killed in runs("KILLED")] == [run.info.run_id] and not runs("RUNNING")
+    assert prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state_type"] == "CRASHED"
 
 
 def test_credentials_in_a_url_are_stored_nowhere(train, loans, home, prefect, caplog):

@@ -1,0 +1,152 @@
+"""Schedules and outages, against Prefect and MLflow servers on PostgreSQL and a Dask cluster."""
+
+import signal
+from itertools import pairwise
+
+import pandas as pd
+import pytest
+import tomli_w
+import yaml
+from distributed import Client
+
+import linfold
+from tests.operations.stack import SECRETS, Stack, compose_config
+from tests.operations.support import PROJECT, Machine, wait_until
+
+EVERY_FEW_SECONDS = "* * * * * */4"
+IMPATIENT = {
+    "PREFECT_WORKER_QUERY_SECONDS": "1",
+    "PREFECT_WORKER_PREFETCH_SECONDS": "1",
+    "PREFECT_RUNNER_POLL_FREQUENCY": "1",
+    "PREFECT_SERVER_SERVICES_SCHEDULER_RECENT_DEPLOYMENTS_LOOP_SECONDS": "2",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with Machine(tmp_path_factory.mktemp("stack"), **IMPATIENT) as machine:
+        stack = Stack(machine)
+        with stack.postgres():
+            stack.start("prefect", "mlflow", "dask-scheduler", "dask-worker")
+            stack.start("prefect-worker")
+            yield stack
+
+
+@pytest.fixture
+def write_job(tmp_path):
+    def write(name, **keys):
+        (path := tmp_path / f"{name}.toml").write_text(tomli_w.dumps(keys))
+        return path
+
+    return write
+
+
+def test_the_compose_file_keeps_secrets_out_and_ports_on_loopback():
+    variables = SECRETS | {"LINFOLD_DATA": "/srv/data"}
+    services = yaml.safe_load(compose_config(**variables).stdout)["services"]
+    published = {name: service["ports"] for name, service in services.items() if "ports" in service}
+    assert published.keys() == {"prefect", "mlflow"}
+    assert all("127.0.0.1" in str(port) for ports in published.values() for port in ports)
+    assert all("healthcheck" in service for service in services.values())
+    assert "\nUSER 1000\n" in (PROJECT / "docker" / "Dockerfile").read_text()
+    for name in SECRETS:
+        refused = compose_config(**variables | {name: ""})
+        assert refused.returncode and "set it in docker/.env" in refused.stderr
+
+
+def test_a_work_pool_trains_on_schedule_on_the_files_of_the_hour_and_never_twice_at_once(stack, write_job, tmp_path):
+    scheduler = stack.local("tcp://dask-scheduler:8786")
+    job = write_job("nightly", data="day-*.parquet", target="y", scheduler=scheduler, experiment="nightly")
+    timing = ("--cron", EVERY_FEW_SECONDS, "--timezone", "Asia/Tokyo")
+    linfold.write_synthetic(tmp_path / "day-1.parquet", 300, 3)
+    stack.prefect("work_pools/linfold", "PATCH", is_paused=True)
+    stack.linfold("schedule", job, *timing, "--work-pool", "linfold").ends()
+    linfold.write_synthetic(tmp_path / "day-2.parquet", 200, 3, seed=1)
+    stack.prefect("work_pools/linfold", "PATCH", is_paused=False)
+
+    [timing] = stack.deployment("nightly-train")["schedules"]
+    assert timing["schedule"]["timezone"] == "Asia/Tokyo"
+    [first, *_] = wait_until(lambda: stack.flow_runs("nightly-train", "COMPLETED", "FAILED", "CRASHED"))
+    stack.pause("nightly-train")
+    assert first["auto_scheduled"] and first["state_type"] == "COMPLETED", first["state"]
+    run = stack.mlflow_runs("nightly")[0]
+    assert (run["status"], run["rows_read"], run["scheduler"]) == ("FINISHED", 500, scheduler)
+
+    wait_until(lambda: not stack.flow_runs("nightly-train", "PENDING", "RUNNING"))
+    skipped = stack.flow_runs("nightly-train", "CANCELLED")
+    assert skipped and all("concurrency limit" in run["state"]["message"] for run in skipped)
+    assert all(a["end_time"] <= b["start_time"] for a, b in pairwise(stack.flow_runs("nightly-train", "COMPLETED")))
+
+    (tmp_path / "other").mkdir()
+    namesake = write_job("other/nightly", data="x.csv")
+    replacing = stack.linfold("schedule", namesake, "--cron", "0 2 * * *", "--work-pool", "linfold")
+    lost = stack.linfold("schedule", job, "--cron", "0 2 * * *", "--work-pool", "absent")
+    assert f"was made from {job}" in replacing.ends(2).output and "no work pool 'absent'" in lost.ends(2).output
+
+
+def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_job, tmp_path):
+    data = linfold.write_synthetic(tmp_path / "rows.parquet", 300, 3)
+    stack.linfold("train", data, "--target", "y", "--register", "scorer", "--promote", "--save", tmp_path / "m").ends()
+    scoring = ("--predict", "models:/scorer@champion", "--out", tmp_path / "{time}.csv", "--keep", "y")
+    job = write_job("scores", data="new-*.parquet")
+    server = stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--retry-delay", 0, *scoring)
+
+    wait_until(lambda: stack.flow_runs("scores-predict", "FAILED") or server.poll() is not None)
+    data = data.rename(tmp_path / "new-1.parquet")
+    failed = stack.flow_runs("scores-predict", "FAILED")[0]
+    assert "no data files" in failed["state"]["message"] and stack.attempts(failed) == 1
+
+    [done, *_] = wait_until(lambda: stack.flow_runs("scores-predict", "COMPLETED"))
+    server.stop(signal.SIGTERM)
+    written = pd.read_csv(tmp_path / f"{pd.Timestamp(done['expected_start_time']):%Y%m%dT%H%M%SZ}.csv")
+    rows = pd.read_parquet(data)
+    assert list(written["y"]) == pytest.approx(list(rows["y"]))
+    assert list(written["prediction"]) == pytest.approx(list(linfold.load(tmp_path / "m").predict(rows)))
+    assert "Paused" in server.ends().output and stack.deployment("scores-predict")["paused"]
+
+
+def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_job, tmp_path):
+    data = linfold.write_synthetic(tmp_path / "rows.parquet", 2000, 3, "classes")
+    scheduler = stack.local("tcp://dask-scheduler:8786")
+    registering = ("--target", "y", "--register", "outage", "--promote", "--metric", "log_loss")
+    weak = stack.linfold("train", data, *registering, "--features", "x0", "--json")
+    job = write_job("retried", data=str(data), target="y", scheduler=scheduler, experiment="retried", register="again")
+    stack.linfold(
+        "schedule", job, "--cron", "0 0 1 1 *", "--work-pool", "linfold", "--retry-delay", 2, "--retries", 7
+    ).ends()
+    assert weak.json["registration"]["promotion"]["promoted"]
+
+    stack.running["dask-worker"].stop()  # holds both runs between their start and their fit
+    stack.prefect(f"deployments/{stack.deployment('retried-train')['id']}/create_flow_run", name="now")
+    comparing = ("--model", "logistic,lda", "--scheduler", scheduler, "--experiment", "by-hand")
+    by_hand = stack.linfold("train", data, *registering, *comparing)
+    with Client(scheduler, set_as_default=False) as client:
+        wait_until(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)) == 2)
+    stack.running["mlflow"].stop()
+    stack.start("dask-worker")
+
+    assert "linfold publish" in by_hand.ends(1).output and "Traceback" not in by_hand.output
+    waiting = stack.machine.folder / "home" / "unpublished"
+    wait_until(lambda: len(list(waiting.glob("[!.]*"))) == 2)
+    [kept] = [path for path in waiting.glob("*/linfold.model") if str(path) in by_hand.output]
+    expected = linfold.load(kept).predict_proba(pd.read_parquet(data))
+    stack.start("mlflow")
+
+    [published] = stack.linfold("publish", kept.parent.name, "--json").json["published"]
+    promotion = published["registration"]["promotion"]
+    [run] = stack.mlflow_runs("by-hand")
+    assert (run["status"], promotion["promoted"], promotion["champion"]) == ("FINISHED", True, 1)
+    assert promotion["score"] == pytest.approx(run["test_log_loss"]) and promotion["rows"] == run["rows_test"]
+    assert "x2" in stack.artifact(run, "coefficients.csv") and run["passes"] > 0
+    stack.linfold("predict", "models:/outage@champion", data, "--out", tmp_path / "out.parquet").ends()
+    assert pd.read_parquet(tmp_path / "out.parquet")["probability_1"].to_numpy() == pytest.approx(expected[:, 1])
+
+    [retried] = wait_until(lambda: stack.flow_runs("retried-train", "COMPLETED", "FAILED", "CRASHED"))
+    assert retried["state_type"] == "COMPLETED" and stack.attempts(retried) > 1
+    assert [run["status"] for run in stack.mlflow_runs("retried")] == ["FINISHED"]  # published, not trained again
+    assert not list(waiting.iterdir())
+
+
+def test_no_service_logs_a_secret(stack):
+    assert not any(secret in process.output for process in stack.machine.processes for secret in SECRETS.values())
