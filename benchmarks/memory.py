@@ -16,7 +16,6 @@ FEATURES = 100
 GROWTH = 10
 SHAPE = {"task": "classes", "classes": 3, "imbalance": 300}
 """The rarest class has 0.3% of the rows, few enough for SMOTE's quadratic search to stay a small part."""
-WARM_UP_ROWS = 20_000
 ROWS_PER_FILE = 125_000
 
 SOURCES = {"parquet": "data.parquet", "large-groups": "data.parquet", "npy": "data.npy", "csv": "data.csv"}
@@ -111,7 +110,8 @@ def main() -> None:
         folder = Path(temporary)
         os.environ |= {"LINFOLD_HOME": str(folder / "home"), "PREFECT_HOME": str(folder / "prefect")}
         try:
-            measure("parquet", WARM_UP_ROWS, workloads, options.memory_limit, folder)  # compiles, starts the server
+            # Starts the server and compiles. Fewer rows would skip the kernels that only large fits use.
+            measure(options.sources[0], rows // GROWTH, workloads, options.memory_limit, folder)
             for source in options.sources:
                 costs = (measure(source, n, workloads, options.memory_limit, folder) for n in (rows // GROWTH, rows))
                 for name, small, large in zip(workloads, *costs, strict=True):

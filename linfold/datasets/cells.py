@@ -67,7 +67,7 @@ class Coded:
     codes: Ints
     values: pa.Array
 
-    def __getitem__(self, rows: Mask) -> Coded:
+    def __getitem__(self, rows: Mask | slice) -> Coded:
         return Coded(self.codes[rows], self.values)
 
     @property

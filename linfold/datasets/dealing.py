@@ -16,6 +16,7 @@ from linfold.core.selection.split import Split, count_off
 from linfold.core.types import Floats, Ints
 from linfold.datasets.encode import Encode, label_indices
 from linfold.datasets.profile import Survey, reading_key
+from linfold.datasets.source import batch_rows
 from linfold.datasets.values import Values
 
 
@@ -104,5 +105,7 @@ class Dealer:
 
 def _encoded(encode: Encode, source: str, first_record: int, batches: Iterable[Values]) -> Iterator[Block]:
     for values in batches:
-        yield encode(values, source, first_record)
+        step = batch_rows(len(encode.encoder.products))  # products can make a batch far wider than it was read
+        for start in range(0, max(len(values), 1), step):
+            yield encode(values if len(values) <= step else values[start : start + step], source, first_record)
         first_record += values.scanned

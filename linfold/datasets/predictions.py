@@ -30,8 +30,8 @@ from linfold.errors import InputError
 
 T = TypeVar("T")
 
-WIDEST_HELD_OUTPUT = 32
-"""Output columns that a whole partition may have in memory, unless its input is wider still."""
+HELD_CELLS = 1 << 21
+"""Of output for each thread, about 40 MB as text. A piece that cannot be cut may have twice as many."""
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,8 @@ class _Features:
         self.extract = Extractor(encoder.changed(targets=(), weight=None), na_values, keeps_rows=True)
         self.encode = Encode.like(model)
 
-    def __call__(self, batch: Batch) -> tuple[Block, frozenset[str]]:
-        values = self.extract(batch)
-        return self.encode(values, batch.location, batch.start), values.holes
-
-    def block(self, batch: Batch) -> Block:
-        return self(batch)[0]
+    def __call__(self, batch: Batch) -> Block:
+        return self.encode(self.extract(batch), batch.location, batch.start)
 
 
 class _Predict:
@@ -85,12 +81,13 @@ class _Predict:
         return table.scan([*self.model.encoder.inputs, *self.kept.names])
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[_Predicted]:
-        step, categorical = batch_rows(len(self.schema)), self.model.encoder.categorical
+        encoder = self.model.encoder
+        step, categorical = batch_rows(len(self.schema) + len(encoder.products)), encoder.categorical
         for batch in batches:
-            whole, holes = self.features(batch)
+            values = self.features.extract(batch)
             kept = [batch[field.name].cast(field.type) for field in self.kept]
             for start in range(0, len(batch), step):
-                block = whole[start : start + step]
+                block = self.features.encode(values[start : start + step], batch.location, batch.start)
                 try:
                     results = self._results(block)
                 except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
@@ -99,7 +96,7 @@ class _Predict:
                 columns = [*(cells[start : start + step] for cells in kept), *results.values()]
                 codes = () if block.codes is None else block.codes.T
                 unseen = {c.name: int((at == len(c.levels)).sum()) for c, at in zip(categorical, codes, strict=True)}
-                yield _Predicted(pa.record_batch(columns, self.schema), len(block), Counter(unseen), holes)
+                yield _Predicted(pa.record_batch(columns, self.schema), len(block), Counter(unseen), values.holes)
 
     def _results(self, block: Block) -> dict[str, pa.Array]:
         predictor, targets = self.model.predictor, self.model.encoder.targets
@@ -121,7 +118,7 @@ class _Predict:
 
 def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
     """The table's rows as the model's predictor takes them."""
-    return [piece.batches.map(_Features(model, table).block) for piece in table.scan(model.encoder.inputs)]
+    return [piece.batches.map(_Features(model, table)) for piece in table.scan(model.encoder.inputs)]
 
 
 def predict_table(
@@ -135,8 +132,7 @@ def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: b
     """A pandas frame, which has the index of `frame` if that is one."""
     table = frame_table(frame)
     predict = _Predict(model, table, keep, project)
-    batches = [predicted.columns for predicted in _in_order(predict, table, _itself)]
-    results = pa.Table.from_batches(batches, predict.schema).to_pandas()
+    results = pa.Table.from_batches(_in_order(predict, table, _columns), predict.schema).to_pandas()
     return results.set_axis(frame.index) if isinstance(frame, type(results)) else results
 
 
@@ -164,11 +160,12 @@ def write_predictions(
 
 
 def _in_order(predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:
-    """Bounded pieces are predicted side by side. Any other would not fit in memory, so it streams here."""
-    pieces = predict.pieces(table)
-    is_narrow = len(predict.schema) <= max(WIDEST_HELD_OUTPUT, len(table.columns))
+    """Pieces whose output fits in memory are predicted side by side. Any other streams here."""
+    held_rows = HELD_CELLS // len(predict.schema)
+    size = min(table.partition_bytes, held_rows * min(source.row_bytes for source in table.sources))
+    pieces = predict.pieces(replace(table, cut_at=size))
     report, done = begin_pass("predict", len(pieces)), 0
-    for is_held, run in groupby(pieces, lambda piece: piece.is_bounded and is_narrow):
+    for is_held, run in groupby(pieces, lambda piece: piece.nbytes <= 2 * held_rows * piece.source.row_bytes):
         waiting, wave = list(run), engine.parallelism() if is_held else 1
         for start in range(0, len(waiting), wave):
             now = waiting[start : start + wave]
@@ -178,10 +175,6 @@ def _in_order(predict: _Predict, table: Table, finish: Callable[[_Predicted], T]
                 yield from map(finish, predict(now[0].read_here()))
             done += len(now)
             report(done)
-
-
-def _itself(predicted: _Predicted) -> _Predicted:
-    return predicted
 
 
 def _columns(predicted: _Predicted) -> pa.RecordBatch:

@@ -60,8 +60,13 @@ class Piece:
 
     source: Source
     batches: Partition[Batch]
-    is_bounded: bool
-    """It holds a few blocks at most. Others, such as a compressed file, must be streamed."""
+    nbytes: float
+    """Its share of the source's; infinite where that says nothing of the rows, as for a compressed file."""
+
+    @property
+    def is_bounded(self) -> bool:
+        """It holds a few blocks at most. Others must be streamed."""
+        return self.nbytes <= BOUNDED_BYTES
 
     def read_here(self) -> Iterable[Batch]:
         """In the calling thread, a batch at a time."""
@@ -80,6 +85,8 @@ class Source(ABC):
     def __init__(self, name: str, schema: pa.Schema, nbytes: int) -> None:
         self.name = self.location = name
         self.schema, self.nbytes = schema, nbytes
+        self.row_bytes = 8 * max(len(schema), 1)
+        """About how many of `nbytes` a row takes."""
         self.keys: dict[str, str] = {}
         """Columns that its folders' names stand for."""
         self.label: tuple[str, ...] = ()
@@ -103,16 +110,15 @@ class FileSource(Source):
         self.file, self.location, self.keys = file, file.location, file.keys
 
     @abstractmethod
-    def spans(self, size: int) -> list[tuple[range, bool]]:
-        """The spans, and whether each is bounded."""
+    def spans(self, size: int) -> list[tuple[range, float]]:
+        """The spans, and the bytes of each."""
 
     @abstractmethod
     def read(self, columns: Sequence[str], span: range) -> Iterable[Batch]: ...
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         return [
-            Piece(self, Partition(partial(self._batches, columns, span)), is_bounded)
-            for span, is_bounded in self.spans(size)
+            Piece(self, Partition(partial(self._batches, columns, span)), nbytes) for span, nbytes in self.spans(size)
         ]
 
     def _batches(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
@@ -140,18 +146,20 @@ def batch_rows(columns: int) -> int:
     return min(max(BLOCK_BYTES // (8 * max(columns, 1)), 1), MOST_BATCH_ROWS)
 
 
-def even_spans(length: int, step: int) -> list[tuple[range, bool]]:
-    step = max(step, 1)
-    return [(range(at, min(at + step, length)), True) for at in range(0, length, step)]
+def even_spans(length: int, step: int, unit_bytes: int = 1) -> list[tuple[range, float]]:
+    units, step = range(length), max(step, 1)
+    spans = (units[at : at + step] for at in units[::step])
+    return [(span, len(span) * unit_bytes) for span in spans]
 
 
-def grouped_spans(sizes: Sequence[int], size: int) -> list[tuple[range, bool]]:
+def grouped_spans(sizes: Sequence[int], size: int) -> list[tuple[range, float]]:
     """Runs of consecutive units, such as row groups, of about `size` bytes."""
-    spans, start, held = [], 0, 0
+    spans: list[tuple[range, float]] = []
+    start = held = 0
     for index, unit in enumerate(sizes):
         held += unit
         if index + 1 == len(sizes) or held + sizes[index + 1] > size:
-            spans.append((range(start, index + 1), held <= BOUNDED_BYTES))
+            spans.append((range(start, index + 1), held))
             start, held = index + 1, 0
     return spans
 

@@ -58,7 +58,7 @@ class Values:
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, rows: Mask) -> Values:
+    def __getitem__(self, rows: Mask | slice) -> Values:
         kept = {name: values[rows] for name, values in self._columns().items()}
         levels = {name: cells[rows] for name, cells in self.levels.items()}
         return replace(self, levels=levels, targets=tuple(cells[rows] for cells in self.targets), **kept)

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from linfold import InputError
+from linfold.core.block import BLOCK_BYTES
 from linfold.core.model.encoder import Encoder
 from linfold.core.selection.split import Split
 from linfold.datasets import timeline
@@ -258,3 +259,11 @@ def test_an_encoder_survives_json(labels):
     restored = Encoder.model_validate_json(encoder.model_dump_json())
     assert restored.layout == encoder.layout
     assert {type(label) for label in restored.layout.classes} == {type(labels[0])}
+
+
+def test_products_do_not_swell_a_block():
+    frame = pd.DataFrame(np.random.default_rng(0).random((5000, 13))).add_prefix("x").rename(columns={"x12": "y"})
+    loaded = load(frame, degree=4)
+    assert max(block.dense.nbytes for block in loaded.blocks) < 1.1 * BLOCK_BYTES
+    assert np.array_equal(loaded.block.records, np.arange(5000))
+    assert np.array_equal(loaded.frame["x0*x1"], frame.x0 * frame.x1)

@@ -11,7 +11,9 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from linfold import InputError
+from linfold.core import engine
 from linfold.core.recipe import Penalty
+from linfold.datasets import predictions
 from linfold.datasets.predictions import predict_frame, write_predictions
 from linfold.datasets.table import open_for
 from linfold.errors import LinfoldError
@@ -166,3 +168,22 @@ def test_files_are_predicted_in_the_order_given_and_parts_by_number(model, write
     paths = [write(f"income,age,city\n1,{age},Paris\n", name) for age, name in enumerate(names)]
     predict(model, [paths[0], tmp_path / "parts", paths[-1]], tmp_path / "out.csv")
     assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == pytest.approx([10, 12, 14, 16])
+
+
+@pytest.mark.parametrize("name", ["data.csv", "data.parquet"])
+def test_output_wider_than_its_input_is_never_held_whole(tmp_path, monkeypatch, name):
+    frame = pd.DataFrame({"x": np.arange(3000) % 101, "y": [f"class {i % 20}" for i in range(3000)]})
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    frame.to_parquet(tmp_path / "data.parquet")
+    model, held, stream = load(frame).model(), [0], engine.stream
+
+    def watched(partitions, purpose):
+        held.extend(sum(item.rows for item in items) for items in engine.each(partitions, list, None))
+        return stream(partitions, purpose)
+
+    expected = predict_frame(model, frame)
+    monkeypatch.setattr(predictions, "HELD_CELLS", 21 * 200)
+    monkeypatch.setattr(engine, "stream", watched)
+    predict(model, tmp_path / name, tmp_path / "out.parquet")
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet"), expected)
+    assert max(held) < 250

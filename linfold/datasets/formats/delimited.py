@@ -59,7 +59,7 @@ class Delimited(TextSource):
                 csv.ReadOptions(
                     column_names=self.schema.names,
                     use_threads=not self.text.is_seekable,  # the whole file is then one task
-                    block_size=max(8 * self.line_bytes, 2 * LONGEST_QUOTE),
+                    block_size=max(8 * self.row_bytes, 2 * LONGEST_QUOTE),
                 ),
                 csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
                 csv.ConvertOptions(column_types=dict.fromkeys(included, pa.string()), include_columns=included),

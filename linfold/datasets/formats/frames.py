@@ -39,12 +39,12 @@ class Frame(Source):
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         pieces = []
-        for span, _ in even_spans(self.table.num_rows, size // (8 * max(self.table.num_columns, 1))):
+        for span, nbytes in even_spans(self.table.num_rows, size // self.row_bytes, self.row_bytes):
             rows = self.table.slice(span.start, len(span)).select(columns) if columns else no_columns(len(span))
             if columns and engine.cluster() is not None:
                 rows = rows.take(np.arange(len(span)))  # a view would be sent with all that it is cut from
             read = partial(_batches, rows, self.location, span.start)
-            pieces.append(Piece(self, Partition(read, in_memory=True), is_bounded=True))
+            pieces.append(Piece(self, Partition(read, in_memory=True), nbytes))
         return pieces
 
 
@@ -63,7 +63,7 @@ class DaskFrame(Source):
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         return [
-            Piece(self, Partition(partial(_partition, columns, self.extra, index), inputs), is_bounded=True)
+            Piece(self, Partition(partial(_partition, columns, self.extra, index), inputs), nbytes=0)
             for index, inputs in enumerate(self.chunks)
         ]
 

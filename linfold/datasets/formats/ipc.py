@@ -23,7 +23,7 @@ class Ipc(FileSource):
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
         return (pa.ipc.open_stream if self.is_stream else pa.ipc.open_file)(raw, options=options)
 
-    def spans(self, size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, float]]:
         return grouped_spans([self.nbytes // max(self.batches, 1)] * self.batches, size)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:

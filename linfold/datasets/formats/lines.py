@@ -114,8 +114,8 @@ class TextSource(FileSource):
         """Records start at byte `body`. With a `delimiter`, quoted fields may hold line breaks."""
         super().__init__(text.file, schema, text.file.size)
         self.text, self.body, self.delimiter = text, body, delimiter
-        self.line_bytes = len(head) // (max(head.count(_LF), head.count(_CR)) + 1)
-        self.chunk_bytes = min(max(self.line_bytes * batch_rows(len(schema)), HEAD_BYTES), CHUNK_BYTES)
+        self.row_bytes = len(head) // (max(head.count(_LF), head.count(_CR)) + 1) + 1
+        self.chunk_bytes = min(max(self.row_bytes * batch_rows(len(schema)), HEAD_BYTES), CHUNK_BYTES)
         if not text.encoding.startswith("utf"):
             self.notes.append(f"Read {self.location} as {text.encoding}; --encoding names another.")
 
@@ -123,9 +123,9 @@ class TextSource(FileSource):
     def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
         """The records in `chunk`; `place` turns an offset within it into a file and line."""
 
-    def spans(self, size: int) -> list[tuple[range, bool]]:
+    def spans(self, size: int) -> list[tuple[range, float]]:
         if not self.text.is_seekable:
-            return [(range(max(self.nbytes, 1)), False)]
+            return [(range(max(self.nbytes, 1)), np.inf)]
         return even_spans(self.nbytes, min(size, 8 * self.chunk_bytes))
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:

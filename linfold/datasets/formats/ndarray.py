@@ -132,8 +132,8 @@ class Matrix(FileSource):
     def _whole_chunks(self, rows: int) -> int:
         return max(rows // self.array.chunk_rows, 1) * self.array.chunk_rows
 
-    def spans(self, size: int) -> list[tuple[range, bool]]:
-        return even_spans(self.array.rows, self._whole_chunks(size // (8 * max(self.array.columns, 1))))
+    def spans(self, size: int) -> list[tuple[range, float]]:
+        return even_spans(self.array.rows, self._whole_chunks(size // self.row_bytes), self.row_bytes)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
         has_features = not set(columns) <= set(self.label)

@@ -40,8 +40,8 @@ class Parquet(FileSource):
     def incomplete(self) -> set[str]:
         return self.with_nulls
 
-    def spans(self, size: int) -> list[tuple[range, bool]]:
-        return grouped_spans([8 * rows * len(self.schema) for rows in self.rows], size)
+    def spans(self, size: int) -> list[tuple[range, float]]:
+        return grouped_spans([rows * self.row_bytes for rows in self.rows], size)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
         rows = sum(self.rows[span.start : span.stop])
