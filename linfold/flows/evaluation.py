@@ -5,11 +5,11 @@ from prefect import flow
 from pydantic import BaseModel
 
 from linfold import __version__
-from linfold.core.block import Block
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.drift import feature_moments
 from linfold.core.selection.metrics import Scores
+from linfold.core.selection.overview import Overview
 from linfold.core.selection.scoring import score_and_sample
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
@@ -34,7 +34,7 @@ def evaluate_flow(scoring: Scoring) -> Evaluation:
     given = {name: value for name, value in scoring.job.options().items() if name in scoring.job.model_fields_set}
     with run.active(given | scoring.model_dump(mode="json", include={"model"})):
         model, dataset = run.stage("load", _load, run, scoring.model)
-        scores, sample = run.stage("evaluate", _evaluate, run, model, dataset)
+        scores, overview = run.stage("evaluate", _evaluate, run, model, dataset)
         drifts = run.stage("drift", drift, model, dataset.rows)
         table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
         run.log(
@@ -50,7 +50,7 @@ def evaluate_flow(scoring: Scoring) -> Evaluation:
             seconds=run.seconds,
             notes=run.notes,
         )
-        report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, sample))
+        report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, overview))
     return result
 
 
@@ -68,10 +68,10 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
     return model, dataset
 
 
-def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Block]:
-    [scores], sample = score_and_sample(dataset.rows, [model.predictor])
+def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Overview]:
+    [scores], overview = score_and_sample(dataset.rows, [model.predictor])
     run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.layout)))
-    return scores, sample
+    return scores, overview
 
 
 def drift(model: Model, rows: Rows) -> list[Drift]:

@@ -21,7 +21,7 @@ def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tra
     run.note(*winner.notes)
     run.log(Entry(tags=contest.tags | {"linfold.model": winner.candidate.name}))
     run.log(evidence.of_trial(winner))
-    fit = refit(dataset.rows, winner.fit) if job.refit else winner.fit
+    fit = winner.described(refit(dataset.rows, winner.fit) if job.refit else winner.fit)
     if fit.failure:
         raise fit.failure
     held_out = None if job.test else contest.signatures["test"]  # a test file may repeat training rows

@@ -51,7 +51,7 @@ def _stand(run: Run, contest: Contest) -> list[Standing]:
                 raise outcome.error
             entry += evidence.of_trial(outcome) + report.of_candidate(job, dataset, outcome).entry()
             run.store.log(run_id, entry)
-            uri = log_model(run_id, model_of(dataset, outcome.fit, None))
+            uri = log_model(run_id, model_of(dataset, outcome.described(outcome.fit), None))
             standings.append(Standing(candidate.name, run_id, outcome.metrics, uri))
 
     for trial in contest.trials:

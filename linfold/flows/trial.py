@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from linfold.core.block import Block
+from linfold.core.selection.overview import Overview
 from linfold.core.selection.scoring import Scores
 from linfold.core.training import Fit
 from linfold.errors import LinfoldError
@@ -19,8 +19,8 @@ class Trial:
     fit: Fit
     scores: Mapping[str, Scores]
     """By part: train, and cv and test where there are such rows."""
-    sample: Block | None = None
-    """Some of the scored rows, for plots."""
+    overview: Overview | None = None
+    """Of the scored rows."""
 
     @cached_property
     def metrics(self) -> Metrics:
@@ -29,6 +29,17 @@ class Trial:
     @property
     def notes(self) -> list[str]:
         return [*self.fit.plan.rebalanced.notes, *self.fit.notes]
+
+    def described(self, fit: Fit) -> Fit:
+        """`fit` with the features' true means and variances, for drift: resampling and codes weigh classes anew."""
+        overview, trained = self.overview, self.fit.plan.rebalanced.before.sum()
+        is_reweighted = (
+            fit.recipe.rebalance.method != "none" or fit.recipe.class_weight or fit.predictor.code is not None
+        )
+        if not is_reweighted or overview is None or overview.columns is None or overview.training_rows != trained:
+            return fit
+        mean, variance = overview.columns.mean, overview.columns.variance
+        return replace(fit, predictor=replace(fit.predictor, feature_mean=mean, feature_variance=variance))
 
 
 @dataclass(frozen=True)

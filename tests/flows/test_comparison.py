@@ -51,6 +51,14 @@ def test_one_pass_fits_cost_no_more_passes_in_company(train):
     assert together.passes == alone.passes
 
 
+def test_drift_is_measured_from_the_training_rows_not_the_resampled_ones(train, loans, experiment):
+    result = train(loans, target="default", model="lda", resample="under,smote", test_size=0)
+    for uri in (result.model_uri, result.candidates[1].model_uri):
+        drift = linfold.evaluate(uri, linfold.Job(data=[loans], experiment=experiment)).drift
+        assert [one.shift for one in drift] == pytest.approx([0, 0, 0], abs=1e-12)
+        assert [one.spread for one in drift if one.spread] == pytest.approx([1, 1])
+
+
 def test_past_runs_are_ranked_with_what_differs(train, prices, experiment, command):
     heavy, light = (train(prices, target="price", alpha=alpha) for alpha in (10, 0.01))
     reseeded = train(prices, target="price", alpha=1000, seed=1)

@@ -18,8 +18,8 @@ from linfold.core.losses.links import Mean
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Classification, Prediction, Regression
 from linfold.core.rows import Rows
-from linfold.core.sampling.sample import Sample, rates_for
 from linfold.core.selection.metrics import HIGHER_IS_BETTER, ClassScores, FlagScores, RegressionScores, Scores
+from linfold.core.selection.overview import Onlooker, Overview
 from linfold.core.selection.ranking import Ranking, ranking_for
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.summaries.moments import Moments
@@ -28,7 +28,6 @@ from linfold.core.types import Floats, Mask
 __all__ = ["HIGHER_IS_BETTER", "Exam", "Scores", "examine", "score", "score_and_sample", "validation_exams"]
 
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
-SAMPLED_ROWS = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,10 +48,11 @@ def score(
 
 def score_and_sample(
     rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
-) -> tuple[list[dict[str, Scores]], Block]:
-    """`score`, and from the same pass a bounded sample of the rows, for plots."""
-    found = examine(rows.numbered(), _exams(rows, predictors, validators), _sample_rates(rows))
-    return _by_predictor(found, len(predictors)), found["sample"].as_block()
+) -> tuple[list[dict[str, Scores]], Overview]:
+    """`score`, and from the same pass an overview of the rows."""
+    onlooker = Onlooker(rows)
+    found = examine(rows.numbered(), _exams(rows, predictors, validators), onlooker)
+    return _by_predictor(found, len(predictors)), onlooker.overview(found)
 
 
 def _exams(rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]]) -> list[Exam]:
@@ -68,32 +68,25 @@ def _by_predictor(found: Keyed[Any, Any], count: int) -> list[dict[str, Scores]]
     return [{name: found[i, name] for name in ("train", "cv", "test") if (i, name) in found} for i in range(count)]
 
 
-def _sample_rates(rows: Rows) -> Floats:
-    """Even, except that a rare class gets enough rows to be seen."""
-    size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(rows.layout.dense) + 1))
-    least = size / (4 * rows.layout.strata) / np.maximum(rows.counts.sum(axis=0), 1)
-    return rates_for(rows, size).clip(min=least).clip(max=1)
-
-
 def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam]:
     return [Exam(key, predictor, (fold,)) for fold, predictor in validators.items()]
 
 
-def examine(rows: Rows, exams: Sequence[Exam], sample_rates: Floats | None = None) -> Keyed[Any, Any]:
+def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None) -> Keyed[Any, Any]:
     sizes, layout = dict.fromkeys((exam.key for exam in exams), 0), rows.layout
     for exam in exams:
         sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
     columns = len(layout.classes) if len(layout.classes) > 2 else max(len(layout.targets), 1)
     rankings = {key: ranking_for(size * columns) for key, size in sizes.items()}
-    return rows.fold(partial(_examine, exams, rankings, sample_rates), "scores")
+    return rows.fold(partial(_examine, exams, rankings, onlooker), "scores")
 
 
 def _examine(
-    exams: Sequence[Exam], rankings: dict[Any, type[Ranking]], rates: Floats | None, block: Block
+    exams: Sequence[Exam], rankings: dict[Any, type[Ranking]], onlooker: Onlooker | None, block: Block
 ) -> Keyed[Any, Any]:
     layout = exams[0].predictor.layout
     check_roles(block, layout)
-    total: Keyed[Any, Any] = Keyed({} if rates is None else {"sample": Sample.of(block, rates)})
+    total: Keyed[Any, Any] = onlooker.summarize(block) if onlooker else Keyed()
     part = np.zeros(len(block), np.int32) if block.part is None else block.part
     step = max(BLOCK_BYTES // (16 * max(layout.strata, len(layout.targets), len(layout.dense) // 2)), 256)
     for parts in dict.fromkeys(exam.parts for exam in exams):

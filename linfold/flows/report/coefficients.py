@@ -67,7 +67,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     if layout.classes:
         caption += f" A positive one favours the class {layout.classes[layout.positive]}."
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
-    return card("Coefficients", caption, table.html("terms"), table.size)
+    return card("Coefficients", caption, table.html("terms"), table.size(6))
 
 
 def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
@@ -105,5 +105,5 @@ def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
     body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))
     table = Table(("", *map(name, names[:SHOWN_PREDICTORS])), body)
     return card(
-        "Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table.html("matrix"), table.size
+        "Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table.html("matrix"), table.size(9)
     )

@@ -103,8 +103,8 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
         caption += f" Grey bars are its errors on {PARTS[part]}, up to {errors.max():.1%}."
     caption += part_of(len(code), len(predictor.code), "classes")
     caption += part_of(code.shape[1], predictor.code.shape[1], "columns")
-    table = Table((), body)
-    yield card("Code matrix", caption, table.html("terms code"), table.size if code.shape[1] > NARROW_CODE else "")
+    size = "full" if code.shape[1] > 3 * NARROW_CODE else "wide" if code.shape[1] > NARROW_CODE else ""
+    yield card("Code matrix", caption, Table((), body).html("terms code"), size)
 
 
 def _strip(heights: Mapping[str, Array]) -> Html:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
 
-TALL_ROWS, FULL_COLUMNS = 12, 16
+TALL_ROWS = 12
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
@@ -55,11 +55,9 @@ class Table:
         body = (tag("tr", *(tag("td", _shown(cell)) for cell in row)) for row in self.rows)
         return tag("table", tag("thead", head), tag("tbody", *body), class_=style)
 
-    @property
-    def size(self) -> str:
-        """Of the card that it fills."""
-        width = "full" if len(self.header) > FULL_COLUMNS else "wide"
-        return f"{width} tall" if len(self.rows) > TALL_ROWS else width
+    def size(self, widest: int) -> str:
+        """Of the card that it fills, where a wide one has room for `widest` columns."""
+        return "full" if len(self.header) > widest else "wide tall" if len(self.rows) > TALL_ROWS else "wide"
 
     def markdown(self) -> str:
         header, *rows = ([as_markdown(_shown(cell)) for cell in row] for row in (self.header, *self.rows))

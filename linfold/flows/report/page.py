@@ -65,7 +65,7 @@ section:not([class]) .heat { aspect-ratio: 5 / 3; width: 100% }
 .strip path { vector-effect: non-scaling-stroke }
 .effect { stroke-width: 10; opacity: .65 }
 .whisker { fill: none; stroke: #1c2430 }
-.chart { overflow: visible }
+.chart { max-width: 480px; margin: auto; overflow: visible }
 .chart text { fill: #5d6878; font-size: 10px; text-anchor: middle }
 .chart .end { text-anchor: end }
 .chart .title { fill: #1c2430; font-size: 11px }

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from prefect.artifacts import create_markdown_artifact
 
-from linfold.core.block import Block
 from linfold.core.inference import Inference
 from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
 from linfold.core.selection.metrics import Scores
+from linfold.core.selection.overview import Overview
 from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
 from linfold.flows.report.chart import BLUE
@@ -56,18 +56,19 @@ def of_training(
 
 def of_candidate(job: Job, dataset: Dataset, trial: Trial) -> Report:
     """Without intervals, which could take a pass for each candidate."""
-    cards, facts = list(_trial_cards(dataset, trial, trial.fit.predictor, None)), _facts(job, dataset, trial)
+    cards = list(_trial_cards(dataset, trial, trial.described(trial.fit).predictor, None))
+    facts = _facts(job, dataset, trial)
     return Report(trial.candidate.name, _subject(job, dataset.encoder), facts, trial.metrics, trial.notes, cards)
 
 
 def of_evaluation(
-    job: Job, result: Evaluation, model: Model, dataset: Dataset, scores: Mapping[str, Scores], sample: Block
+    job: Job, result: Evaluation, model: Model, dataset: Dataset, scores: Mapping[str, Scores], overview: Overview
 ) -> Report:
     drifts = result.drift[:SHOWN_DRIFTS]
     cards = [
         _drift(drifts, len(result.drift)),
         *score_cards(scores, model.predictor),
-        *sample_cards(sample, dataset.rows.split.test, model.encoder, model.predictor),
+        *sample_cards(overview.sample, dataset.rows.split.test, model.encoder, model.predictor),
         *code_cards(model.predictor, scores),
         *coefficient_cards(model.predictor, None),
     ]
@@ -80,10 +81,11 @@ def of_evaluation(
 def _trial_cards(dataset: Dataset, trial: Trial, published: Predictor, inference: Inference | None) -> Iterator[Html]:
     predictor = trial.fit.predictor
     yield from balance_cards(trial.fit)
-    yield from sample_cards(trial.sample, dataset.rows.split.test, dataset.encoder, predictor)
+    if trial.overview is not None:
+        yield from sample_cards(trial.overview.sample, dataset.rows.split.test, dataset.encoder, predictor)
     yield from score_cards(trial.scores, predictor)
     yield from coefficient_cards(published, inference)
-    yield from fitting_cards(trial.fit)
+    yield from fitting_cards(trial.described(trial.fit))
     yield from code_cards(predictor, trial.scores)
 
 
@@ -130,7 +132,7 @@ def _leaderboard(table: Table, standings: Sequence[Standing]) -> Html:
     ]
     shown = Table((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
     caption = "Ranked on validation rows. The rest of this page is of the winner; each child run has its own."
-    return card("Leaderboard", caption, shown, table.size)
+    return card("Leaderboard", caption, shown, table.size(4))
 
 
 def _drift(drifts: Sequence[Drift], total: int) -> Html:

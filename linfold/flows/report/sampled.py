@@ -23,8 +23,8 @@ Groups = list[tuple[Mask, str, str]]
 """Each one's rows, colour and name."""
 
 
-def sample_cards(sample: Block | None, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Html]:
-    if sample is not None and sample.weight is not None:
+def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Html]:
+    if sample.weight is not None:
         sample = sample[sample.weight > 0]
     if not sample:
         return
@@ -85,7 +85,7 @@ def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -
     chart = Chart(Axis.around("predicted", fitted), Axis.around("actual − predicted", np.r_[actual - fitted, 0]))
     _scatter(chart, fitted, actual - fitted, groups).guide(y=0)
     chart.line(centres, means - centres, ORANGE, "mean")
-    yield card("Residuals", f"A trend is something that the model misses. {rows}", chart.html())
+    yield card("Residuals", f"Best without a trend. {rows}", chart.html())
     chart = Chart(Axis.around("predicted", [actual, fitted]), Axis.around(targets[0], [actual, fitted]))
     _scatter(chart, fitted, actual, groups).guide()
     yield card("Actual against predicted", f"The diagonal is ideal. {rows}", chart.html())

@@ -59,7 +59,9 @@ def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
     ]
     table = Table(("", *map(name, classes)), body)
     caption = f"On {rows}: true classes down, predicted across, shaded by share of the true class."
-    return card("Confusion matrix", caption, table.html("matrix"), table.size if len(classes) > NARROW_CLASSES else "")
+    return card(
+        "Confusion matrix", caption, table.html("matrix"), table.size(16) if len(classes) > NARROW_CLASSES else ""
+    )
 
 
 def _labels(scores: ClassScores, layout: Layout, rows: str) -> Html:
@@ -85,9 +87,8 @@ def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: 
         curve, label, ink = curves[question], str(names[question]), colour(question)
         recall, fallout, exactness = curve.points()
         roc.line(np.r_[0, fallout], np.r_[0, recall], ink, f"{label} ({areas[question]:.3f})")
-        precision.line(
-            np.r_[0, recall], np.r_[exactness[0], exactness], ink, f"{label} ({curve.average_precision:.3f})"
-        )
+        steps = np.r_[0, recall.repeat(2)[:-1]], exactness.repeat(2)  # whose area is the average precision
+        precision.line(*steps, ink, f"{label} ({curve.average_precision:.3f})")
         calibration.line(*(bins := curve.calibration(least)), ink, label)
         calibration.points(*bins, ink)
     scope = f"On {rows}"

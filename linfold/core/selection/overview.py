@@ -1,0 +1,49 @@
+"""What the scoring pass learns of the rows themselves, whatever the models."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.problems import Problems
+from linfold.core.rows import Rows
+from linfold.core.sampling.sample import Sample, rates_for
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.pools import Pools
+
+SAMPLED_ROWS = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Overview:
+    sample: Block
+    """For plots. It is even, except that a rare class gets enough rows to be seen."""
+    columns: Columns | None
+    """With classes: those of the training rows as they are, which a rebalanced fit never sees."""
+    training_rows: int
+
+
+class Onlooker:
+    """Summarises numbered blocks for an `Overview`."""
+
+    def __init__(self, rows: Rows) -> None:
+        layout, counts = rows.layout, rows.counts
+        size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(layout.dense) + 1))
+        least = size / (4 * layout.strata) / np.maximum(counts.sum(axis=0), 1)
+        self.rates = rates_for(rows, size).clip(min=least).clip(max=1)
+        trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
+        self.training_rows = int(np.sum(counts * trains))
+        is_needed = layout.classes and self.training_rows
+        self.pools = Pools(Problems.single(trains), layout, diagonal=True) if is_needed else None
+
+    def summarize(self, block: Block) -> Keyed[Any, Any]:
+        moments = {"moments": self.pools.summarize(block)} if self.pools else {}
+        return Keyed({"sample": Sample.of(block, self.rates), **moments})
+
+    def overview(self, found: Keyed[Any, Any]) -> Overview:
+        totals = self.pools.totals(found["moments"], 0) if self.pools else None
+        return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows)
