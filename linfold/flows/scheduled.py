@@ -15,6 +15,7 @@ from linfold.flows import launch
 from linfold.flows.delivery import publish_kept
 from linfold.flows.models import predict
 from linfold.flows.run import UNSTORED
+from linfold.flows.servers.crashes import SCHEDULE_FLOW
 from linfold.job import EVALUATING, PREDICTING, RESOURCES, Job, Location, Names
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
@@ -50,7 +51,7 @@ class Routine(BaseModel):
         return self
 
 
-@flow(name="linfold-schedule", version=__version__, **UNSTORED)
+@flow(name=SCHEDULE_FLOW, version=__version__, **UNSTORED)
 def scheduled_flow(routine: Routine) -> None:
     """Each attempt to train or evaluate is a subflow, with an MLflow run of its own."""
     time = flow_run.scheduled_start_time.astimezone(UTC).strftime(TIME_FORMAT)

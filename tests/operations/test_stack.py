@@ -1,9 +1,12 @@
 """Schedules and outages, against Prefect and MLflow servers on PostgreSQL and a Dask cluster."""
 
 import signal
+import socket
+from contextlib import suppress
 from itertools import pairwise
 
 import pandas as pd
+import psutil
 import pytest
 import tomli_w
 import yaml
@@ -11,7 +14,7 @@ from distributed import Client
 
 import linfold
 from tests.operations.stack import SECRETS, Stack, compose_config
-from tests.operations.support import PROJECT, Machine, wait_until
+from tests.operations.support import PATIENCE, PROJECT, Machine, wait_until
 
 EVERY_FEW_SECONDS = "* * * * * */4"
 IMPATIENT = {
@@ -104,6 +107,25 @@ def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_jo
     assert list(written["y"]) == pytest.approx(list(rows["y"]))
     assert list(written["prediction"]) == pytest.approx(list(linfold.load(tmp_path / "m").predict(rows)))
     assert "Paused" in server.ends().output and stack.deployment("scores-predict")["paused"]
+
+
+def test_killing_a_served_schedule_mid_run_leaves_nothing_running_and_frees_its_slot(stack, write_job):
+    with socket.create_server(("127.0.0.1", 0)) as silent:  # the run waits for this "scheduler" to greet it
+        job = write_job("doomed", data="a.csv", experiment="doomed", scheduler=f"127.0.0.1:{silent.getsockname()[1]}")
+        server = stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--evaluate", "a.model")
+        silent.settimeout(PATIENCE)
+        with silent.accept()[0]:
+            family = psutil.Process(server.pid).children(recursive=True)
+            server.stop()
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    if "prefect.engine" in str(member.cmdline()):
+                        member.kill()
+    stack.pause("doomed-evaluate")
+    wait_until(lambda: stack.mlflow_runs("doomed")[0]["status"] == "KILLED")
+    subflow = stack.prefect(f"flow_runs/{stack.mlflow_runs('doomed')[0]['prefect.flow_run_id']}", "GET")
+    assert subflow["state_type"] == "CRASHED" and len(stack.flow_runs("doomed-evaluate", "CRASHED")) == 1
+    assert stack.deployment("doomed-evaluate")["global_concurrency_limit"]["active_slots"] == 0
 
 
 def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_job, tmp_path):
