@@ -72,11 +72,11 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
 
 def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
     """The lower ends, upper ends and p-values of the shown terms, then the intercept. NaN where there are none."""
-    found = np.full((1 + predictor.layout.width, 3), np.nan)
+    found: Floats = np.full((1 + predictor.layout.width, 3), np.nan)
     if inference is not None:
         values = inference.table[["ci_low", "ci_high", "p_value"]].to_numpy()
         found[np.r_[len(values) > predictor.terms.sum(), predictor.terms]] = values
-    return found.T.take(np.r_[1 + shown, 0], axis=1)
+    return found[[*(1 + shown), 0]].T
 
 
 def _range(low: float, high: float) -> str:

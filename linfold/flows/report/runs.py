@@ -31,7 +31,8 @@ NAMED_SOURCES = 3
 def attach(run: Run, report: Report) -> None:
     """The page goes to MLflow, and the summary to Prefect."""
     run.log(report.entry())
-    link = f"[The whole report, in MLflow](<{run.store.run_url(run.id)}/artifacts/{FILE}>)"
+    url = run.store.run_url(run.id, f"/artifacts/{FILE}")
+    link = f"[The whole report, in MLflow](<{url}>)"
     create_markdown_artifact(f"{report.markdown()}\n\n{link}", key="report")
 
 
