@@ -77,7 +77,7 @@ def test_prefects_summary_keeps_names_as_text(odd, prefect):
     assert f"positive class: {YES}" in [item.text for item in page.iter("li")]
     assert ["roc_auc", f"{odd[2].metrics['train_roc_auc']:.4f}"] in cells(page)
     [link] = page.iter("a")
-    assert link.get("href").endswith(f"{odd[2].run_id}/artifacts/report.html")
+    assert link.get("href").partition("?")[0].endswith(f"{odd[2].run_id}/artifacts/report.html")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
