@@ -1,6 +1,5 @@
 """The job: the one definition behind the options, the TOML keys, the tracked parameters and the reference."""
 
-import csv
 import tomllib
 import warnings
 from collections.abc import Mapping
@@ -21,6 +20,7 @@ from pydantic import (
 from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
 from linfold.credentials import conceal
 from linfold.errors import InputError
+from linfold.spellings import as_label, as_list, as_text, split_commas, split_orders, split_pairs
 
 T = TypeVar("T")
 
@@ -29,56 +29,18 @@ warnings.filterwarnings("ignore", 'Field name "register" in "Job"')
 
 CODE_NAMES = ("dense", "sparse", "exhaustive")
 
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _split_commas(value: Any) -> Any:
-    if isinstance(value, str):
-        return [item.strip() for item in next(csv.reader([value], skipinitialspace=True), [])]
-    return _as_list(value)
-
-
-def _split_pairs(value: Any) -> Any:
-    """A table from `KEY=VALUE` texts."""
-    if isinstance(value, Mapping):
-        return {_as_label(key): item for key, item in value.items()}
-    pairs = [str(text).rpartition("=") for text in _split_commas(value)]
-    if not all(key for key, _, _ in pairs):
-        raise ValueError("expected LABEL=NUMBER,...")
-    return {key.strip(): item for key, _, item in pairs}
-
-
-def _split_orders(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value
-    pairs = [str(text).partition("=") for text in _as_list(value)]
-    if not all(levels for _, _, levels in pairs):
-        raise ValueError("expected COLUMN=LOWEST,...,HIGHEST")
-    return {column.strip(): levels for column, _, levels in pairs}
-
-
-def _as_label(value: Any) -> Any:
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if isinstance(value, Path) else value
-
-
-Several = Annotated[tuple[T, ...], BeforeValidator(_split_commas)]
+Several = Annotated[tuple[T, ...], BeforeValidator(split_commas)]
 Names = Several[str]
-Label = Annotated[str, BeforeValidator(_as_label)]
-Location = Annotated[str, BeforeValidator(_as_text), PlainSerializer(conceal, when_used="json")]
+Label = Annotated[str, BeforeValidator(as_label)]
+Location = Annotated[str, BeforeValidator(as_text), PlainSerializer(conceal, when_used="json")]
 """A path, address or URL. Its credentials stay in this process: any JSON made from a job masks them."""
-Locations = Annotated[tuple[Location, ...], BeforeValidator(_as_list)]
-Orders = Annotated[dict[str, Several[Label]], BeforeValidator(_split_orders)]
+Locations = Annotated[tuple[Location, ...], BeforeValidator(as_list)]
+Orders = Annotated[dict[str, Several[Label]], BeforeValidator(split_orders)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
-PerClass = Annotated[dict[str, Positive], BeforeValidator(_split_pairs)]
+PerClass = Annotated[dict[str, Positive], BeforeValidator(split_pairs)]
 Metric = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 
 DATA, MODEL, IMBALANCE, VALIDATION, RUNNING = GROUPS = ("Data", "Model", "Imbalance", "Validation", "Running")
@@ -277,7 +239,7 @@ class Job(BaseModel):
     @property
     def locations(self) -> list[str]:
         """Every path, address and URL, with any credentials."""
-        return [location for name in _PATHS for location in _as_list(getattr(self, name)) if location]
+        return [location for name in _PATHS for location in as_list(getattr(self, name)) if location]
 
     def options(self) -> dict[str, Any]:
         """The options that have a value, as JSON values without credentials, with absolute paths."""

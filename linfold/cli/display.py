@@ -109,7 +109,7 @@ def evaluation(result: Evaluation) -> None:
 
 
 def leaderboard(board: Leaderboard) -> None:
-    rows = [
+    rows: list[Row] = [
         (run.run_id[:8], run.name, run.score, "*" * (not run.same_rows), *run.params.values()) for run in board.runs
     ]
     _table(("run", "name", board.metric, "", *board.runs[0].params), rows)

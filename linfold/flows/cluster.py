@@ -49,7 +49,7 @@ def watching() -> Iterator[None]:
         return
     from distributed import KilledWorker
     from distributed.client import ClosedClientError
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
     from distributed.scheduler import NoWorkerError
 
     try:

@@ -99,9 +99,7 @@ class _Held(Generic[T]):
         return _Held, (list(self), replace(self.store.room, name=uuid4().hex))
 
 
-@sizeof.register(_Held)
-def _held_bytes(held: _Held[Any]) -> int:
-    return sum(nbytes for nbytes, _ in held.entries)
+sizeof.register(_Held, lambda held: sum(nbytes for nbytes, _ in held.entries))
 
 
 class _Loader(Generic[T]):

@@ -85,9 +85,10 @@ class Store:
             raise InputError(f"The experiment {name!r} was deleted. Restore it, or give another --experiment.")
         return str(experiment.experiment_id)
 
-    def run_url(self, run_id: str) -> str:
+    def run_url(self, run_id: str, page: str = "?workflowType=machine_learning") -> str:
+        """Without a workflow type, MLflow opens a run in its view for generative models."""
         site = conceal(self.uri) if self.uri.startswith("http") else f"http://{LOOPBACK}:{MLFLOW_UI_PORT}"
-        return f"{site.rstrip('/')}/#/experiments/{self.experiment_ids[run_id]}/runs/{run_id}"
+        return f"{site.rstrip('/')}/#/experiments/{self.experiment_ids[run_id]}/runs/{run_id}{page}"
 
     def log(self, run_id: str, entry: Entry) -> None:
         now = int(1000 * time.time())
