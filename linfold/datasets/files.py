@@ -26,6 +26,11 @@ from fsspec.implementations.local import LocalFileSystem
 from linfold.credentials import MASK, conceal, secrets_in
 from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
 
+READ_AHEAD = 1 << 14
+"""Readers ask a server for the ranges that they need, to each of which s3fs would add 50 MB."""
+STREAM_READ_AHEAD = 8 << 20
+"""Decompressors ask for a few kilobytes at a time."""
+
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
@@ -86,12 +91,13 @@ class File:
     @contextmanager
     def open(self, in_order: bool = False) -> Iterator[Any]:
         """The decompressed bytes, to be read at any offset or only `in_order`. Failures are put down to the file."""
-        streamed = {"block_size": 0} if in_order and self.is_web else {}
+        ahead = 0 if in_order and self.is_web else STREAM_READ_AHEAD if self.is_compressed else READ_AHEAD
+        remote = partial(self.system.open, mode="rb", block_size=ahead)
         with self.explained():
             self.check_unchanged()
             try:
                 # Arrow reads its own files without the interpreter lock.
-                with pa.OSFile(self.path) if self.is_local else self.system.open(self.path, "rb", **streamed) as raw:
+                with (pa.OSFile if self.is_local else remote)(self.path) as raw:
                     yield _DECOMPRESSORS[_suffix(self.name)](raw) if self.is_compressed else raw
             except Exception:
                 self.check_unchanged()  # the likelier cause of any failure

@@ -16,6 +16,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import s3fs
 import zarr
 
 import linfold
@@ -244,6 +245,7 @@ def bucket(monkeypatch):
     system = fsspec.filesystem("s3", key="someone", secret="s3cr/et")
     system.mkdir("loans")
     yield system
+    system.rm("loans", recursive=True)  # moto keeps its buckets in the process
     server.stop()
 
 
@@ -307,3 +309,18 @@ def test_synthetic_rows_follow_their_model():
     assert np.bincount(labels) / 100_000 == pytest.approx(np.array([9, 3, 1]) / 13, abs=0.01)
     x, counts = next(Synthetic(4, "counts").blocks(0, 100_000))
     assert counts.mean() == pytest.approx(np.exp(x @ data.coefficients / 2).mean(), abs=0.02)
+
+
+def test_only_the_wanted_columns_are_fetched(bucket, monkeypatch):
+    frame = pd.DataFrame(np.random.default_rng(0).random((20_000, 20))).add_prefix("x")
+    bucket.pipe("loans/wide.parquet", stored := frame.to_parquet())
+    fetched, fetch = [], s3fs.S3File._fetch_range
+
+    def counted(file, start, end):
+        fetched.append(len(data := fetch(file, start, end)))
+        return data
+
+    monkeypatch.setattr(s3fs.S3File, "_fetch_range", counted)
+    [piece] = open_table("s3://someone:s3cr/et@loans/wide.parquet").scan(["x0"])
+    assert np.array_equal(np.concatenate([batch["x0"] for batch in piece.read_here()]), frame.x0)
+    assert len(stored) / 25 < sum(fetched) < len(stored) / 10
