@@ -2,9 +2,9 @@
 
 import argparse
 
-from benchmarks import harness, headline
+from benchmarks import features, grid, harness, headline
 
-SUITES = {"headline": headline.WORKLOADS}
+SUITES = {"headline": headline.WORKLOADS, "features": features.WORKLOADS, "grid": grid.WORKLOADS}
 
 
 def main() -> None:

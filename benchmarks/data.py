@@ -26,6 +26,11 @@ def real(name: str, **options) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category"))
 
 
+def ordered_levels(frame: pd.DataFrame) -> pd.DataFrame:
+    """Only the levels that occur, so that every library gives them the same coefficients in the same order."""
+    return frame.astype(str).astype("category")
+
+
 def theta(model) -> np.ndarray:
     """Intercepts and coefficients, one row per fitted vector."""
     return np.column_stack([np.atleast_1d(model.intercept_), np.atleast_2d(model.coef_)])

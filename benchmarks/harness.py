@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from threading import Event, Thread
 from typing import Any
@@ -46,6 +46,9 @@ class Contest:
     peers: Sequence[Peer] = field(default_factory=list)
     tolerance: float = 2e-6
     distance: Callable[[Any, Any], float] = relative_error
+
+    def against(self, peer: Peer) -> "Contest":
+        return replace(self, peers=[*self.peers, peer])
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class Sample:
         keys = mix(key_of("sample"), np.arange(rates.size))
         chance = uniform(keys.take(cells) if rates.size > 1 else keys, block.ordinal)
         kept = block[np.flatnonzero(chance < rates.ravel().take(cells))]
-        return Sample((replace(kept, dense=np.ascontiguousarray(kept.dense)),))
+        return Sample((replace(kept, dense=np.ascontiguousarray(kept.dense), records=None),))
 
     def __add__(self, other: Sample) -> Sample:
         return Sample(self.blocks + other.blocks)

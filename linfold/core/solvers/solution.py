@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -68,9 +69,9 @@ class Solution:
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None
 
-    @property
+    @cached_property
     def best(self) -> int:
-        """The penalty with the least validation loss."""
+        """The penalty with the least validation loss, once that is known."""
         return 0 if self.validation_loss is None else int(np.nanargmin(self.validation_loss.mean(axis=0)))
 
 

@@ -1,0 +1,94 @@
+"""Shapes, types and real files that nothing was tuned to, beside scikit-learn."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from sklearn import discriminant_analysis, linear_model
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.preprocessing import OneHotEncoder
+
+import linfold
+from benchmarks import peers
+from benchmarks.data import REAL, ordered_levels, real, synthetic, theta
+from benchmarks.harness import Contest, Peer, share_differing
+
+
+def one_hot(x):
+    """What scikit-learn needs of a frame with levels; it is part of its time."""
+    if not isinstance(x, pd.DataFrame) or x.select_dtypes("category").empty:
+        return x
+    numbers, levels = (make_column_selector(dtype_include=kind) for kind in ("number", "category"))
+    return make_column_transformer(("passthrough", numbers), (OneHotEncoder(), levels)).fit_transform(x)
+
+
+def ridge(name: str, x, y, tolerance: float = 2e-6) -> Contest:
+    def outside():
+        return theta(linear_model.Ridge(solver="cholesky").fit(x, y))
+
+    return Contest(f"Ridge, {name}", lambda: theta(linfold.Ridge().fit(x, y)), [Peer("scikit-learn", [outside])], tolerance)
+
+
+def logistic(name: str, x, y, tolerance: float = 2e-6, solvers=("newton-cholesky",)) -> Contest:
+    def centred(model):
+        """A softmax's intercepts matter only by their differences."""
+        found = theta(model)
+        return found - found.mean(axis=0) * (len(found) > 1)
+
+    outside = peers.logistic_peers(lambda model: centred(model.fit(one_hot(x), y)), solvers=solvers)
+    return Contest(f"Logistic, {name}", lambda: centred(linfold.LogisticRegression().fit(x, y)), outside, tolerance)
+
+
+def lda(name: str, x, y) -> Contest:
+    outside = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr")
+    peer = Peer("scikit-learn", [lambda: theta(outside.fit(x, y))])
+    return Contest(f"LDA, {name}", lambda: theta(linfold.LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)), [peer])
+
+
+def shapes() -> Iterator[Contest]:
+    for rows, columns in ((20_000, 20), (20_000_000, 5), (200_000, 400), (20_000, 2000)):
+        x, y = synthetic(rows, columns, "classes")
+        name = f"{rows:,} × {columns:,}"
+        yield ridge(name, x, y + x[:, 0])
+        yield logistic(name, x, y)
+
+
+def types() -> Iterator[Contest]:
+    x, y = synthetic(1_000_000, 40, "classes")
+    for name, features, tolerance in (
+        ("float32 (the peer to 1e-3)", x.astype(np.float32), 1e-3),
+        ("column-major", np.asfortranarray(x), 2e-6),
+        ("pandas", pd.DataFrame(x).add_prefix("x"), 2e-6),
+    ):
+        yield ridge(f"1M × 40, {name}", features, y + x[:, 0], tolerance)
+        yield logistic(f"1M × 40, {name}", features, y, tolerance)
+
+
+def classes() -> Iterator[Contest]:
+    yield logistic("1M × 30, 3 classes", *synthetic(1_000_000, 30, "classes", 3))
+    yield logistic("1M × 30, one row in 1,000 rare", *synthetic(1_000_000, 30, "classes", 2, 1000))
+    x, y = synthetic(100_000, 30, "classes", 200)
+    yield logistic("100k × 30, 200 classes", x, y, solvers=["newton-cg"])
+    yield lda("100k × 30, 200 classes", x, y)
+    x, y = synthetic(2_000_000, 30, "classes", 10)
+    ours = linfold.LinearDiscriminantAnalysis().fit(x, y)
+    outside = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)
+    name = "2M × 30, 10 classes"
+    peer = Peer("scikit-learn", [lambda: outside.predict(x)])
+    yield Contest(f"`predict`, {name}", lambda: ours.predict(x), [peer], 1e-5, share_differing)
+    peer = Peer("scikit-learn", [lambda: outside.predict_proba(x)])
+    yield Contest(f"`predict_proba`, {name}", lambda: ours.predict_proba(x), [peer])
+
+
+def files() -> Iterator[Contest]:
+    for name, target, options in (
+        ("bank-full.csv.gz", "y", {"sep": ";"}),
+        ("letter.csv", "letter", {}),
+        ("shuttle_train.csv.gz", "class", {}),
+    ) * REAL.is_dir():
+        frame = real(name, **options)
+        y, numbers = frame.pop(target).to_numpy(), frame.select_dtypes("number").astype(float)
+        yield logistic(name.split(".")[0], numbers.join(ordered_levels(frame.select_dtypes("category"))), y)
+
+
+WORKLOADS = [shapes, types, classes, files]
