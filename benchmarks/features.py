@@ -143,7 +143,7 @@ def comparison() -> Iterator[Contest]:
     from imblearn.over_sampling import SMOTE
     from imblearn.under_sampling import RandomUnderSampler
 
-    x, y = synthetic(1_000_000, 20, "classes", 4, 20)
+    x, y = synthetic(1_000_000, 9, "classes", 4, 100)
     split, grid = Split(holdout=True), list(product(("logistic", "lda"), ("native", "ovo", "ecoc")))
     part = np.arange(len(y), dtype=np.int32) % split.folds
     layout = Layout(dense=tuple(map(str, range(x.shape[1]))), classes=(0, 1, 2, 3))
@@ -176,7 +176,7 @@ def comparison() -> Iterator[Contest]:
         return max(scores)
 
     peer = Peer("scikit-learn, imbalanced-learn", [theirs], 10)
-    yield Contest("18 candidates, 1M × 20 (best score within 1%)", ours, [peer], 0.01)
+    yield Contest("18 candidates, 1M × 9, 4 classes (best score within 1%)", ours, [peer], 0.01)
 
 
 WORKLOADS = [regression, penalised_logistic, wide, scatter, samplers, comparison]

@@ -26,7 +26,9 @@ def ridge(name: str, x, y, tolerance: float = 2e-6) -> Contest:
     def outside():
         return theta(linear_model.Ridge(solver="cholesky").fit(x, y))
 
-    return Contest(f"Ridge, {name}", lambda: theta(linfold.Ridge().fit(x, y)), [Peer("scikit-learn", [outside])], tolerance)
+    return Contest(
+        f"Ridge, {name}", lambda: theta(linfold.Ridge().fit(x, y)), [Peer("scikit-learn", [outside])], tolerance
+    )
 
 
 def logistic(name: str, x, y, tolerance: float = 2e-6, solvers=("newton-cholesky",)) -> Contest:

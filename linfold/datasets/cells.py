@@ -82,10 +82,10 @@ class Coded:
                 counts[value] += count
         return counts
 
-    def positions(self, known: pa.Array, unknown: int, missing: int) -> Ints:
-        """Each cell's position in `known`."""
-        found = pc.index_in(self.values, known).fill_null(unknown).to_numpy()
-        return np.append(found, missing).astype(np.int32)[self.codes]
+    def positions(self, known: pa.Array, unknown: int, missing: int, renumbered: Ints | None = None) -> Ints:
+        """Each cell's position in `known`, or what `renumbered` has at that position."""
+        found = np.append(pc.index_in(self.values, known).fill_null(unknown).to_numpy(), missing)
+        return (found if renumbered is None else renumbered[found]).astype(np.int32).take(self.codes)
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -205,9 +205,11 @@ def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None 
         is_odd = pa.array(matches(values, f"{numbers.pattern}|{BOOLEAN}") & ~matches(values, _PLAIN_OR_HUGE))
         plain = [_plain_number(value, numbers) for value in values.filter(is_odd).to_pylist()]
         values = pc.replace_with_mask(values, is_odd, pa.array(plain, pa.string()))
+    if not (values.null_count or coded.indices.null_count):
+        return Coded(coded.indices.to_numpy().astype(np.int32), values)
     renumbered = np.where(values.is_null().to_numpy(zero_copy_only=False), -1, np.arange(len(values)))
     codes = coded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
-    return Coded(np.append(renumbered, -1).astype(np.int32)[codes], values.fill_null(""))
+    return Coded(np.append(renumbered, -1).astype(np.int32).take(codes), values.fill_null(""))
 
 
 def _plain_number(value: str, notation: Notation) -> str:

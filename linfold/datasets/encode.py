@@ -93,7 +93,7 @@ class _Lookup:
         self.codes = np.r_[: len(column.levels), [pool] * len(column.pooled), len(column.levels)].astype(np.int32)
 
     def __call__(self, cells: Coded) -> Ints:
-        return np.asarray(self.codes[cells.positions(self.known, unknown=-1, missing=self.missing)])
+        return cells.positions(self.known, unknown=-1, missing=self.missing, renumbered=self.codes)
 
 
 def label_indices(target: TargetColumn, cells: Coded | Floats) -> Ints:

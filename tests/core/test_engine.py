@@ -4,6 +4,7 @@ from functools import partial
 import dask
 import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from linfold.core import engine
 from linfold.core.engine import Meter, Partition
@@ -84,3 +85,13 @@ def test_cache_reads_once_and_leaves_no_file(memory, tmp_path):
 def test_unusable_scratch_is_a_clear_error(tmp_path):
     with engine.limits("1kB", str(tmp_path / "absent")), pytest.raises(ScratchError, match="absent"):
         engine.fold(engine.cache([Partition(partial(recording, [], 0))]), np.sum, "sum")
+
+
+def test_blas_has_one_thread_in_every_task_and_its_own_again_after():
+    def threads(_):
+        return {library.num_threads for library in ThreadpoolController().select(user_api="blas").lib_controllers}
+
+    with threadpool_limits(2, "blas"):
+        for _ in range(3):
+            assert engine.each([Partition.of(number) for number in range(6)], threads, None) == [{1}] * 6
+            assert threads(None) == {2}

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction
+from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.logistic import Logistic, Softmax
 from linfold.core.problems import Problems
@@ -47,7 +47,17 @@ def test_softmax_gradient_and_hessian_are_the_derivatives():
     np.testing.assert_allclose((above.gradient - below.gradient).ravel() / 2e-6, hessian @ direction.ravel(), atol=1e-6)
 
 
+def test_the_fused_poisson_loss_is_the_general_one():
+    eta, weight = np.random.default_rng(0).normal(size=(2, 60, 2)) * [[[9]], [[1]]]
+    y = np.resize([0, 1, 2, 0.3, 700], eta.shape)
+    fused, general = (
+        GLMLoss(name, "log", p).terms(eta, y, weight**2) for name, p in (("poisson", None), ("tweedie", 1))
+    )
+    np.testing.assert_allclose(fused, general, rtol=1e-11)
+
+
 def test_elementary_functions_are_good_to_a_few_ulps():
     for x in -np.geomspace(1e-12, 340, 2000):
         assert exp_of_negative(x) == pytest.approx(np.exp(x), rel=1e-15, abs=0)
         assert log1p_of_fraction(np.exp(x)) == pytest.approx(np.log1p(np.exp(x)), rel=1e-15, abs=0)
+        assert log1p_of_positive(-x) == pytest.approx(np.log1p(-x), rel=1e-15, abs=0)

@@ -187,3 +187,11 @@ def test_decisions_are_the_rebalanced_models_and_probabilities_the_original_prio
     assert (prediction.value == raw.predictor.predict(block).value).all()
     assert prediction.probabilities[:, 1].mean() == pytest.approx(block.labels.mean(), rel=0.03)
     assert restored.threshold == pytest.approx(block.labels.mean())
+
+
+def test_synthetic_rows_and_read_ones_share_a_starting_sample():
+    x, y = classification(60_000, 3, classes=3)
+    y = np.where(np.arange(len(y)) % 20, y // 2, 2)
+    rows, smote = rows_of(x, y, classes=True), Rebalance("smote")
+    fits = (train(rows, Recipe("logistic", UNIT_RIDGE, solver=s, rebalance=smote)) for s in ("auto", "newton"))
+    assert error(*map(theta, fits)) < 1e-6

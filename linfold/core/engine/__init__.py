@@ -1,7 +1,8 @@
 """The few ways to execute over partitions. Nothing else in the core imports Dask."""
 
+from linfold.core.engine.blas import one_blas_thread
 from linfold.core.engine.cache import cache, keep
-from linfold.core.engine.execute import each, fold, one_blas_thread, stream
+from linfold.core.engine.execute import each, fold, stream
 from linfold.core.engine.meter import Meter
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import (

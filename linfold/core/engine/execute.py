@@ -5,11 +5,10 @@ sample, say) passes `purpose=None`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from itertools import count, takewhile
-from threading import Event, Lock
+from threading import Event
 from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
@@ -18,8 +17,8 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
-from threadpoolctl import ThreadpoolController
 
+from linfold.core.engine.blas import one_blas_thread
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, parallelism
@@ -90,7 +89,8 @@ def _run(
     try:
         if len(partitions) == 1 and not partitions[0].inputs and (local or cluster() is None):
             return work(0, partitions[0].read)  # a graph would cost more than a small fit
-        total = scheduler(*_tree(partitions, work, merge)) if partitions else None
+        with one_blas_thread():
+            total = scheduler(*_tree(partitions, work, merge)) if partitions else None
     except InputError as error:
         # Tasks fail in any order, but the message should cite the first bad row.
         _run(partitions[: getattr(error, "partition", 0)], consume, merge, None, local)
@@ -157,30 +157,3 @@ class _Work(Generic[T]):
         if not watch.stopped.is_set():
             watch.report(next(watch.finished))
         return result
-
-
-_blas_lock = Lock()
-_blas_limits: list[Any] = []
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  SciPy brings its own BLAS, which must be loaded to be found
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextmanager
-def one_blas_thread(wanted: bool = True) -> Iterator[None]:
-    """Tasks already fill the cores. The limit is process-wide, so the last task out lifts it."""
-    if not wanted:
-        yield
-        return
-    with _blas_lock:
-        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            if (limit := _blas_limits.pop()) is not None:
-                limit.restore_original_limits()

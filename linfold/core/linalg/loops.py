@@ -36,11 +36,10 @@ def gather(source: Array, rows: Ints, shifts: Floats, groups: Ints, out: Floats)
 @kernel
 def compress(rows: Ints, codes: Ints, first_slots: Ints, indptr: Ints, indices: Ints, data: Array) -> Compressed:
     """The chosen rows' level codes, then their entries of a CSR matrix, as compressed rows."""
-    coded, has_sparse = len(first_slots) - 1, len(indptr) > 0
+    coded = len(first_slots) - 1
     total = coded * len(rows)
-    if has_sparse:
-        for row in rows:
-            total += indptr[row + 1] - indptr[row]
+    for row in rows:
+        total += indptr[row + 1] - indptr[row]
     starts, slots, values = np.empty(len(rows) + 1, np.uint64), np.empty(total, np.uint32), np.empty(total)
     at = starts[0] = np.uint64(0)
     for i in range(len(rows)):
@@ -48,10 +47,9 @@ def compress(rows: Ints, codes: Ints, first_slots: Ints, indptr: Ints, indices: 
         for j in range(coded):
             slots[at], values[at] = first_slots[j] + codes[row, j], 1.0
             at += np.uint64(1)
-        if has_sparse:
-            for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-                slots[at], values[at] = first_slots[coded] + indices[k], data[k]
-                at += np.uint64(1)
+        for k in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+            slots[at], values[at] = first_slots[coded] + indices[k], data[k]
+            at += np.uint64(1)
         starts[i + 1] = at
     return starts, slots, values
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Tile:
 
     def pick(self, values: Array) -> Array:
         """This tile's rows of one of the block's arrays."""
-        return values[self.rows] if isinstance(self.rows, slice) else values.take(self.rows, axis=0)
+        return _pick(values, self.rows)
 
     def times(self, coef: Floats) -> Floats:
         """X · coef, for coef of shape (columns, m)."""
@@ -131,6 +131,7 @@ def tiles(
     is_run = len(rows) > 0 and rows[-1] - rows[0] == len(rows) - 1
     is_view = is_run and not lead and shifts is None and block.dense.dtype == np.float64
     step = max(min(TILE_VALUES * (1 + is_view) // max(size, outputs, 1), MOST_TILE_ROWS), 256, min(2 * size, 4096))
+    step = min(step, _most_rows(len(layout.categorical)))
     buffer = np.empty((0 if is_view else min(step, len(rows)), size))
     shifts = np.zeros((1, size - lead)) if shifts is None else np.ascontiguousarray(shifts)
     no_groups = np.zeros(len(buffer), np.int32)
@@ -140,18 +141,35 @@ def tiles(
         dense = block.dense[where] if is_view else buffer[: len(chosen)]
         if not is_view:
             loops.gather(block.dense, chosen, shifts, no_groups if groups is None else groups[where], dense)
-        yield Tile(where, dense, _compress(block, layout, chosen, lead))
+        yield Tile(where, dense, _compress(block, layout, chosen, where, lead))
 
 
-def _compress(block: Block, layout: Layout, rows: Ints, lead: int) -> loops.Compressed | None:
-    if layout.width == len(layout.dense):
+def _compress(block: Block, layout: Layout, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:
+    first_slots, sparse = layout.level_starts + lead, block.sparse
+    if sparse is not None:
+        codes = np.empty((0, 0), np.int32) if block.codes is None else block.codes
+        return loops.compress(rows, codes, first_slots, sparse.indptr, sparse.indices, sparse.data)
+    if block.codes is None:
         return None
-    codes = np.empty((0, 0), np.int32) if block.codes is None else block.codes
-    sparse = block.sparse
-    if sparse is None:
-        nothing = np.empty(0, np.int32)
-        return loops.compress(rows, codes, layout.level_starts + lead, nothing, nothing, np.empty(0))
-    return loops.compress(rows, codes, layout.level_starts + lead, sparse.indptr, sparse.indices, sparse.data)
+    starts, firsts, ones = _levels_alone(*first_slots[:-1].tolist())
+    flat = _pick(block.codes, where).ravel()
+    return starts[: len(rows) + 1], (flat + firsts[: len(flat)]).view(np.uint32), ones[: len(flat)]
+
+
+def _pick(values: Array, rows: Ints | slice) -> Array:
+    return values[rows] if isinstance(rows, slice) else values.take(rows, axis=0)
+
+
+@lru_cache(4)
+def _levels_alone(*first_slots: int) -> loops.Compressed:
+    """Compressed rows whose codes are all 0. Every tile of a layout without a sparse part starts from them."""
+    rows, entries = _most_rows(len(first_slots)), len(first_slots)
+    starts = np.arange(rows + 1, dtype=np.uint64) * entries
+    return starts, np.tile(np.array(first_slots, np.int32), rows), np.ones(rows * entries)
+
+
+def _most_rows(level_columns: int) -> int:
+    return max(min(TILE_VALUES // max(level_columns, 1), MOST_TILE_ROWS), 256)
 
 
 @cache

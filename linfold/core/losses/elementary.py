@@ -1,4 +1,4 @@
-"""exp and log1p as plain arithmetic, so that loops over them vectorise. Both are good to a few ulps.
+"""exp and log1p as plain arithmetic, so that loops over them vectorise. All are good to a few ulps.
 
 NumPy's own are scalar on processors without AVX-512, and would be most of a logistic pass.
 """
@@ -11,6 +11,7 @@ from linfold.core.jit import inlined
 
 _ROUNDER = 1.5 * 2.0**52 + 1023  # adding it rounds to an integer, and leaves a biased exponent in the low bits
 _LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_FRACTION_BITS, _ONE_BITS = (1 << 52) - 1, 1023 << 52
 _EXP_SERIES = tuple(1 / factorial(n) for n in range(13, -1, -1))
 _ATANH_SERIES = tuple(2 / (2 * n + 1) for n in range(9, -1, -1))
 
@@ -41,3 +42,12 @@ def log1p_of_fraction(x: float) -> float:
     halved = x > 0.4142135623730951
     ratio = (x - 1.0 if halved else x) / (x + 3.0 if halved else x + 2.0)
     return _polynomial(_ATANH_SERIES, ratio * ratio) * ratio + (0.6931471805599453 if halved else 0.0)
+
+
+@inlined
+def log1p_of_positive(x: float) -> float:
+    """log(1 + x) for finite x ≥ 0, from the exponent and the fraction of 1 + x."""
+    bits = np.float64(1.0 + x).view(np.int64)
+    fraction = float(np.int64(bits & _FRACTION_BITS | _ONE_BITS).view(np.float64)) - 1.0
+    doublings = float(np.int32(bits >> 52) - 1023)
+    return log1p_of_fraction(x if x < 1 else fraction) + (0.0 if x < 1 else doublings * 0.6931471805599453)

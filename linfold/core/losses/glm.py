@@ -8,7 +8,9 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.checks import check_targets
+from linfold.core.jit import kernel
 from linfold.core.layout import Layout
+from linfold.core.losses.elementary import exp_of_negative
 from linfold.core.losses.families import TINY, Family, family_named
 from linfold.core.losses.links import LINKS, Mean
 from linfold.core.losses.loss import Terms
@@ -47,6 +49,10 @@ class GLMLoss:
             return LINKS[self.link].mean(predictor)
 
     def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+        if (self.name, self.link) == ("poisson", "log"):
+            fused = np.empty((3, *predictor.shape))
+            _poisson(predictor.ravel(), target.ravel(), weight.ravel(), *fused.reshape(3, -1))
+            return Terms(*fused)
         # A trial step may leave the family's range. The loss is then infinite, and the step is shortened.
         with np.errstate(all="ignore"):
             mean = self.mean(predictor)
@@ -77,3 +83,18 @@ class GLMLoss:
     def check(self, block: Block, layout: Layout) -> None:
         remedy = f"the {self.name} family needs targets {self.family.range}"
         check_targets(block, layout, self.family.allows, remedy)
+
+
+@kernel
+def _poisson(
+    predictor: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats
+) -> None:
+    """The commonest GLM, whose rows are often so narrow that the general formulas would be most of a pass."""
+    for i in range(len(predictor)):
+        small = exp_of_negative(-abs(predictor[i]))
+        mean = small if predictor[i] < 0 else 1.0 / small
+        value[i] = weight[i] * (mean - target[i] * (1.0 + predictor[i]))
+        slope[i], curvature[i] = weight[i] * (mean - target[i]), weight[i] * mean
+    for i in range(len(predictor)):
+        if target[i] > 0 and target[i] != 1:
+            value[i] += weight[i] * target[i] * np.log(target[i])

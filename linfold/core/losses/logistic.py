@@ -9,7 +9,7 @@ from linfold.core.block import Block
 from linfold.core.checks import check_targets
 from linfold.core.jit import kernel
 from linfold.core.layout import Layout
-from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction
+from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
 from linfold.core.losses.loss import Terms
 from linfold.core.types import Floats
 
@@ -81,33 +81,47 @@ def _logistic(
 
 
 @kernel
-def _softmax(scores: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats) -> None:
-    classes = scores.shape[1]
+def exp_of_gaps(scores: Floats) -> Floats:
+    """Replace each score by the exponential of its gap to its row's largest, and return those largest."""
+    tops = np.empty(len(scores))
     for i in range(len(scores)):
         top = scores[i, 0]
-        for k in range(classes):
+        for k in range(scores.shape[1]):
             top = scores[i, k] if scores[i, k] > top else top
-        for k in range(classes):
+        for k in range(scores.shape[1]):
             scores[i, k] -= top
-        value[i] = -scores[i, int(target[i])]
+        tops[i] = top
     flat = scores.reshape(-1)
     for at in range(len(flat)):
         flat[at] = exp_of_negative(flat[at])
-    for i in range(len(scores)):
-        label, own_weight, rest = int(target[i]), weight[i], 0.0
-        own, scores[i, label] = scores[i, label], 0.0
+    return tops
+
+
+@kernel
+def _softmax(scores: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats) -> None:
+    """The row's own class is kept apart from the `rest`, which so keeps its digits when the row is predicted well."""
+    rows, classes = scores.shape
+    labels, own, rest = target.astype(np.uint32), np.empty(rows), np.empty(rows)
+    for i in range(rows):
+        value[i] = scores[i, labels[i]]
+    tops = exp_of_gaps(scores)
+    for i in range(rows):
+        own[i], scores[i, labels[i]] = scores[i, labels[i]], 0.0
+    for i in range(rows):
+        total = 0.0
         for k in range(classes):
-            rest += scores[i, k]
-        scale = 1.0 / (own + rest)
+            total += scores[i, k]
+        rest[i] = total
+    for i in range(rows):
+        excess = rest[i] if own[i] == 1 else max(own[i] + rest[i] - 1, 0.0)
+        value[i] = weight[i] * (max(tops[i] - value[i], 0.0) + log1p_of_positive(excess))
+    for i in range(rows):
+        label, factor, scale = labels[i], weight[i], 1.0 / (own[i] + rest[i])
         for k in range(classes):
-            scores[i, k] *= scale
-            slope[i, k] = own_weight * scores[i, k]
-            curvature[i, k] = own_weight * scores[i, k] * abs(1.0 - scores[i, k])
-        # The row's own class through `rest`, which keeps its digits when the row is predicted well.
-        scores[i, label] = own * scale
-        slope[i, label] = -own_weight * rest * scale
-        curvature[i, label] = own_weight * own * rest * scale * scale
-        value[i] = own_weight * (value[i] + (log1p_of_fraction(rest) if own == 1 and rest < 1 else np.log(own + rest)))
+            share = scores[i, k] * scale
+            scores[i, k], slope[i, k], curvature[i, k] = share, factor * share, factor * share * abs(1.0 - share)
+        scores[i, label], slope[i, label] = own[i] * scale, -factor * rest[i] * scale
+        curvature[i, label] = factor * own[i] * rest[i] * scale * scale
 
 
 @kernel

@@ -53,12 +53,22 @@ class Decoder:
             scores += summed / (TIE_BREAK * (np.abs(summed) + 1))
         return scores
 
+    def nearest(self, margins: Floats, decoding: Decoding) -> Ints:
+        """The class with the highest score. Only rows with a tie need theirs worked out."""
+        if decoding != "hamming" or self.is_one_vs_rest:
+            return np.asarray(self.scores(margins, decoding).argmax(axis=1))
+        distances = self.distances(margins, decoding)
+        first: Ints = distances.argmin(axis=1)
+        tied = np.flatnonzero(first != len(self.code) - 1 - distances[:, ::-1].argmin(axis=1))
+        first[tied] = self.scores(margins[tied], decoding).argmax(axis=1)
+        return first
+
     def probabilities(self, margins: Floats) -> Floats:
         """Pairwise coupling, generalised to columns of many against many."""
         if self.is_one_vs_rest:
-            return _normalised(expit(np.maximum(margins, -700)))
+            return normalised(expit(np.maximum(margins, -700)))
         # Price et al.: 1/pₖ = 1 + Σ odds against k, exact for one against one. Others meet each rival often.
-        shares = _normalised(1 / (1 + self._summed(margins, _ODDS) / self._meetings))
+        shares = normalised(1 / (1 + self._summed(margins, _ODDS) / self._meetings))
         if np.count_nonzero(self.code) > 2 * self.code.shape[1]:
             _bradley_terry(expit(margins), self.starts, self.entries, shares)
         return shares
@@ -74,8 +84,10 @@ class Decoder:
         return sums
 
 
-def _normalised(shares: Floats) -> Floats:
-    return shares / shares.sum(axis=1, keepdims=True)  # type: ignore[no-any-return]
+def normalised(shares: Floats) -> Floats:
+    """In place. NumPy's own sum is slow along short rows."""
+    shares /= (shares @ np.ones(shares.shape[1]))[:, None]
+    return shares
 
 
 @kernel

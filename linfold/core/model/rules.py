@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, softmax
+from scipy.special import expit
 
 from linfold.core.losses.glm import GLMLoss
-from linfold.core.model.decoding import Decoder
+from linfold.core.losses.logistic import exp_of_gaps
+from linfold.core.model.decoding import Decoder, normalised
 from linfold.core.recipe import Decoding, FamilyName, LinkName
 from linfold.core.types import Array, Floats, Ints
 
@@ -65,7 +66,7 @@ class Classification:
 
     def scores(self, predictors: Floats) -> Floats:
         """(n, classes), of which the largest wins unless thresholds or costs decide."""
-        biased = predictors if self.bias is None else predictors + self.bias
+        biased = self._biased(predictors)
         if self.code is None:
             return biased
         return biased * self.code.T if self.is_binary else self.decoder.scores(biased, self.decoding)
@@ -75,8 +76,10 @@ class Classification:
         shares = self._probabilities(predictors) if needed and self.link else None
         if shares is not None and self.costs is not None:
             return Prediction((shares @ self.costs).argmin(axis=1), shares)
-        if self.code is None or not self.is_binary:
-            return Prediction(self.scores(predictors).argmax(axis=1), shares)
+        if self.code is None:
+            return Prediction(self._biased(predictors).argmax(axis=1), shares)
+        if not self.is_binary:
+            return Prediction(self.decoder.nearest(self._biased(predictors), self.decoding), shares)
         positive = int(self.code[1, 0] > 0)
         if shares is not None and self.thresholds is not None:
             chosen = shares[:, positive] >= self.thresholds[0]
@@ -84,9 +87,13 @@ class Classification:
             chosen = predictors[:, 0] > (0 if self.bias is None else -self.bias[0])
         return Prediction((chosen if positive else ~chosen).astype(np.int64), shares)
 
+    def _biased(self, predictors: Floats) -> Floats:
+        return predictors if self.bias is None else predictors + self.bias
+
     def _probabilities(self, predictors: Floats) -> Floats:
         if self.code is None:
-            return softmax(predictors, axis=1)  # type: ignore[no-any-return]
+            exp_of_gaps(shares := predictors.copy())
+            return normalised(shares)
         if not self.is_binary:
             return self.decoder.probabilities(predictors)
         assert self.link is not None
