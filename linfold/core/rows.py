@@ -21,6 +21,8 @@ S = TypeVar("S")
 
 SMALLEST_PARTITION_BYTES = 1 << 20
 PARTITIONS_PER_THREAD = 4
+ROWS_PER_COLUMN = 32
+"""In a block of fewer, making and merging its scatter matrix costs a good share of filling it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,11 +41,14 @@ class Rows:
         """Rows in memory, cut into views for the threads. Their parts, if any, are already dealt."""
         split = split or Split()
         parts = split.parts if block.part is None else max(split.parts, int(block.part.max(initial=0)) + 1)
+        worthwhile = ROWS_PER_COLUMN * max(len(layout.dense), 1)
         if partition_rows is None:
-            pieces = min(block.nbytes // SMALLEST_PARTITION_BYTES, PARTITIONS_PER_THREAD * engine.parallelism())
+            threads = engine.parallelism()
+            each = min(max(len(block) // (threads * worthwhile), 1), PARTITIONS_PER_THREAD)
+            pieces = min(block.nbytes // SMALLEST_PARTITION_BYTES, each * threads)
             partition_rows = max(-(-len(block) // max(pieces, 1)), 1)
         # A view costs no memory, so blocks can be larger than those that a source decodes.
-        block_rows = max(4 * BLOCK_BYTES * len(block) // max(block.nbytes, 1), 1)
+        block_rows = max(4 * BLOCK_BYTES * len(block) // max(block.nbytes, 1), worthwhile)
         partitions, census = [], []
         for start in range(0, max(len(block), 1), partition_rows):
             piece = block[start : start + partition_rows]

@@ -121,3 +121,16 @@ def test_a_model_is_never_saved_over_the_data(train, loans):
     with pytest.raises(InputError, match="overwrite"):
         train(loans, target="default", save=loans)
     assert loans.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "metric", "floor"),
+    [
+        ("letter.csv", {"target": "letter", "resample": "smote", "multiclass": "ovo"}, "accuracy", 0.82),
+        ("shuttle_train.csv.gz", {"target": "class", "model": "logistic"}, "accuracy", 0.95),
+        ("glass.csv", {"target": "Type", "drop": "Id", "model": "logistic"}, "accuracy", 0.5),
+        ("yeast_train.csv.gz", {"target": [f"Class{n}" for n in range(1, 15)]}, "micro_f1", 0.58),
+    ],
+)
+def test_public_data_trains_at_default_settings(train, shared, file, options, metric, floor):
+    assert train(shared / "real" / file, **options).metrics[f"test_{metric}"] > floor

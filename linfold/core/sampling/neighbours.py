@@ -1,6 +1,6 @@
 """Exact nearest neighbours between two blocks of rows.
 
-Rows are sorted into leaves of a k-d tree, and pairs of leaves too far apart are skipped. The rest are
+Rows are sorted into leaves of a k-d tree, and a row skips the leaves that are too far from it. The rest are
 screened by one single-precision matrix product; every pair within its rounding bound of a row's k-th
 distance is then measured in double precision. Ties go to the earlier row.
 """
@@ -58,6 +58,8 @@ class Leaves:
     starts: Ints
     lower: Floats
     upper: Floats
+    axes: Floats
+    """(dimensions, rows)"""
     screen: Array
     """float32 (rows, dimensions + 2): the point, its squared norm less the rounding bound, and 1."""
     exact: tuple[Floats, Ints, Ints]
@@ -81,7 +83,7 @@ class Leaves:
             np.ascontiguousarray(codes[order]),
             block.ordinal[order],
         )
-        return Leaves(order, starts, lower, upper, screen, exact)
+        return Leaves(order, starts, lower, upper, points.T.copy(), screen, exact)
 
 
 def _split(points: Floats, rows: Ints, leaf_rows: int) -> list[Ints]:
@@ -102,7 +104,7 @@ def search(queries: Leaves, references: Leaves, metric: Metric, k: int, stripe: 
     distances, rows = np.full((len(queries.order), k), np.inf), np.full((len(queries.order), k), NO_ROW)
     flipped = np.hstack([-2 * queries.screen[:, :-2], queries.screen[:, :-3:-1]])
     _search(
-        (flipped, queries.starts, queries.lower, queries.upper, *queries.exact),
+        (flipped, queries.starts, queries.lower, queries.upper, queries.axes, *queries.exact),
         (references.screen, references.starts, references.lower, references.upper, *references.exact),
         (1 / metric.scale, metric.mismatch, distances, rows),
         queries is references,
@@ -119,66 +121,90 @@ State = tuple[Floats, float, Floats, Ints]
 
 @kernel
 def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, stripe: int, stripes: int) -> None:
-    flipped, query_starts, query_lower, query_upper = queries[:4]
+    flipped, query_starts, query_lower, query_upper, axes = queries[:5]
     screen, starts, lower, upper = references[:4]
     limits = np.full(len(flipped), np.inf, np.float32)  # each query's k-th distance, rounded up
     reach = np.full(len(query_lower), np.inf)  # the largest limit in each leaf
     buffer = np.empty(np.diff(query_starts).max() * np.diff(starts).max(), np.float32)
-    gaps = np.empty(len(lower))
+    rest = flipped, screen, buffer, limits, queries[5:], references[4:], state
     # A first round within each leaf tightens every limit before the leaves are compared.
-    for within in range(int(mutual), -1, -1):
-        for leaf in range(len(query_lower)):
-            if not within and leaf % stripes != stripe:
+    for leaf in range(len(query_lower) if mutual else 0):
+        _compare(np.arange(starts[leaf], starts[leaf + 1]), starts[leaf], starts[leaf + 1], False, *rest)
+        reach[leaf] = limits[starts[leaf] : starts[leaf + 1]].max()
+    for leaf in range(stripe, len(query_lower), stripes):
+        top, end = query_starts[leaf], query_starts[leaf + 1]
+        gaps = _gaps(query_lower[leaf], query_upper[leaf], lower, upper)
+        for other in np.argsort(gaps):
+            if (mutual and other <= leaf) or gaps[other] > max(reach[leaf], reach[other] if mutual else 0.0):
                 continue
-            for other in range(len(lower)):
-                gap = 0.0
-                for j in range(0 if within else lower.shape[1]):
-                    gap += (
-                        max(
-                            lower[other, j] - query_upper[leaf, j],
-                            query_lower[leaf, j] - upper[other, j],
-                            0.0,
-                        )
-                        ** 2
-                    )
-                gaps[other] = gap * (1 - 1e-9) if not within else 0.0
-            for other in np.full(1, leaf) if within else np.argsort(gaps):
-                both = mutual and not within
-                if (both and other <= leaf) or gaps[other] > max(reach[leaf], reach[other] if both else 0.0):
-                    continue
-                top, end, left, right = (
-                    query_starts[leaf],
-                    query_starts[leaf + 1],
-                    starts[other],
-                    starts[other + 1],
-                )
-                bounds = buffer[: (end - top) * (right - left)].reshape((end - top, right - left))
-                np.dot(flipped[top:end], screen[left:right].T, bounds)
-                _confirm(bounds, top, left, limits, both, queries[4:], references[4:], state)
+            left, right = starts[other], starts[other + 1]
+            ours = _within_reach(axes, top, end, lower[other], upper[other], limits)
+            theirs = _within_reach(axes, left, right if mutual else left, query_lower[leaf], query_upper[leaf], limits)
+            if mutual and len(ours) + len(theirs) > end - top:
+                _compare(np.arange(top, end), left, right, True, *rest)
+            else:
+                _compare(ours, left, right, False, *rest)
+                _compare(theirs, top, end, False, *rest)
+            if len(ours):
                 reach[leaf] = limits[top:end].max()
-                if both:
-                    reach[other] = limits[left:right].max()
+            if len(theirs):
+                reach[other] = limits[left:right].max()
 
 
 @kernel
-def _confirm(
-    bounds: Array,
-    top: int,
+def _gaps(own_lower: Floats, own_upper: Floats, lower: Floats, upper: Floats) -> Floats:
+    """The squared distances from one box to many, rounded down."""
+    gaps = np.zeros(len(lower))
+    for box in range(len(lower)):
+        for j in range(lower.shape[1]):
+            gaps[box] += max(lower[box, j] - own_upper[j], own_lower[j] - upper[box, j], 0.0) ** 2 * (1 - 1e-9)
+    return gaps
+
+
+@kernel
+def _within_reach(axes: Floats, top: int, end: int, lower: Floats, upper: Floats, limits: Array) -> Ints:
+    """The rows of a leaf that are no further from a box than from their k-th neighbour so far."""
+    gaps = np.zeros(end - top)
+    for j in range(len(axes)):
+        values, low, high = axes[j, top:end], lower[j], upper[j]
+        for i in range(len(gaps)):
+            below, above = low - values[i], values[i] - high
+            gap = (below if below > 0 else 0.0) + (above if above > 0 else 0.0)
+            gaps[i] += gap * gap
+    rows, count = np.empty(len(gaps), np.int64), 0
+    for i in range(len(gaps)):
+        rows[count] = top + i
+        count += gaps[i] <= limits[top + i]
+    return rows[:count]
+
+
+@kernel
+def _compare(
+    chosen: Ints,
     left: int,
-    limits: Array,
+    right: int,
     both: bool,
+    flipped: Array,
+    screen: Array,
+    buffer: Array,
+    limits: Array,
     queries: Arrays,
     references: Arrays,
     state: State,
 ) -> None:
-    """Measure the pairs whose lower `bounds` are within a limit."""
+    """Bound the distances from the `chosen` queries to a leaf, and measure those that are within a limit."""
+    if not len(chosen):
+        return
     inverse_scale, mismatch, distances, rows = state
     numbers, codes, ids = queries
     other_numbers, other_codes, other_ids = references
-    width, last = bounds.shape[1], distances.shape[1] - 1
-    theirs = limits[left : left + width] if both else np.full(width, -np.inf, np.float32)
-    for i in range(len(bounds)):
-        query, own, limit, hits = top + i, bounds[i], limits[top + i], np.int32(0)
+    width, last = right - left, distances.shape[1] - 1
+    bounds = buffer[: len(chosen) * width].reshape((len(chosen), width))
+    is_run = chosen[-1] - chosen[0] == len(chosen) - 1
+    np.dot(flipped[chosen[0] : chosen[-1] + 1] if is_run else flipped[chosen], screen[left:right].T, bounds)
+    theirs = limits[left:right] if both else np.full(width, -np.inf, np.float32)
+    for i, query in enumerate(chosen):
+        own, limit, hits = bounds[i], limits[query], np.int32(0)
         for j in range(width):
             hits |= np.int32((own[j] <= limit) | (own[j] <= theirs[j]))
         if not hits:
