@@ -30,14 +30,15 @@ class Carrier:
         self.dealer, self.encoder, self.strata = dealer, encoder, encoder.layout.strata
         self.encoding = encoder.changed(positive=1).model_dump_json(exclude_defaults=True)
         self.labels = dealer.rule.split.labels or (None,)
-        self.recodings: dict[str, Recoding] = {}
+        self.recodings: dict[tuple[str, bool], Recoding] = {}
         size = encoder.layout.width + len(encoder.targets) + 2
         self.files_at_once = engine.summary_budget() // (8 * dealer.rule.split.folds * self.strata * size**2)
         """None at all, where the rows are very wide and have many classes."""
 
     def __call__(self, rows: Rows) -> CellMoments:
         survey, lineage = self.dealer.survey, rows.past.lineage
-        step = Step("moments", lambda s: (self.dealer.key(s), lineage), self._pack, self._unpack, self.files_at_once)
+        unpack = partial(self._unpack, "refit" in lineage)
+        step = Step("moments", lambda span: (self.dealer.key(span), lineage), self._pack, unpack, self.files_at_once)
         summarize, own = partial(_summarize, rows.layout, rows.split.folds), len(survey.sources)
         partitions = [partition.then(summarize) for partition in rows.partitions]
         found = survey.ledger.summaries(step, survey.table, survey.sources, partitions[:own])
@@ -50,13 +51,13 @@ class Carrier:
         named = {(cell // self.strata, self.labels[cell % self.strata]): own for cell, own in cells.items()}
         return {"encoder": self.encoding, **pack_moments(named)}
 
-    def _unpack(self, record: Record) -> CellMoments | None:
+    def _unpack(self, is_refit: bool, record: Record) -> CellMoments | None:
         cells = {part * self.strata + self.labels.index(label): own for (part, label), own in unpack_moments(record)}
         if (encoding := record["encoder"]) == self.encoding:
             return Keyed(cells)
-        if encoding not in self.recodings:
-            self.recodings[encoding] = Recoding.between(Encoder.model_validate_json(encoding), self.encoder)
-        recoding = self.recodings[encoding]
+        if (key := (encoding, is_refit)) not in self.recodings:
+            self.recodings[key] = Recoding.between(Encoder.model_validate_json(encoding), self.encoder, is_refit)
+        recoding = self.recodings[key]
         if not all(map(recoding.covers, cells.values())):
             return None
         return Keyed({cell: recoding(moments) for cell, moments in cells.items()})
@@ -74,20 +75,24 @@ class Recoding:
     """(earlier width, width)"""
     lost: Mask
     """The earlier columns that cannot be recoded. Rows that are zero in all of them are recoded exactly."""
+    is_void: bool
+    """No rows can be recoded, as when the other label of a target has become the positive one."""
 
     @staticmethod
-    def between(old: Encoder, new: Encoder) -> Recoding:
+    def between(old: Encoder, new: Encoder, with_test: bool) -> Recoding:
+        """`with_test`: the rows include some that the encoders did not learn from."""
         before, after = old.layout, new.layout
         numbers, products = len(new.numbers), len(new.products)
         moves = [(slot, slot, 1.0) for slot in range(numbers + products)]
+        is_void = new.is_multilabel and [t.labels for t in old.targets] != [t.labels for t in new.targets]
         lost = np.zeros(before.width, bool)
         flags, new_flags = _indicator_slots(old), _indicator_slots(new)
         for slot, (was, now) in enumerate(zip(old.numbers, new.numbers, strict=True)):
             shift = 0.0 if was.fill is None or now.fill is None else now.fill - was.fill
             if was.indicator and now.indicator:
                 moves += [(flags[slot], new_flags[slot], 1.0), (flags[slot], slot, shift)]
-            if shift and not was.indicator:
-                lost[:] = True  # nothing tells which rows were filled
+            if was.fill is not None and not was.indicator and (with_test or not was.fill):
+                is_void |= bool(shift or now.indicator)  # test rows, or a blank column, were filled without a trace
             elif was.indicator and (not now.indicator or (shift and products)):
                 lost[flags[slot]] = True
         columns = {c.name: (c, slots.start) for c, slots in zip(new.categorical, after.level_slots, strict=True)}
@@ -101,11 +106,13 @@ class Recoding:
             if 0 <= moved < new.sparse:
                 moves.append((before.level_starts[-1] + index, after.level_starts[-1] + moved, 1.0))
         sources, places, factors = zip(*moves, strict=True)
-        return Recoding(coo_array((factors, (sources, places)), (before.width, after.width)), lost)
+        return Recoding(coo_array((factors, (sources, places)), (before.width, after.width)), lost, is_void)
 
     def covers(self, moments: Moments) -> bool:
         design = slice(len(moments.scatter) - len(self.lost), None)
-        return not (moments.mean[0, design][self.lost].any() or moments.squares[design][self.lost].any())
+        return not (
+            self.is_void or moments.mean[0, design][self.lost].any() or moments.squares[design][self.lost].any()
+        )
 
     def __call__(self, moments: Moments) -> Moments:
         lead = len(moments.scatter) - len(self.lost)

@@ -148,8 +148,16 @@ def _client_of(scheduler: str) -> Any:
 
     if not (is_address(scheduler) or Path(scheduler).is_file()):  # Dask would wait for the file for ever
         raise InputError(f"--scheduler {scheduler} is neither a scheduler file nor an address such as tcp://host:8786.")
+    client: Any = Client.__new__(Client)
     try:
-        return Client(**{"address" if is_address(scheduler) else "scheduler_file": scheduler}, timeout=CONNECT_SECONDS)
+        with ExitStack() as failing:
+            # One that failed to connect would close when collected, which can deadlock the start of the next.
+            failing.callback(client.__del__)
+            client.__init__(
+                **{"address" if is_address(scheduler) else "scheduler_file": scheduler}, timeout=CONNECT_SECONDS
+            )
+            failing.pop_all()
+        return client
     except (ValueError, TypeError, RuntimeError, FatalCommClosedError) as error:
         raise InputError(
             f"Cannot use --scheduler {scheduler}: {str(error).rstrip('.')}. Give an address such as tcp://host:8786, "

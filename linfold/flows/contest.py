@@ -87,9 +87,9 @@ def _only_new_files(
     unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
     dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
     run.log(Entry(metrics=evidence.row_counts(dataset)))
+    scope = " The model is that of all the files; the scores are of the rows that were read." * bool(is_old.any())
+    run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files.{scope}")
     if is_old.any():
-        scope = "The model is that of all the files; the scores are of the rows that were read."
-        run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files. {scope}")
         names = sorted(source.name for source in new)
         own = ("train", "cv") if loaded.test else signatures
         signatures = signatures | {part: digest(signatures[part], names) for part in own}

@@ -20,7 +20,17 @@ from linfold.errors import InputError
 from linfold.flows.home import home
 from linfold.job import Job
 
-_BESIDE_THE_FIT = ("data", "scheduler", "workers", "memory_limit", "scratch", "register", "promote", "save")
+_BESIDE_THE_FIT = {
+    "data",
+    "experiment",
+    "register",
+    "promote",
+    "save",
+    "scheduler",
+    "workers",
+    "memory_limit",
+    "scratch",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,16 +59,17 @@ class State:
 
     def open(self, table: Table, test: Table | None) -> Memory:
         unfinished = lasting = Journal()
-        if self.folder is not None:
+        files = [*table.files, *(test.files if test else ())]
+        # Without a stamp, as from some web servers, nothing tells one version of a file from the next.
+        if self.folder is not None and table.files and all(file.stamp for file in files):
             version = [__version__, self.job.options()["data"], table.fingerprint, test and test.fingerprint]
             unfinished = lasting = Journal(self.folder / "unfinished" / digest(version))
             for other in set(self.folder.glob("unfinished/*")) - {unfinished.folder}:
                 shutil.rmtree(other)
             if self.job.incremental:
                 table, lasting = replace(table, cut_at=STEADY_PARTITION_BYTES), Journal(self.folder / "files")
-        if not table.files:  # rows that no file holds have no version to tell them by
-            unfinished = lasting = Journal()
-        self.memory = Memory(table, Ledger(lasting, self.job.incremental), Past(unfinished, lasting))
+        by_file = self.job.incremental and lasting.folder is not None
+        self.memory = Memory(table, Ledger(lasting, by_file), Past(unfinished, lasting))
         return self.memory
 
     def finish(self) -> None:

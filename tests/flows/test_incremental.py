@@ -1,5 +1,8 @@
 """--incremental gives the model of a full refit, whatever has become of the files."""
 
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -96,3 +99,48 @@ def test_a_likelihood_starts_from_the_last_model(both, train, tmp_path):
     put(tmp_path, 8, day(8)[:30])
     result = both(tmp_path, 1e-6, **options)
     assert result.passes <= first.passes - 3 and result.rows["read"] == 8 * ROWS + 30
+
+
+def test_a_label_that_becomes_the_rarer_is_not_added_to_its_opposite(both, train, tmp_path):
+    def labelled(frame, share):
+        return frame.assign(u=np.where(frame.y < frame.y.quantile(share), "cat", "dog"), v=frame.b > frame.w - 1)
+
+    options = {"target": "u,v", "features": "a,b", "model": "lda"}
+    put(tmp_path, 0, labelled(day(0), 0.4))
+    train(tmp_path, incremental=True, **options)
+    put(tmp_path, 1, labelled(day(1), 0.9))
+    both(tmp_path, **options)
+
+
+def test_a_hole_in_test_rows_matters_only_to_a_refit(both, train, tmp_path):
+    (folder := tmp_path / "days").mkdir()
+    put(folder, 0, day(0))
+    put(tmp_path, "test", day(9, holes=0.1))
+    options = NUMBERS | {"test": tmp_path / "daytest.csv"}
+    for refit in (False, True):
+        train(folder, incremental=True, refit=refit, **options)
+    put(folder, 1, day(1))
+    assert both(folder, **options).rows["read"] == 2 * ROWS  # the new file and the test file
+    put(folder, 2, day(2, holes=1))
+    both(folder, refit=True, **options)
+
+
+def test_a_url_without_a_version_is_always_read(both, train):
+    class Export(BaseHTTPRequestHandler):
+        rows = day(0)
+
+        def do_HEAD(self):
+            self.send_response(200)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.rows.to_csv(index=False).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Export) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/export.csv"
+        train(url, incremental=True, **NUMBERS)
+        Export.rows = day(1)
+        assert both(url, **NUMBERS).rows["read"] == ROWS
+        server.shutdown()

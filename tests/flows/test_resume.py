@@ -23,6 +23,7 @@ def resumed(result):
 
 
 def test_a_killed_run_resumes(home, train, experiment, make_loans, tmp_path):
+    shutil.rmtree(home / "state", ignore_errors=True)  # of other tests' killed runs
     data = tmp_path / "loans.csv"
     make_loans(3000).to_csv(data, index=False)
     words = [f"--{name}={value}" for name, value in OPTIONS.items()] + [f"--experiment={experiment}"]
@@ -36,7 +37,7 @@ def test_a_killed_run_resumes(home, train, experiment, make_loans, tmp_path):
     assert not resumed(train(data, **OPTIONS | {"solver": "newton"}))
     result = train(data, **OPTIONS)
     assert resumed(result) == ["Resumed a run that did not end, with its profile, neighbours, coefficients."]
-    assert not list(home.glob("state/*/unfinished"))
+    assert not has_checkpoint(home)
 
     shutil.copytree(left, home / "state", dirs_exist_ok=True)
     os.utime(data)
