@@ -33,6 +33,7 @@ def stack(tmp_path_factory):
         with stack.postgres():
             stack.start("prefect", "mlflow", "dask-scheduler", "dask-worker")
             stack.start("prefect-worker")
+            wait_until(lambda: stack.prefect("work_pools/filter"))  # it is healthy a moment before it makes its pool
             yield stack
 
 
