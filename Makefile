@@ -20,6 +20,8 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.command
+	$(BIN)/python -m benchmarks.cluster speed
 
 docs: .venv/.runtime
 	$(BIN)/python -m linfold.cli.reference > docs/job.md

@@ -28,7 +28,8 @@ def namesakes(name: str, ours, theirs, x, y, answer=theta, tolerances=(), **opti
         return answer(theirs.set_params(**settings).fit(x, y))
 
     runs = peers.ladder(lambda tol: outside(tol=tol), *tolerances) or [outside]
-    return Contest(name, lambda: answer(ours.fit(x, y)), [Peer(type(theirs).__module__.split(".")[0], runs)], **options)
+    library = "imbalanced-learn" if type(theirs).__module__.startswith("imblearn") else "scikit-learn"
+    return Contest(name, lambda: answer(ours.fit(x, y)), [Peer(library, runs)], **options)
 
 
 def regression() -> Iterator[Contest]:

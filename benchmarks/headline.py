@@ -117,7 +117,7 @@ def fan_out() -> Iterator[Contest]:
     yield Contest(
         "OvO logistic, same data",
         lambda: columns_theta(ours.fit(x, y)),
-        peers.logistic_peers(one_vs_one, 15, ["newton-cholesky"]),
+        peers.logistic_peers(one_vs_one, 15),
     )
     yield Contest(
         "OvO predict, same data",
@@ -135,7 +135,7 @@ def fan_out() -> Iterator[Contest]:
     yield Contest(
         "ECOC logistic, 39 columns, same data",
         lambda: columns_theta(coded.fit(x, y)),
-        peers.logistic_peers(by_column, 25, ["newton-cholesky"]),
+        peers.logistic_peers(by_column, 25),
     )
 
 

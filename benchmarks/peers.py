@@ -18,7 +18,7 @@ def logistic(solver: str, tolerance: float, **options):
     return linear_model.LogisticRegression(solver=solver, tol=tolerance, max_iter=5000, **options)
 
 
-def logistic_peers(fit: Callable, target: float | None = None, solvers=("newton-cholesky", "newton-cg")) -> list[Peer]:
+def logistic_peers(fit: Callable, target: float | None = None, solvers=("newton-cholesky",)) -> list[Peer]:
     """`fit` takes an unfitted model. L-BFGS is left out: it stops on the loss's rounding before 1e-6."""
     return [
         Peer(f"scikit-learn {solver}", ladder(lambda tol, s=solver: fit(logistic(s, tol)), 1e-6, 1e-8, 1e-10), target)
@@ -49,7 +49,7 @@ def dask_ml(path, classify: bool, tolerance: float):
     import dask.dataframe as dd
     from dask_ml.linear_model import LinearRegression, LogisticRegression
 
-    frame = dd.read_parquet(path)
+    frame = dd.read_parquet(path).persist()  # or fused partitions would not match their lengths
     x, y = (part.to_dask_array(lengths=True).persist() for part in (frame.drop(columns="y"), frame["y"]))
     return theta((LogisticRegression if classify else LinearRegression)(solver="newton", tol=tolerance).fit(x, y))
 

@@ -1,4 +1,4 @@
-"""Scores each remedy for imbalance on held-out rows of public data: `python -m benchmarks.imbalance`."""
+"""Scores codes, decodings and remedies for imbalance on public data: `python -m benchmarks.remedies`."""
 
 import os
 from tempfile import TemporaryDirectory
@@ -15,6 +15,8 @@ REMEDIES = {f"`--resample {method}`": {"resample": method} for method in METHODS
 REMEDIES |= {f"`--threshold {rule}`": {"threshold": rule} for rule in ("prior", "f1")}
 METRICS = ("balanced_accuracy", "f1", "average_precision", "brier")
 SEEDS = 5
+FAN_OUTS = [{"multiclass": "native"}, {"multiclass": "ovr"}, {"multiclass": "ecoc", "code": "dense"}]
+FAN_OUTS += [{"multiclass": m, "decode": d} for m in ("ovo", "ecoc") for d in ("loss", "hamming", "euclidean")]
 
 
 def mean_scores(name: str, options: dict[str, str]) -> list[float]:
@@ -27,6 +29,9 @@ def main() -> None:
     with TemporaryDirectory() as home:
         os.environ |= {"LINFOLD_HOME": home, "PREFECT_LOGGING_LEVEL": "ERROR"}
         try:
+            for options in FAN_OUTS:
+                result = linfold.train(linfold.Job(data=REAL / "letter.csv", target="letter", **options))
+                print(f"| {' '.join(options.values())} | {result.metrics['test_accuracy']:.3f} |", flush=True)
             for remedy, options in REMEDIES.items():
                 scores = (f"{score:.3f}" for name in DATA for score in mean_scores(name, options))
                 print("|", " | ".join([remedy, *scores]), "|", flush=True)
