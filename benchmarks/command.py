@@ -57,7 +57,7 @@ def large(folder: Path) -> None:
 
 
 def incremental(folder: Path) -> None:
-    days = linfold.write_synthetic(folder / "days.csv", 101 * 50_000, 30, files=101, decimals=5)
+    days = linfold.write_synthetic(folder / "days.csv", 101 * 100_000, 30, files=101, decimals=5)
 
     def work(*options: str) -> float:
         result = json.loads(timed("-m", "linfold", "train", days, "--target", "y", "--json", *options)[1])
@@ -67,7 +67,7 @@ def incremental(folder: Path) -> None:
     aside = newest.rename(folder / newest.name)
     work("--incremental")
     aside.rename(newest)
-    show("Least squares on 101 CSV files of 50,000 × 30, loading to scoring", work())
+    show("Least squares on 101 CSV files of 100,000 × 30, loading to scoring", work())
     show("The same with `--incremental`, one file being new", work("--incremental"))
 
 

@@ -21,7 +21,7 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from linfold.core.engine.blas import one_blas_thread
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, parallelism
+from linfold.core.engine.resources import cluster, parallelism, reuse_freed_memory
 from linfold.errors import InputError
 
 T = TypeVar("T")
@@ -146,6 +146,7 @@ class _Work(Generic[T]):
 
     def __call__(self, index: int, read: Callable[..., Iterable[T]], *inputs: Any) -> Any:
         watch = self.watch
+        reuse_freed_memory()
         try:
             with one_blas_thread():
                 if watch is None:

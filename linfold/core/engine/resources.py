@@ -1,9 +1,15 @@
 """What a fit may use: memory, scratch disk, cores and a cluster. Settings live in Dask's configuration."""
 
+import ctypes
+import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from runpy import run_path
 from typing import Any
 
 import dask.config
@@ -12,6 +18,7 @@ from dask.utils import parse_bytes
 
 DEFAULT_MEMORY_SHARE = 0.4
 SUMMARY_SHARE = 0.5
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 BYTES_PER_THREAD = 250_000_000
 """Of a memory limit. Reading takes about 100 MB a thread whatever the limit, and caches may take half of it."""
 
@@ -37,9 +44,21 @@ def memory_limit() -> int:
 
 @cache
 def _machine_memory() -> int:
-    from distributed.system import MEMORY_LIMIT  # knows cgroups, but is slow to import
+    """`distributed.system` knows cgroups. It is run alone, since its package takes longer to import than many fits."""
+    spec = find_spec("distributed")
+    assert spec is not None and spec.origin is not None
+    return int(run_path(str(Path(spec.origin).with_name("system.py")))["MEMORY_LIMIT"])
 
-    return MEMORY_LIMIT
+
+@cache
+def reuse_freed_memory() -> None:
+    """Dask starts workers with a setting that makes glibc map every array afresh, so that each tile faults anew.
+
+    These are the thresholds that glibc reaches by itself without it.
+    """
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ and platform.libc_ver()[0] == "glibc":
+        for option, nbytes in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 64 << 20)):
+            ctypes.CDLL(None).mallopt(option, nbytes)
 
 
 def scratch_directory() -> str | None:
