@@ -60,7 +60,7 @@ class Ledger:
         for first in range(0, len(unread), step.files_at_once):
             batch = unread[first : first + step.files_at_once]
             tagged = [p.map(partial(_tagged, span.start)) for span, _ in batch for p in partitions[span]]
-            found = engine.fold(tagged, _itself, step.purpose)
+            found: Keyed[int, S] = engine.fold(tagged, Keyed, step.purpose)
             for span, key in batch:
                 self.read.update(sources[span])
                 if self.journal.folder:
@@ -95,7 +95,3 @@ def _runs(sources: Sequence[Source]) -> list[slice]:
 
 def _tagged(number: int, summary: S) -> Keyed[int, S]:
     return Keyed({number: summary})
-
-
-def _itself(summary: Keyed[int, S]) -> Keyed[int, S]:
-    return summary

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from linfold.core.journal import digest
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
@@ -17,7 +18,7 @@ from linfold.datasets.values import HiddenMissing
 from linfold.errors import InputError, LinfoldError
 from linfold.flows import evidence
 from linfold.flows.candidates import Candidate
-from linfold.flows.loading import Loaded, digest, load, row_signatures, split
+from linfold.flows.loading import Loaded, load, row_signatures, split
 from linfold.flows.plan import recipe_of
 from linfold.flows.run import Run
 from linfold.flows.state import State
@@ -92,7 +93,7 @@ def _only_new_files(
     if is_old.any():
         names = sorted(source.name for source in new)
         own = ("train", "cv") if loaded.test else signatures
-        signatures = signatures | {part: digest(signatures[part], names) for part in own}
+        signatures = signatures | {part: digest([signatures[part], names]) for part in own}
     return dataset, rows.picking(np.pad(~is_old, (0, len(rows.census) - len(is_old)), constant_values=True)), signatures
 
 

@@ -5,6 +5,7 @@ from prefect import flow
 from pydantic import BaseModel
 
 from linfold import __version__
+from linfold.core.journal import digest
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.drift import feature_moments
@@ -13,7 +14,6 @@ from linfold.core.selection.overview import Overview
 from linfold.core.selection.scoring import score_and_sample
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
-from linfold.flows.loading import digest
 from linfold.flows.models import open_model, table_for
 from linfold.flows.results import Drift, Evaluation
 from linfold.flows.run import UNSTORED, Run
@@ -61,7 +61,7 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
     dataset = labelled_rows(table, model)
     run.note(*dataset.notes)
     tags = {
-        ROWS_TAG.format("test"): digest(table.fingerprint, model.encoder.layout.targets, dataset.counts),
+        ROWS_TAG.format("test"): digest([table.fingerprint, model.encoder.layout.targets, dataset.counts]),
         METRIC_TAG: "balanced_accuracy" if model.encoder.layout.classes else "deviance",
     }
     run.log(Entry(tags=tags, metrics=evidence.row_counts(dataset)))

@@ -1,10 +1,10 @@
 """The first two stages of training: what the data holds, and which rows go where."""
 
-import hashlib
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from linfold.core.journal import digest
 from linfold.core.selection.scoring import HIGHER_IS_BETTER
 from linfold.datasets.files import File
 from linfold.datasets.prepare import Dataset, prepare
@@ -67,11 +67,7 @@ def row_signatures(job: Job, loaded: Loaded, dataset: Dataset) -> dict[str, str]
     reading = (encoder.targets, read_options(job), dropping)
     dealing = (loaded.table.fingerprint, parts.test_size, parts.seed, parts.unsplit, job.group, job.time)
     return {
-        "train": digest(reading, dealing),
-        "cv": digest(reading, dealing, parts.validations),
-        "test": digest(reading, loaded.test.fingerprint if loaded.test else dealing),
+        "train": digest([reading, dealing]),
+        "cv": digest([reading, dealing, parts.validations]),
+        "test": digest([reading, loaded.test.fingerprint if loaded.test else dealing]),
     }
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
