@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from linfold.core.jit import kernel
 from linfold.core.types import Ints, Mask
 
 MARKERS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>", "\\N")
@@ -75,17 +76,37 @@ class Coded:
         return int(self.codes.nbytes + self.values.nbytes)
 
     def counts(self, missing: str) -> Counter[str]:
-        rows = np.bincount(self.codes + 1, minlength=len(self.values) + 1).tolist()
+        rows = _count(self.codes, len(self.values) + 1).tolist()
         counts: Counter[str] = Counter()
-        for value, count in zip([missing, *self.values.to_pylist()], rows, strict=True):
+        for value, count in zip([*self.values.to_pylist(), missing], rows, strict=True):
             if count:
                 counts[value] += count
         return counts
 
-    def positions(self, known: pa.Array, unknown: int, missing: int, renumbered: Ints | None = None) -> Ints:
-        """Each cell's position in `known`, or what `renumbered` has at that position."""
-        found = np.append(pc.index_in(self.values, known).fill_null(unknown).to_numpy(), missing)
-        return (found if renumbered is None else renumbered[found]).astype(np.int32).take(self.codes)
+    def places(self, known: pa.Array, unknown: int, missing: int) -> Ints:
+        """The position in `known` of each of the values, and last that of a missing one."""
+        return np.append(pc.index_in(self.values, known).fill_null(unknown).to_numpy(), missing)
+
+    def recoded(self, places: Ints, out: Ints | None = None) -> Ints:
+        """Each cell's entry of `places`."""
+        out = np.empty(len(self.codes), np.int32) if out is None else out
+        _recode(self.codes, places.astype(np.int32), out)
+        return out
+
+
+# NumPy's own `bincount` and `take` first widen the codes, which takes longer than the work.
+@kernel
+def _count(codes: Ints, size: int) -> Ints:
+    counts = np.zeros(size, np.int64)
+    for code in codes:
+        counts[code] += 1
+    return counts
+
+
+@kernel
+def _recode(codes: Ints, places: Ints, out: Ints) -> None:
+    for row, code in enumerate(codes):
+        out[row] = places[code]
 
 
 def is_text(kind: pa.DataType) -> bool:

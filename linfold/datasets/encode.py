@@ -7,6 +7,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from linfold.core.block import Block
+from linfold.core.jit import kernel
 from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.types import Floats, Ints
@@ -35,10 +36,13 @@ class Encode:
     def __call__(self, values: Values, source: str, first_record: int) -> Block:
         codes = target = None
         if self.lookups:
-            codes = np.column_stack([find(values.levels[name]) for name, find in self.lookups.items()])
+            codes = np.empty((len(values), len(self.lookups)), np.int32)
+            for column, (name, lookup) in zip(codes.T, self.lookups.items(), strict=True):
+                lookup.fill(values.levels[name], column)
         if values.targets and values.labels is None:
             pairs = zip(self.encoder.targets, values.targets, strict=True)
-            target = np.column_stack([label_indices(t, cells) if t.labels else np.asarray(cells) for t, cells in pairs])
+            columns = [label_indices(t, cells) if t.labels else np.asarray(cells) for t, cells in pairs]
+            target = columns[0][:, None] if len(columns) == 1 else np.column_stack(columns)
         return Block(
             dense=values.numbers if self.is_view(values.holes) else self._dense(values),
             codes=codes,
@@ -92,14 +96,27 @@ class _Lookup:
         self.missing = known.index(MISSING_LEVEL) if MISSING_LEVEL in known else -1
         self.codes = np.r_[: len(column.levels), [pool] * len(column.pooled), len(column.levels)].astype(np.int32)
 
-    def __call__(self, cells: Coded) -> Ints:
-        return cells.positions(self.known, unknown=-1, missing=self.missing, renumbered=self.codes)
+    def fill(self, cells: Coded, out: Ints) -> None:
+        cells.recoded(self.codes[cells.places(self.known, unknown=-1, missing=self.missing)], out)
 
 
 def label_indices(target: TargetColumn, cells: Coded | Floats) -> Ints:
     """Each row's position among the target's labels, which the profile has shown to include them all."""
     if isinstance(cells, Coded):
-        return cells.positions(pa.array(target.labels, pa.string()), unknown=-1, missing=-1)
+        return cells.recoded(cells.places(pa.array(target.labels, pa.string()), unknown=-1, missing=-1))
     known = np.array(target.labels, np.float64)
     order = np.argsort(known).astype(np.int32)
-    return order[np.searchsorted(known[order], cells)]
+    return _find(np.ascontiguousarray(cells), known[order], order)
+
+
+@kernel
+def _find(cells: Floats, ascending: Floats, positions: Ints) -> Ints:
+    """A binary search without branches, which labels in random order would mispredict."""
+    found = np.empty(len(cells), np.int32)
+    for row in range(len(cells)):
+        first, size = 0, len(ascending)
+        while size > 1:
+            first += size // 2 * (ascending[first + size // 2] <= cells[row])
+            size -= size // 2
+        found[row] = positions[first]
+    return found

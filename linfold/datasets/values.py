@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -87,7 +87,7 @@ class Extractor:
     unprofiled: frozenset[str] = frozenset()
     """Numeric columns that are believed to have no missing value."""
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         others = [column.name for column in (*self.encoder.targets, self.group, self.time) if column is not None]
         return [*self.encoder.inputs, *others, *filter(None, [self.encoder.weight])]
@@ -161,23 +161,23 @@ class Extractor:
             return np.empty((len(batch), len(columns)))
         if batch.matrix is not None and self._plain_names == matrix_names(len(columns)):
             matrix = batch.matrix[:, : len(columns)]
-            if matrix.dtype.kind != "f" or matrix.itemsize < 4:
-                matrix = matrix.astype(np.float64)
         else:
-            matrix = self._doubles(batch).to_tensor(null_to_nan=True, row_major=False).to_numpy()
+            matrix = self._side_by_side(batch)
+        if matrix.dtype.kind != "f" or matrix.itemsize < 4:
+            matrix = matrix.astype(np.float64)
         with np.errstate(all="ignore"):
             if not np.isfinite(matrix.sum()):  # the one scan that clean data pays for
                 for index in np.flatnonzero(~np.isfinite(matrix.sum(axis=0))):
                     gaps.floats(columns[index].name, matrix[:, index])
         return matrix
 
-    def _doubles(self, batch: Batch) -> pa.RecordBatch:
+    def _side_by_side(self, batch: Batch) -> Array:
+        """Columns that are stored as numbers keep the narrowest float type that holds them all."""
         if self._plain_names is not None and batch.matrix is None:
-            stored = batch.columns.select(self._plain_names)
-            if all(map(pa.float64().equals, stored.schema.types)):
-                return stored
+            with suppress(pa.ArrowTypeError, pa.ArrowNotImplementedError):
+                return _as_matrix(batch.columns.select(self._plain_names))
         cells = [self._numbers(batch, column) for column in self.encoder.numbers]
-        return pa.record_batch(cells, [""] * len(cells))
+        return _as_matrix(pa.record_batch(cells, [""] * len(cells)))
 
     def _numbers(self, batch: Batch, column: NumberColumn) -> pa.Array:
         cells = batch[column.name]
@@ -188,7 +188,8 @@ class Extractor:
                 return to_numbers(cells, batch.notation, self.na_values)
             order = to_levels(pa.array(column.order), (), Notation()).values
             markers = [marker for marker in (*MARKERS, *self.na_values) if marker not in column.order]
-            ranks = to_levels(cells, markers, batch.notation).positions(order, unknown=-2, missing=-1)
+            levels = to_levels(cells, markers, batch.notation)
+            ranks = levels.recoded(levels.places(order, unknown=-2, missing=-1))
             if (ranks == -2).any():
                 known = ", ".join(column.order)
                 raise BadCell(int(ranks.argmin()), f"is not one of the ordered levels {known}. Add it to --ordinal")
@@ -234,6 +235,10 @@ class _Gaps(dict[str, Mask]):
 
     def _combined(self, combine: Callable[..., Mask], names: Sequence[str]) -> Mask:
         return combine([self[name] for name in names], axis=0) if names else np.zeros(len(self.batch), bool)
+
+
+def _as_matrix(columns: pa.RecordBatch) -> Array:
+    return np.asarray(columns.to_tensor(null_to_nan=True, row_major=False).to_numpy())
 
 
 def _hashes(groups: Coded) -> Keys:

@@ -18,10 +18,12 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import zarr
+from pyarrow import feather
 
 import linfold
 from linfold import InputError
 from linfold.core import engine
+from linfold.core.model.encoder import MISSING_LEVEL
 from linfold.core.selection.split import Split
 from linfold.datasets.prepare import prepare
 from linfold.datasets.profile import profile
@@ -78,6 +80,36 @@ def test_frames(cut_into, kind):
     loaded = load(FRAMES[kind](PEOPLE))
     assert_same_rows(loaded, PEOPLE)
     assert loaded.dataset.rows.layout.categorical[0].levels == ("Besançon", "New York", "Paris")
+
+
+@pytest.mark.parametrize("wrap", [lambda frame: frame, partial(dd.from_pandas, npartitions=3)], ids=["pandas", "dask"])
+@pytest.mark.parametrize(
+    "levels",
+    [
+        ["b", "a"],
+        [3, 1],
+        [2.5, 1.0],
+        [True, False],
+        pd.interval_range(0, 2),
+        pd.period_range("2026-01", "2026-02", freq="M"),
+    ],
+    ids=["text", "integers", "floats", "booleans", "bins", "months"],
+)
+@pytest.mark.parametrize("ordered", [False, True])
+def test_categories_of_any_type_are_their_text(wrap, levels, ordered):
+    codes = np.arange(60) % 3 - 1
+    frame = pd.DataFrame({"kind": pd.Categorical.from_codes(codes, levels, ordered), "y": np.arange(60.0)})
+    spelled = [str(level).lower().removesuffix(".0") for level in levels]
+    assert load(wrap(frame)).frame.kind.tolist() == np.array([*spelled, MISSING_LEVEL])[codes].tolist()
+
+
+@pytest.mark.parametrize("other", ["float32", "float16", "int8", "int32", "uint32", "int64", "bool"])
+def test_narrow_types_side_by_side_lose_no_digit(tmp_path, other):
+    numbers = np.random.default_rng(0).random(60)
+    largest = np.iinfo(other).max >> 10 * (other == "int64") if "int" in other else 2
+    frame = pd.DataFrame({"a": numbers.astype(np.float32), "b": (numbers * largest).astype(other), "y": numbers})
+    frame.to_parquet(tmp_path / "data.parquet")
+    assert_same_rows(load(tmp_path / "data.parquet"), frame.astype(float))
 
 
 @pytest.mark.parametrize("frame", ["pandas", "polars", "dask"])
@@ -195,6 +227,13 @@ def test_a_damaged_zarr_chunk_is_named(tmp_path):
     os.truncate(tmp_path / "x.zarr/c/1", 10)
     with pytest.raises(InputError, match=r"x\.zarr is cut short or damaged"):
         load(tmp_path / "x.zarr", target_file=tmp_path / "y.npy")
+
+
+def test_a_damaged_level_code_is_named(tmp_path):
+    levels = pa.DictionaryArray.from_arrays([0, 1, 1 << 20], ["a", "b"], safe=False)
+    feather.write_feather(pa.table({"kind": levels, "y": [1.0, 2, 3]}), tmp_path / "data.feather")
+    with pytest.raises(InputError, match=r"data\.feather.*out of bounds"):
+        load(tmp_path / "data.feather")
 
 
 def test_missing_truncated_and_changing_files(tmp_path):

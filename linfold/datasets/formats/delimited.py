@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
@@ -62,7 +63,11 @@ class Delimited(TextSource):
                     block_size=max(8 * self.row_bytes, 2 * LONGEST_QUOTE),
                 ),
                 csv.ParseOptions(delimiter=self.delimiter, newlines_in_values=True, invalid_row_handler=skip_if_blank),
-                csv.ConvertOptions(column_types=dict.fromkeys(included, pa.string()), include_columns=included),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(included, pa.string()),
+                    include_columns=included,
+                    check_utf8=np.frombuffer(chunk, np.uint8).max(initial=0) > 127,  # cell by cell, it is slow
+                ),
             )
         except pa.ArrowInvalid as error:
             if uneven:

@@ -130,8 +130,11 @@ def _to_array(values: Any) -> Any:
         return pa.array([], pa.string())
     if getattr(values, "dtype", None) == np.dtype(float) and not np.isnan(np.asarray(values).min(initial=0)):
         return pa.array(np.asarray(values))  # Arrow's own search for NaN takes longer than a prediction
-    if hasattr(values, "cat") and values.cat.categories.dtype.name.startswith(("interval", "period")):
-        values = values.cat.rename_categories(str)  # the bins of `pandas.cut`, say
+    if hasattr(values, "cat"):
+        levels, codes = values.cat.categories, values.array.codes
+        levels = levels.map(str) if levels.dtype.name.startswith(("interval", "period")) else levels  # of `pandas.cut`
+        missing = codes < 0 if codes.min(initial=0) < 0 else None
+        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), _to_array(np.asarray(levels)), safe=False)
     try:
         return pa.array(values, from_pandas=True)
     except pa.ArrowNotImplementedError:

@@ -11,10 +11,12 @@ import pyarrow.parquet as pq
 from linfold.datasets.files import File
 from linfold.datasets.source import BOUNDED_BYTES, Batch, FileSource, batch_rows, batches_of, grouped_spans, no_columns
 
-BUFFER_BYTES = 1 << 16
-"""For each column. Without a buffer, Arrow reads a column's whole row group at once."""
+BUFFER_BYTES = 1 << 14
+"""For each column. Without a buffer, Arrow reads a column's whole row group at once; a larger one is a copy."""
 BATCHES_PER_BLOCK = 2
 """Decoding takes several times a batch's size, in every thread."""
+FEWEST_ROWS = 2048
+"""While they fit in two blocks. A shorter, wide batch costs more for its columns and its summary than for its rows."""
 
 
 @lru_cache(maxsize=4)
@@ -58,5 +60,5 @@ class Parquet(FileSource):
             )
             # A huge row group is one task, which Arrow's own threads then share.
             threads = not is_bounded and self.file.is_local
-            step = batch_rows(BATCHES_PER_BLOCK * len(columns))
+            step = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), min(batch_rows(len(columns) // 2), FEWEST_ROWS))
             yield from map(Batch, reader.iter_batches(step, span, columns, use_threads=threads))
