@@ -56,7 +56,7 @@ class Block:
         return len(self.dense)
 
     def __getitem__(self, rows: slice | Array) -> Block:
-        return replace(self, **{name: values[rows] for name, values in self._columns().items()})
+        return replace(self, **{name: pick(values, rows) for name, values in self._columns().items()})
 
     def _columns(self) -> dict[str, Any]:
         return {name: values for name in _ROW_FIELDS if (values := getattr(self, name)) is not None}
@@ -70,8 +70,9 @@ class Block:
 
     def cells(self, strata: int) -> Ints:
         """Each row's cell: its part × `strata` + its class."""
-        cells = np.zeros(len(self), np.int32) if self.labels is None else self.labels
-        return cells if self.part is None else self.part * np.int32(strata) + cells
+        if self.part is None:
+            return np.zeros(len(self), np.int32) if self.labels is None else self.labels
+        return self.part if self.labels is None else self.part * np.int32(strata) + self.labels
 
     @staticmethod
     def stack(blocks: Sequence[Block]) -> Block:
@@ -81,3 +82,10 @@ class Block:
             for name in blocks[0]._columns()
         }
         return replace(blocks[0], **stacked)
+
+
+def pick(values: Any, rows: slice | Array) -> Any:
+    """`values[rows]`. On narrow rows `take` is several times quicker than indexing, where they lie in order."""
+    is_numbered = isinstance(rows, np.ndarray) and rows.dtype != bool
+    is_in_order = isinstance(values, np.ndarray) and values.flags.c_contiguous
+    return values.take(rows, axis=0) if is_numbered and is_in_order else values[rows]

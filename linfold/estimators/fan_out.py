@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
-from sklearn.base import clone
 
 from linfold.core.block import Block
 from linfold.core.checks import check_targets
@@ -103,7 +103,7 @@ class _FanOut(Classifier):
         ]
 
     def _member(self, base: Estimator, model: Model, classes: Array | None) -> Estimator:
-        member: Estimator = clone(base)
+        member = copy(base)
         member._adopt_model(model, self._columns, classes)
         coef, intercept = member._coefficients()
         member._is_flat = classes is None and len(coef) == 1

@@ -6,12 +6,13 @@ Compressed rows are (starts, slots, values): row `i` has `values[k]` in column `
 
 import numpy as np
 
-from linfold.core.jit import kernel, strict_kernel
+from linfold.core.jit import kernel, prefetch, strict_kernel
 from linfold.core.types import Array, Floats, Ints
 
 Compressed = tuple[Ints, Ints, Floats]
 
 TRANSPOSED_ROWS = 128
+ROWS_AHEAD, LINE_BYTES, LINES_AHEAD = 6, 64, 8
 
 
 @strict_kernel
@@ -21,6 +22,10 @@ def gather(source: Array, rows: Ints, shifts: Floats, groups: Ints, out: Floats)
     lead = out.shape[1] - columns
     if source.strides[0] >= source.strides[1]:
         for i in range(len(rows)):
+            # The processor foresees the rest of a long row, but not which row comes next.
+            ahead = np.int64(source.ctypes.data) + rows[min(i + ROWS_AHEAD, len(rows) - 1)] * source.strides[0]
+            for line in range(min(source.strides[0] // LINE_BYTES, LINES_AHEAD) + 1):
+                prefetch(ahead + line * LINE_BYTES)
             row, shift, into = source[rows[i]], shifts[groups[i]], out[i, lead:]
             for j in range(columns):
                 into[j] = row[j] - shift[j]
@@ -90,21 +95,21 @@ def add_grams(
     starts: Ints, slots: Ints, values: Floats, dense: Floats, weights: Floats, columns: Floats, tail: Floats
 ) -> None:
     """Add the entries of the weighted Gram matrices that involve a compressed column."""
-    head = np.uint32(columns.shape[2])
-    size = min(dense.shape[1], columns.shape[2])
+    head, size = np.uint64(columns.shape[2]), np.uint64(min(dense.shape[1], columns.shape[2]))
     for m in range(weights.shape[1]):
-        gram, diagonal = columns[m], tail[m]
+        gram, diagonal = columns[m].reshape(-1), tail[m]
         for i in range(len(dense)):
+            row, weight, past_head = dense[i], weights[i, m], starts[i]
             for k in range(starts[i], starts[i + 1]):
-                slot, weighted = slots[k], weights[i, m] * values[k]
+                at, weighted = slots[k] * head, weight * values[k]
+                if slots[k] < head:
+                    past_head = k + np.uint64(1)
+                else:
+                    diagonal[slots[k] - head] += weighted * values[k]
                 for j in range(size):
-                    gram[slot, j] += weighted * dense[i, j]
-                for earlier in range(starts[i], k + np.uint64(1)):
-                    if slots[earlier] >= head:
-                        break
-                    gram[slot, slots[earlier]] += weighted * values[earlier]
-                if slot >= head:
-                    diagonal[slot - head] += weighted * values[k]
+                    gram[at + j] += weighted * row[j]
+                for earlier in range(starts[i], past_head):
+                    gram[at + slots[earlier]] += weighted * values[earlier]
 
 
 @kernel
@@ -135,6 +140,16 @@ def outer_products(dense: Array, out: Array) -> None:
             for k in range(length):
                 into[at + k] = factor * row[k]
             at += length
+
+
+@kernel
+def add_triangles(packed: Array, size: int, out: Floats) -> None:
+    """Add each row of `packed`, laid out as by `outer_products`, to the lower triangle of a matrix."""
+    for m in range(len(packed)):
+        for j in range(size):
+            row, into = packed[m, j * (j + 1) // 2 :], out[m, j]
+            for k in range(j + 1):
+                into[k] += row[k]
 
 
 @kernel

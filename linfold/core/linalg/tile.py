@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
-from linfold.core.block import Block
+from linfold.core.block import Block, pick
 from linfold.core.layout import Layout
 from linfold.core.linalg import loops
 from linfold.core.types import Array, Floats, Ints
 
 TILE_VALUES = 1 << 17
-MOST_TILE_ROWS = 16384
+MOST_TILE_ROWS = 32768
 MANY_GRAMS = 6
 """From here on, one matrix product with the rows' outer products beats a symmetric update per Gram."""
 OUTER_VALUES = 1 << 19
@@ -34,7 +34,7 @@ class Tile:
 
     def pick(self, values: Array) -> Array:
         """This tile's rows of one of the block's arrays."""
-        return _pick(values, self.rows)
+        return pick(values, self.rows)  # type: ignore[no-any-return]
 
     def times(self, coef: Floats) -> Floats:
         """X · coef, for coef of shape (columns, m)."""
@@ -59,8 +59,7 @@ class Tile:
         if not out.head:
             loops.add_squares(dense, filled, out.tail)
         elif len(out.columns) >= MANY_GRAMS and size * size <= OUTER_VALUES // 32:
-            down, across = _lower_triangle(size)
-            out.columns[:, down, across] += _packed_grams(dense, filled, dtype)
+            loops.add_triangles(_packed_grams(dense, filled, dtype), size, out.columns)
         else:
             scaled: Array = np.empty(dense.shape, dtype)
             for columns, root in zip(out.columns, np.sqrt(filled.T, order="C"), strict=True):
@@ -152,12 +151,8 @@ def _compress(block: Block, layout: Layout, rows: Ints, where: Ints | slice, lea
     if block.codes is None:
         return None
     starts, firsts, ones = _levels_alone(*first_slots[:-1].tolist())
-    flat = _pick(block.codes, where).ravel()
+    flat = pick(block.codes, where).ravel()
     return starts[: len(rows) + 1], (flat + firsts[: len(flat)]).view(np.uint32), ones[: len(flat)]
-
-
-def _pick(values: Array, rows: Ints | slice) -> Array:
-    return values[rows] if isinstance(rows, slice) else values.take(rows, axis=0)
 
 
 @lru_cache(4)
@@ -169,12 +164,7 @@ def _levels_alone(*first_slots: int) -> loops.Compressed:
 
 
 def _most_rows(level_columns: int) -> int:
-    return max(min(TILE_VALUES // max(level_columns, 1), MOST_TILE_ROWS), 256)
-
-
-@cache
-def _lower_triangle(size: int) -> tuple[Array, ...]:
-    return np.tril_indices(size)
+    return max(min(2 * TILE_VALUES // max(level_columns, 1), MOST_TILE_ROWS), 256)
 
 
 def _packed_grams(dense: Floats, weights: Floats, dtype: type) -> Array:

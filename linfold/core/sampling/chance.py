@@ -1,11 +1,13 @@
 """Random choices that depend on a seed and a row's position, never on how the rows are partitioned."""
 
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from linfold.core.types import Array, Floats, Ints, Mask
+from linfold.core.jit import elementwise
+from linfold.core.types import Floats, Ints, Mask
 
 Keys = NDArray[np.uint64]
 
@@ -15,28 +17,31 @@ def key_of(*words: object) -> Keys:
     return np.frombuffer(blake2b(repr(words).encode(), digest_size=8).digest(), "<u8")
 
 
-def mix(key: Keys, values: Array) -> Keys:
+@elementwise
+def mix(key: Keys, values: Any) -> Keys:
     """SplitMix64: independent 64-bit keys, one for each of the integers `values`."""
-    bits: Keys = key + values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(multiplier)
+    bits: Keys = key + np.uint64(values) * np.uint64(0x9E3779B97F4A7C15)
+    bits ^= bits >> np.uint64(30)
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
 
 
-def uniform(key: Keys, values: Array) -> Floats:
+@elementwise
+def uniform(key: Keys, values: Any) -> Floats:
     """A number in [0, 1) for each of the integers `values`."""
-    return (mix(key, values) >> np.uint64(11)) * 2.0**-53
+    return np.int64(mix(key, values) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
 
 
-def one_per_window(key: Keys, ordinal: Ints, picks: Array | int, out_of: Array | int) -> tuple[Mask, Ints]:
+@elementwise
+def one_per_window(key: Keys, ordinal: Any, picks: Any, out_of: Any) -> tuple[Mask, Ints]:
     """Cut every `out_of` consecutive ordinals into `picks` windows, and pick one at random from each.
 
     Any run of rows from the start so holds its share to within one row, and no choice depends on a later
     row. Returns which ordinals are picked, and how many earlier ones are.
     """
-    window = ordinal * picks // out_of
-    divisor = np.maximum(picks, 1)
+    window, divisor = ordinal * picks // out_of, np.maximum(picks, 1)
     first, end = -(-window * out_of // divisor), -(-(window + 1) * out_of // divisor)
-    chosen = first + (uniform(key, window) * (end - first)).astype(np.int64)
-    return (ordinal == chosen) & (np.asarray(picks) > 0), window + ((ordinal > chosen) & (np.asarray(picks) > 0))
+    chosen = first + np.int64(uniform(key, window) * (end - first))
+    return (ordinal == chosen) & (picks > 0), window + ((ordinal > chosen) & (picks > 0))

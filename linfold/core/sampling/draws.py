@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linfold.core.sampling.chance import key_of, mix, one_per_window, uniform
+from linfold.core.jit import kernel
+from linfold.core.sampling.chance import Keys, key_of, mix, one_per_window, uniform
 from linfold.core.types import Floats, Ints
 
 
@@ -32,6 +33,15 @@ class Draw:
         keys = mix(key_of("draw", self.seed, self.member), np.arange(len(counts)))
         # Windows differ in length by a row; turning them by a random amount evens out every row's chance.
         turn = (uniform(~keys, counts) * counts).astype(np.int64)
-        count = counts[cells]
-        picked, _ = one_per_window(keys[cells], (ordinal + turn[cells]) % count, extra[cells], count)
-        return whole[cells] + picked
+        return _times_taken(cells, ordinal, keys, np.column_stack([counts, whole, extra, turn]))
+
+
+@kernel
+def _times_taken(cells: Ints, ordinal: Ints, keys: Keys, by_cell: Ints) -> Ints:
+    times = np.empty(len(cells), np.int64)
+    for row, cell in enumerate(cells):
+        count, times[row], extra, turn = by_cell[cell, 0], by_cell[cell, 1], by_cell[cell, 2], by_cell[cell, 3]
+        if extra:
+            turned = ordinal[row] + turn
+            times[row] += one_per_window(keys[cell], turned - count * (turned >= count), extra, count)[0]
+    return times

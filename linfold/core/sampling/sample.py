@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.jit import kernel
 from linfold.core.rows import Rows
-from linfold.core.sampling.chance import key_of, mix, uniform
-from linfold.core.types import Floats
+from linfold.core.sampling.chance import Keys, key_of, mix, uniform
+from linfold.core.types import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,10 +24,8 @@ class Sample:
     def of(block: Block, rates: Floats) -> Sample:
         """Keep each row of a numbered block with its cell's (parts, classes) probability."""
         assert block.ordinal is not None
-        cells = block.cells(rates.shape[1])
         keys = mix(key_of("sample"), np.arange(rates.size))
-        chance = uniform(keys.take(cells) if rates.size > 1 else keys, block.ordinal)
-        kept = block[np.flatnonzero(chance < rates.ravel().take(cells))]
+        kept = block[_lucky_rows(block.cells(rates.shape[1]), block.ordinal, keys, rates.ravel())]
         return Sample((replace(kept, dense=np.ascontiguousarray(kept.dense), records=None),))
 
     def __add__(self, other: Sample) -> Sample:
@@ -34,6 +33,15 @@ class Sample:
 
     def as_block(self) -> Block:
         return Block.stack(self.blocks)
+
+
+@kernel
+def _lucky_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints:
+    rows, count = np.empty(len(cells), np.int64), 0
+    for row, cell in enumerate(cells):
+        rows[count] = row
+        count += int(uniform(keys[cell], ordinal[row]) < rates[cell])
+    return rows[:count]
 
 
 def rates_for(rows: Rows, size: int) -> Floats:

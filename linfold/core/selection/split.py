@@ -56,16 +56,14 @@ class Split:
         Each file gives each class's share to every part to within one row, and adding a file, or rows at
         the end of one, moves no other row.
         """
-        names = self._label_keys if self.labels else np.arange(classes.max(initial=0) + 1)
-        keys = mix(key_of("split", self.seed, source), names)[classes]
-        share = Fraction(self.test_size).limit_denominator(10**6)
-        picks = np.where(np.isin(classes, self.unsplit), 0, share.numerator) if self.unsplit else share.numerator
-        tested, tested_before = one_per_window(keys, ordinal, picks, share.denominator)
-        if self.folds == 1:
-            return tested.astype(np.int32)
-        hand, seat = np.divmod(ordinal - tested_before, self.folds)
-        fold = (seat + (uniform(~keys, hand) * self.folds).astype(np.int64)) % self.folds
-        return np.where(tested, self.test, fold).astype(np.int32)
+        names = self._label_keys if self.labels else np.arange(max((classes.max(initial=0), *self.unsplit)) + 1)
+        keys, picks = mix(key_of("split", self.seed, source), names), np.full(len(names), self._tested.numerator)
+        picks[list(self.unsplit)] = 0
+        return _deal(classes.astype(np.int32, copy=False), ordinal, keys, picks, self._tested.denominator, self.folds)
+
+    @cached_property
+    def _tested(self) -> Fraction:
+        return Fraction(self.test_size).limit_denominator(10**6)
 
     @cached_property
     def _label_keys(self) -> Keys:
@@ -76,8 +74,7 @@ class Split:
 
         Whole windows and hands deal evenly, so only the ends of each run need dealing; no data is read.
         """
-        share = Fraction(self.test_size).limit_denominator(10**6)
-        period = share.denominator * self.folds
+        share, period = self._tested, self._tested.denominator * self.folds
         census = np.zeros((self.parts, len(counts)), np.int64)
         for label in np.flatnonzero(counts):
             start, end = int(before[label]), int(before[label] + counts[label])
@@ -106,6 +103,20 @@ class Split:
 
     def _between(self, cuts: Floats, values: Floats) -> Ints:
         return np.searchsorted(cuts if self.test_size else cuts[:-1], values).astype(np.int32)
+
+
+@kernel
+def _deal(classes: Ints, ordinal: Ints, keys: Keys, picks: Ints, out_of: int, folds: int) -> Ints:
+    """The rows that are not tested go round the folds in hands, each hand starting at a random fold."""
+    parts = np.zeros(len(classes), np.int32)
+    for row, label in enumerate(classes):
+        is_tested, tested_before = one_per_window(keys[label], ordinal[row], picks[label], out_of)
+        if is_tested:
+            parts[row] = folds
+        elif folds > 1:
+            hand, seat = divmod(ordinal[row] - tested_before, folds)
+            parts[row] = (seat + np.int64(uniform(~keys[label], hand) * folds)) % folds
+    return parts
 
 
 @kernel

@@ -6,13 +6,11 @@ A double-double is an unevaluated sum of two floats. It carries about 32 digits 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
 from linfold.core.block import Block
-from linfold.core.jit import strict_kernel
+from linfold.core.jit import fused_multiply_add, strict_kernel
 from linfold.core.layout import Layout
 from linfold.core.linalg.tile import tiles
 from linfold.core.types import Floats, Ints
@@ -52,16 +50,11 @@ class Residuals:
         return sums.sum(axis=2)  # type: ignore[no-any-return]
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _fused_multiply_add(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
-    return a(a, b, c), lambda context, builder, signature, arguments: builder.fma(*arguments)
-
-
 @strict_kernel
 def _plus_product(high: float, low: float, factor: float, other_high: float, other_low: float) -> tuple[float, float]:
     """(high + low) + factor × (other_high + other_low), with both rounding errors caught exactly."""
     product = factor * other_high
-    product_error = _fused_multiply_add(factor, other_high, -product) + factor * other_low
+    product_error = fused_multiply_add(factor, other_high, -product) + factor * other_low
     total = high + product
     moved = total - high
     return total, low + (((high - (total - moved)) + (product - moved)) + product_error)
