@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -12,7 +13,7 @@ from distributed import Client, LocalCluster
 from distributed.comm.tcp import TCP
 
 import linfold
-from benchmarks.harness import once, relative_error, typical
+from benchmarks.harness import measured, relative_error
 from linfold.core.engine import Meter
 from linfold.core.engine.execute import FAN_IN
 
@@ -47,23 +48,17 @@ def fit(estimator: type, data: Path) -> np.ndarray:
     return estimator().fit(linfold.read(data, target="y")).coef_
 
 
-def timed(estimator: type, data: Path) -> tuple[float, np.ndarray]:
-    fit(estimator, data)  # imports and compiles
-    first, answer = once(lambda: fit(estimator, data))
-    return typical(lambda: fit(estimator, data), first), answer
-
-
 def speed(folder: Path) -> None:
     print("| From Parquet | 2 threads (s) | 1 worker (s) | 2 workers (s) | 1 worker / 2 | 2 workers / threads |")
     print("|---|--:|--:|--:|--:|--:|")
     for index, (name, (estimator, shape)) in enumerate(FITS.items()):
         data = linfold.write_synthetic(folder / f"fit-{index}.parquet", *shape, files=8)
         with dask.config.set(num_workers=2):
-            threads, expected = timed(estimator, data)
+            threads, expected = measured(partial(fit, estimator, data))
         seconds = []
         for count in (1, 2):
             with workers(count):
-                taken, answer = timed(estimator, data)
+                taken, answer = measured(partial(fit, estimator, data))
             assert relative_error(answer, expected) < 2e-6
             seconds.append(taken)
         scaling, overhead = seconds[0] / seconds[1], seconds[1] / threads

@@ -5,21 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from sklearn import discriminant_analysis, linear_model
-from sklearn.compose import make_column_selector, make_column_transformer
-from sklearn.preprocessing import OneHotEncoder
 
 import linfold
 from benchmarks import peers
 from benchmarks.data import REAL, ordered_levels, real, synthetic, theta
 from benchmarks.harness import Contest, Peer, share_differing
-
-
-def one_hot(x):
-    """What scikit-learn needs of a frame with levels; it is part of its time."""
-    if not isinstance(x, pd.DataFrame) or x.select_dtypes("category").empty:
-        return x
-    numbers, levels = (make_column_selector(dtype_include=kind) for kind in ("number", "category"))
-    return make_column_transformer(("passthrough", numbers), (OneHotEncoder(), levels)).fit_transform(x)
+from benchmarks.script import with_one_hot
 
 
 def ridge(name: str, x, y, tolerance: float = 2e-6) -> Contest:
@@ -37,7 +28,11 @@ def logistic(name: str, x, y, tolerance: float = 2e-6, solvers=("newton-cholesky
         found = theta(model)
         return found - found.mean(axis=0) * (len(found) > 1)
 
-    outside = peers.logistic_peers(lambda model: centred(model.fit(one_hot(x), y)), solvers=solvers)
+    def fit(model):
+        with_one_hot(model, x).fit(x, y)
+        return centred(model)
+
+    outside = peers.logistic_peers(fit, solvers=solvers)
     return Contest(f"Logistic, {name}", lambda: centred(linfold.LogisticRegression().fit(x, y)), outside, tolerance)
 
 

@@ -18,7 +18,7 @@ from linfold.core.engine import Meter
 Run = Callable[[], Any]
 
 REPEATS = 5
-SECONDS_FOR_REPEATS = 4
+SECONDS_FOR_REPEATS = 10
 """A run that takes longer than this is its own warm-up, and is timed once."""
 
 
@@ -85,7 +85,12 @@ def typical(run: Run, first: float) -> float:
     """The median after a warm-up that took `first` seconds."""
     if first > SECONDS_FOR_REPEATS:
         return first
-    return median(once(run)[0] for _ in range(REPEATS if first < 1 else 3))
+    return median(once(run)[0] for _ in range(REPEATS if first < 1 else 3 if first < 4 else 1))
+
+
+def measured(run: Run) -> tuple[float, Any]:
+    first, answer = once(run)
+    return typical(run, first), answer
 
 
 def header() -> None:

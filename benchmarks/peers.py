@@ -1,5 +1,6 @@
 """The peers' quickest routes to an answer as accurate as linfold's."""
 
+import os
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -58,6 +59,7 @@ def dask_ml(path, classify: bool, tolerance: float):
 def _spark():
     from pyspark.sql import SparkSession
 
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
     builder = SparkSession.builder.master("local[*]").config("spark.driver.memory", "8g")
     for key in ("host", "bindAddress"):
         builder = builder.config(f"spark.driver.{key}", "127.0.0.1")
