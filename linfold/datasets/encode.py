@@ -111,12 +111,13 @@ def label_indices(target: TargetColumn, cells: Coded | Floats) -> Ints:
 
 @kernel
 def _find(cells: Floats, ascending: Floats, positions: Ints) -> Ints:
-    """A binary search without branches, which labels in random order would mispredict."""
-    found = np.empty(len(cells), np.int32)
+    """A binary search for all cells abreast and without branches, which labels in random order would mispredict."""
+    found, size = np.zeros(len(cells), np.int32), len(ascending)
+    while size > 1:
+        half = size // 2
+        for row in range(len(cells)):
+            found[row] += half * (ascending[np.uint32(found[row] + half)] <= cells[row])
+        size -= half
     for row in range(len(cells)):
-        first, size = 0, len(ascending)
-        while size > 1:
-            first += size // 2 * (ascending[first + size // 2] <= cells[row])
-            size -= size // 2
-        found[row] = positions[first]
+        found[row] = positions[np.uint32(found[row])]
     return found

@@ -15,6 +15,7 @@ from linfold.core.block import Block
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
+from linfold.core.selection.metrics import NEED_PROBABILITIES
 from linfold.core.selection.scoring import Exam, examine
 from linfold.core.selection.split import Split
 from linfold.core.summaries.keyed import Keyed
@@ -63,7 +64,7 @@ def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
     if classes > 2 and scoring in BINARY_SCORES:
         raise InputError(f"{scoring} needs two classes, and y has {classes}: use f1_macro or balanced_accuracy.")
     exams = [
-        Exam((number, fold, at), predictor, (fold,))
+        Exam((number, fold, at), predictor, (fold,), metric in NEED_PROBABILITIES)
         for number, fit in enumerate(fits)
         for at in range(len(fit.solution.alphas))
         for fold, predictor in at_alpha(fit, at).validators.items()

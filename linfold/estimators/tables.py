@@ -12,7 +12,7 @@ import pandas as pd
 from linfold.core.layout import Layout
 from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
-from linfold.core.selection.scoring import score
+from linfold.core.selection.scoring import Exam, examine, tested
 from linfold.core.selection.split import Split
 from linfold.core.types import Array
 from linfold.datasets.arrays import class_codes, is_lazy, with_classes
@@ -137,4 +137,5 @@ def _named(X: Any, columns: tuple[str, ...]) -> Any:
 
 
 def score_reading(model: Model, reading: Reading) -> dict[str, float]:
-    return score(labelled_rows(reading.table, model).rows, [model.predictor])[0]["test"].metrics()
+    rows = labelled_rows(reading.table, model).rows
+    return tested(examine(rows, [Exam("test", model.predictor, (rows.split.test,), probabilities=False)])).metrics()

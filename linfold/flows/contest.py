@@ -11,7 +11,8 @@ from linfold.core.journal import digest
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
-from linfold.core.selection.scoring import HIGHER_IS_BETTER, score_and_sample
+from linfold.core.selection.metrics import HIGHER_IS_BETTER
+from linfold.core.selection.scoring import score_and_sample
 from linfold.core.training import Fit, fit_all
 from linfold.datasets.prepare import Dataset
 from linfold.datasets.values import HiddenMissing

@@ -7,11 +7,10 @@ from pydantic import BaseModel
 from linfold import __version__
 from linfold.core.journal import digest
 from linfold.core.model.model import Model
-from linfold.core.rows import Rows
-from linfold.core.selection.drift import feature_moments
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Overview
-from linfold.core.selection.scoring import score_and_sample
+from linfold.core.selection.scoring import score_and_sample, tested
+from linfold.core.summaries.columns import Columns
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
 from linfold.flows.models import open_model, table_for
@@ -35,7 +34,8 @@ def evaluate_flow(scoring: Scoring) -> Evaluation:
     with run.active(given | scoring.model_dump(mode="json", include={"model"})):
         model, dataset = run.stage("load", _load, run, scoring.model)
         scores, overview = run.stage("evaluate", _evaluate, run, model, dataset)
-        drifts = run.stage("drift", drift, model, dataset.rows)
+        assert overview.columns is not None
+        drifts = drift(model, overview.columns)
         table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
         run.log(
             Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
@@ -70,14 +70,14 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
 
 def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Overview]:
     [scores], overview = score_and_sample(dataset.rows, [model.predictor])
+    tested(scores)
     run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.layout)))
     return scores, overview
 
 
-def drift(model: Model, rows: Rows) -> list[Drift]:
+def drift(model: Model, columns: Columns) -> list[Drift]:
     """For numbers the standardised change of the mean; for levels the total variation distance."""
-    layout = rows.layout
-    mean, variance = feature_moments(rows)
+    layout, mean, variance = model.predictor.layout, columns.mean, columns.variance
     change = mean - model.predictor.feature_mean
     deviation = np.sqrt(model.predictor.feature_variance)
     scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units

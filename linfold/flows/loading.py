@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from linfold.core.journal import digest
-from linfold.core.selection.scoring import HIGHER_IS_BETTER
+from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.datasets.files import File
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.profile import Profile, profile

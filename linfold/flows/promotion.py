@@ -11,7 +11,8 @@ from linfold.core.block import Block
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.sampling.chance import Keys, key_of, mix
-from linfold.core.selection.scoring import HIGHER_IS_BETTER, score
+from linfold.core.selection.metrics import HIGHER_IS_BETTER
+from linfold.core.selection.scoring import score
 from linfold.core.types import Mask
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.datasets.table import open_for

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Overview
-from linfold.core.selection.scoring import Scores
 from linfold.core.training import Fit
 from linfold.errors import LinfoldError
 from linfold.flows.candidates import Candidate

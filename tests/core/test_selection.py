@@ -106,7 +106,8 @@ def test_binned_ranking_is_within_its_bound_at_any_spread(spread):
     signal = random.normal(size=(50_000, 1))
     truth, shares = random.random(signal.shape) < expit(3 * signal), expit(spread * signal - 2)
     curve = BinnedRanking.of(shares, truth, np.ones(len(truth))).curve(0)
-    assert abs(curve.roc_auc - outside.roc_auc_score(truth, shares)) <= curve.roc_auc_bound < 1e-3
+    tied = np.diff(curve.true, prepend=0) @ np.diff(curve.false, prepend=0) / curve.true[-1] / curve.false[-1]
+    assert abs(curve.roc_auc - outside.roc_auc_score(truth, shares)) <= tied / 2 < 1e-3
     assert curve.average_precision == pytest.approx(outside.average_precision_score(truth, shares), abs=5e-3)
     assert curve.true[100] == np.sum(truth & (shares >= curve.thresholds[100]))
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, ndtr, ndtri
+from scipy.special import logit, ndtr, ndtri
 
+from linfold.core.jit import kernel
 from linfold.core.recipe import LinkName
 from linfold.core.types import Floats
 
@@ -31,8 +32,23 @@ def _log(eta: Floats) -> Mean:
 
 
 def _logit(eta: Floats) -> Mean:
-    mean, complement = expit(eta), expit(-eta)
+    complement, mean = np.moveaxis(logit_sides(eta.ravel()).reshape(*eta.shape, 2), -1, 0)
     return Mean(mean, mean * complement, complement - mean, complement)
+
+
+def logit_sides(eta: Floats) -> Floats:
+    """(rows, 2): 1 − μ and μ, each to its last digit, from one exponential."""
+    return _sides(eta, np.exp(-np.abs(eta)))
+
+
+@kernel
+def _sides(eta: Floats, odds: Floats) -> Floats:
+    sides = np.empty((len(eta), 2))
+    for i in range(len(eta)):
+        likelier = 1.0 / (1.0 + odds[i])
+        sides[i, 0] = likelier * (odds[i] if eta[i] > 0 else 1.0)
+        sides[i, 1] = likelier * (1.0 if eta[i] > 0 else odds[i])
+    return sides
 
 
 def _probit(eta: Floats) -> Mean:

@@ -51,6 +51,8 @@ class Predictor:
 
     def predict(self, block: Block, probabilities: bool = True) -> Prediction:
         pieces = [self.rule.apply(predictors, probabilities) for predictors in self.linear(block)]
+        if len(pieces) == 1:
+            return pieces[0]
         fields = zip(*pieces, strict=True)
         return Prediction(*(None if field[0] is None else np.concatenate(field) for field in fields))  # type: ignore[arg-type]
 

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from linfold.core.losses.glm import GLMLoss
+from linfold.core.losses.links import logit_sides
 from linfold.core.losses.logistic import exp_of_gaps
 from linfold.core.model.decoding import Decoder, normalised
 from linfold.core.recipe import Decoding, FamilyName, LinkName
@@ -96,6 +97,8 @@ class Classification:
             return normalised(shares)
         if not self.is_binary:
             return self.decoder.probabilities(predictors)
+        if self.link == "logit":
+            return logit_sides(predictors[:, 0] * self.code[1, 0])
         assert self.link is not None
         mean = GLMLoss("binomial", self.link).mean(predictors)
         sides = np.hstack([1 - mean.value if mean.complement is None else mean.complement, mean.value])

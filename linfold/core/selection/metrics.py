@@ -16,6 +16,7 @@ HIGHER_IS_BETTER = {
     **dict.fromkeys(["r2", "accuracy", "balanced_accuracy", "f1", "precision", "recall", "micro_f1"], True),
     **dict.fromkeys(["roc_auc", "average_precision"], True),
 }
+NEED_PROBABILITIES = ("deviance", "log_loss", "brier", "roc_auc", "average_precision")
 
 
 @dataclass(frozen=True, eq=False)

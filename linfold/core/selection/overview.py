@@ -23,7 +23,7 @@ class Overview:
     sample: Block
     """For plots. It is even, except that a rare class gets enough rows to be seen."""
     columns: Columns | None
-    """With classes: those of the training rows as they are, which a rebalanced fit never sees."""
+    """Of the training rows as they are, which a fit to rebalanced classes never sees; if none train, of the rest."""
     training_rows: int
 
 
@@ -37,8 +37,8 @@ class Onlooker:
         self.rates = rates_for(rows, size).clip(min=least).clip(max=1)
         trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
         self.training_rows = int(np.sum(counts * trains))
-        is_needed = layout.classes and self.training_rows
-        self.pools = Pools(Problems.single(trains), layout, diagonal=True) if is_needed else None
+        described = Problems.single(trains if self.training_rows else 1 - trains)
+        self.pools = Pools(described, layout, diagonal=True) if layout.classes or not self.training_rows else None
 
     def summarize(self, block: Block) -> Keyed[Any, Any]:
         moments = {"moments": self.pools.summarize(block)} if self.pools else {}

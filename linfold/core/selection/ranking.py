@@ -36,12 +36,6 @@ class Curve(NamedTuple):
         return float(np.trapezoid(np.r_[0, self.true], np.r_[0, self.false]) / self.true[-1] / self.false[-1])
 
     @property
-    def roc_auc_bound(self) -> float:
-        """How far binning can have moved the area: half the share of pairs that share a threshold."""
-        tied = np.diff(self.true, prepend=0) @ np.diff(self.false, prepend=0)
-        return float(tied / self.true[-1] / self.false[-1] / 2)
-
-    @property
     def average_precision(self) -> float:
         return float(np.diff(self.true, prepend=0) @ (self.true / (self.true + self.false)) / self.true[-1])
 
@@ -112,10 +106,7 @@ class BinnedRanking:
         return BinnedRanking(ranges, counts)
 
     def __add__(self, other: BinnedRanking) -> BinnedRanking:
-        lowest, highest = (
-            np.minimum(self.ranges, other.ranges)[:, 0],
-            np.maximum(self.ranges, other.ranges)[:, 1],
-        )
+        lowest, highest = np.minimum(self.ranges, other.ranges)[:, 0], np.maximum(self.ranges, other.ranges)[:, 1]
         merged = BinnedRanking(np.column_stack([lowest, highest]), np.zeros(self.weights.shape))
         for own in (self, other):
             _rebin(own.ranges, own.weights, merged.ranges, merged.weights)
@@ -173,10 +164,8 @@ def _count(probabilities: Floats, truth: Array, weights: Floats, ranges: Ints, c
 def _rebin(ranges: Ints, counts: Floats, wider: Ints, into: Floats) -> None:
     bins = counts.shape[1]
     for column in range(len(ranges)):
-        fine, coarse = (
-            _shift(ranges[column, 0], ranges[column, 1], bins),
-            _shift(wider[column, 0], wider[column, 1], bins),
-        )
+        fine = _shift(ranges[column, 0], ranges[column, 1], bins)
+        coarse = _shift(wider[column, 0], wider[column, 1], bins)
         first = ranges[column, 0] >> fine
         for own in range((ranges[column, 1] >> fine) - first + 1):
             merged = ((first + own) >> (coarse - fine)) - (wider[column, 0] >> coarse)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from math import ceil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -60,5 +61,8 @@ class Parquet(FileSource):
             )
             # A huge row group is one task, which Arrow's own threads then share.
             threads = not is_bounded and self.file.is_local
-            step = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), min(batch_rows(len(columns) // 2), FEWEST_ROWS))
-            yield from map(Batch, reader.iter_batches(step, span, columns, use_threads=threads))
+            most = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), min(batch_rows(len(columns) // 2), FEWEST_ROWS))
+            # Runs of row groups are cut evenly, since a batch that straddles two is put together by copying.
+            for run, length in grouped_spans(self.rows[span.start : span.stop], most):
+                step = max(ceil(length / max(round(length / most), 1)), 1)
+                yield from map(Batch, reader.iter_batches(step, span[run.start : run.stop], columns, threads))
