@@ -21,6 +21,7 @@ from linfold.datasets.files import File
 
 PARTITION_BYTES = 4 * BLOCK_BYTES
 BOUNDED_BYTES = 2 * PARTITION_BYTES
+LIGHT_SHARE = 1 / 4
 MOST_BATCH_ROWS = 1 << 17
 """Labels, parts and record numbers would outweigh the columns of a longer, narrow batch."""
 
@@ -117,8 +118,10 @@ class FileSource(Source):
     def read(self, columns: Sequence[str], span: range) -> Iterable[Batch]: ...
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
+        is_light = not self.is_costly and len(columns) < LIGHT_SHARE * len(self.schema)
         return [
-            Piece(self, Partition(partial(self._batches, columns, span)), nbytes) for span, nbytes in self.spans(size)
+            Piece(self, Partition(partial(self._batches, columns, span), is_light=is_light), nbytes)
+            for span, nbytes in self.spans(size)
         ]
 
     def _batches(self, columns: Sequence[str], span: range) -> Iterator[Batch]:

@@ -1,9 +1,11 @@
+import pickle
 from dataclasses import replace
 from functools import partial
 
 import dask
 import numpy as np
 import pytest
+from distributed import get_task_stream
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from linfold.core import engine
@@ -80,6 +82,25 @@ def test_cache_reads_once_and_leaves_no_file(memory, tmp_path):
     assert sorted(reads) == list(range(6))
     assert meter.passes == 3
     assert not list(tmp_path.iterdir())
+
+
+def thirds(index):
+    return [np.full(3, (index + 1) / 3), np.full(3, 1e8 / (index + 1))]
+
+
+def test_a_cluster_bundles_partitions_and_rounds_as_threads_do(client):
+    count = 16 * engine.parallelism() + 2
+    partitions = [Partition(partial(thirds, index)) for index in range(count)]
+    with dask.config.set(scheduler="threads"):
+        wanted = [engine.fold(partitions[first:], np.sum, None) for first in (0, 1)]
+    held = engine.cache(partitions)
+    with get_task_stream() as stream:
+        assert engine.fold(held, np.sum, None) == wanted[0]
+    assert 0 < sum(task["key"][0].startswith("summarize") for task in stream.data) <= count // 4 + 1
+    assert engine.fold(held[1:], np.sum, None) == wanted[1]
+    assert engine.each(held, lambda items: next(iter(items))[0], None) == [(i + 1) / 3 for i in range(count)]
+    spilled = pickle.loads(pickle.dumps(held[2].inputs[0].compute()))
+    np.testing.assert_equal(list(held[2].read(spilled)), thirds(2))
 
 
 def test_unusable_scratch_is_a_clear_error(tmp_path):

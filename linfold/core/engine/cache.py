@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import call
+from operator import call, methodcaller
 from threading import Lock, RLock
 from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
 from uuid import uuid4
@@ -19,6 +19,7 @@ from dask.base import compute, persist
 from dask.delayed import delayed
 from dask.sizeof import sizeof
 
+from linfold.core.engine.bundles import QUICK_TASKS, bundles
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
 from linfold.errors import ScratchError
@@ -57,10 +58,16 @@ def keep(items: Iterable[T]) -> list[Partition[T]]:
 
 
 def _hold(partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
+    """The partitions of a bundle are held as one value, so that later passes find them on one worker."""
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
-    loaders = (delayed(_Loader(p.read, room), name=f"hold-{uuid4().hex}")(*p.inputs) for p in loose)
-    held = dict(zip(loose, persist(*loaders), strict=True))
-    return [Partition(iter, (held[p],), in_memory=True) if p in held else p for p in partitions]
+    groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, QUICK_TASKS) for bundle in tasks]
+    loaders = (delayed(_Loader(group, room), name=f"hold-{uuid4().hex}")(*group[0].inputs) for group in groups)
+    held = {
+        partition: Partition(methodcaller("read", place), (value,), in_memory=True)
+        for group, value in zip(groups, persist(*loaders), strict=True)
+        for place, partition in enumerate(group)
+    }
+    return [held.get(partition, partition) for partition in partitions]
 
 
 @dataclass(frozen=True)
@@ -82,33 +89,34 @@ class _Room:
 
 
 class _Held(Generic[T]):
-    """A partition on a worker. Dask places and spills it by its size."""
+    """Some partitions on a worker. Dask places and spills them by their size."""
 
     stores: ClassVar[weakref.WeakValueDictionary[_Room, _Store]] = weakref.WeakValueDictionary()
     """A cache's partitions share one, since a file for each would use up the descriptors."""
 
-    def __init__(self, items: Iterable[T], room: _Room) -> None:
+    def __init__(self, partitions: Iterable[Iterable[T]], room: _Room) -> None:
         self.store = _Held.stores.setdefault(room, _Store(room))
-        self.entries = [(item.nbytes, self.store.put(item)) for item in items]
+        self.entries = [[(item.nbytes, self.store.put(item)) for item in items] for items in partitions]
 
-    def __iter__(self) -> Iterator[T]:
-        return (fetch() for _, fetch in self.entries)
+    def read(self, place: int) -> Iterator[T]:
+        return (fetch() for _, fetch in self.entries[place])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A store of its own, or the shared file would grow each time Dask spills it and reads it back.
-        return _Held, (list(self), replace(self.store.room, name=uuid4().hex))
+        items = [list(self.read(place)) for place in range(len(self.entries))]
+        return _Held, (items, replace(self.store.room, name=uuid4().hex))
 
 
-sizeof.register(_Held, lambda held: sum(nbytes for nbytes, _ in held.entries))
+sizeof.register(_Held, lambda held: sum(nbytes for entries in held.entries for nbytes, _ in entries))
 
 
 class _Loader(Generic[T]):
-    def __init__(self, read: Callable[..., Iterable[T]], room: _Room) -> None:
-        self.read = read
+    def __init__(self, partitions: Sequence[Partition[T]], room: _Room) -> None:
+        self.reads = [partition.read for partition in partitions]
         self.room = room
 
     def __call__(self, *inputs: Any) -> _Held[T]:
-        return _Held(self.read(*inputs), self.room)
+        return _Held((read(*inputs) for read in self.reads), self.room)
 
 
 class _Kept(Generic[T]):

@@ -19,6 +19,7 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from linfold.core.engine.blas import one_blas_thread
+from linfold.core.engine.bundles import FAN_IN, QUICK_TASKS, SLOW_TASKS, bundles
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, parallelism, reuse_freed_memory
@@ -26,8 +27,6 @@ from linfold.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-FAN_IN = 4
 
 
 def fold(
@@ -37,7 +36,7 @@ def fold(
 
     `local` keeps the work off any cluster, for items that the driver holds.
     """
-    total = _run(partitions, partial(_summarize_all, summarize), _add_all, purpose, local)
+    total = _run(partitions, partial(_summarize_all, summarize), purpose, local)
     if total is None:
         raise InputError("The data has no rows.")
     return total  # type: ignore[no-any-return]
@@ -45,7 +44,7 @@ def fold(
 
 def each(partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None) -> list[R]:
     """`consume(items)` for each partition, in order. The results must be small."""
-    return _run(partitions, partial(_as_list, consume), _add_all, purpose, local=False) or []
+    return _run(partitions, partial(_as_list, consume), purpose, local=False) or []
 
 
 def stream(partitions: Sequence[Partition[T]], purpose: str | None) -> Iterator[T]:
@@ -78,22 +77,21 @@ def _add_all(summaries: Iterable[Any]) -> Any:
 def _run(
     partitions: Sequence[Partition[T]],
     consume: Callable[[Iterable[T]], Any],
-    merge: Callable[[Iterable[Any]], Any],
     purpose: str | None,
     local: bool,
 ) -> Any:
     report = begin_pass(purpose, len(partitions))
     scheduler = dask.threaded.get if local else get_scheduler() or dask.threaded.get
     watch = _Watch(report) if scheduler is dask.threaded.get else None
-    work = _Work(consume, watch)
+    work, is_remote = _Work(consume, watch), not local and cluster() is not None
     try:
-        if len(partitions) == 1 and not partitions[0].inputs and (local or cluster() is None):
-            return work(0, partitions[0].read)  # a graph would cost more than a small fit
+        if len(partitions) == 1 and not partitions[0].inputs and not is_remote:
+            return work({0: partitions[0].read})  # a graph would cost more than a small fit
         with one_blas_thread():
-            total = scheduler(*_tree(partitions, work, merge)) if partitions else None
+            total = scheduler(*_tree(partitions, work, is_remote)) if partitions else None
     except InputError as error:
         # Tasks fail in any order, but the message should cite the first bad row.
-        _run(partitions[: getattr(error, "partition", 0)], consume, merge, None, local)
+        _run(partitions[: getattr(error, "partition", 0)], consume, None, local)
         raise
     finally:
         if watch is not None:
@@ -102,24 +100,30 @@ def _run(
     return total
 
 
-def _tree(
-    partitions: Sequence[Partition[T]], work: "_Work[T]", merge: Callable[[Iterable[Any]], Any]
-) -> tuple[dict[Any, Any], Any]:
+def _tree(partitions: Sequence[Partition[T]], work: "_Work[T]", is_remote: bool) -> tuple[dict[Any, Any], Any]:
     """A Dask graph that consumes each partition and merges neighbours, and the key of its root."""
     token = uuid4().hex
     graph = input_graph(partitions)
     shared = f"work-{token}"
     graph[shared] = DataNode(shared, work)
-    level: list[Any] = [(f"summarize-{token}", index) for index in range(len(partitions))]
-    for key, partition in zip(level, partitions, strict=True):
-        inputs = (TaskRef(value.key) for value in partition.inputs)
-        graph[key] = Task(key, _Work.__call__, TaskRef(shared), key[1], partition.read, *inputs)
-    names = ((f"merge-{token}", index) for index in count())
+
+    def add(name: str, *call: Any) -> Any:
+        key = (f"{name}-{token}", len(graph))
+        graph[key] = Task(key, *call)
+        return key
+
+    def summarized(bundle: range) -> Any:
+        reads = {index: partitions[index].read for index in bundle}
+        inputs = (TaskRef(value.key) for value in partitions[bundle.start].inputs)
+        return add("summarize", _Work.__call__, TaskRef(shared), reads, *inputs)
+
+    def merged(keys: list[Any]) -> Any:
+        return keys[0] if len(keys) == 1 else add("merge", _add_all, List(*map(TaskRef, keys)))
+
+    fewest = QUICK_TASKS if all(p.in_memory or p.is_light for p in partitions) else SLOW_TASKS
+    level = [merged(list(map(summarized, tasks))) for tasks in bundles(partitions, fewest if is_remote else None)]
     while len(level) > 1:
-        groups = [level[start : start + FAN_IN] for start in range(0, len(level), FAN_IN)]
-        level = [next(names) for _ in groups]
-        for key, group in zip(level, groups, strict=True):
-            graph[key] = Task(key, merge, List(*map(TaskRef, group)))
+        level = [merged(level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
     return graph, level[0]
 
 
@@ -144,9 +148,12 @@ class _Work(Generic[T]):
     consume: Callable[[Iterable[T]], Any]
     watch: _Watch | None
 
-    def __call__(self, index: int, read: Callable[..., Iterable[T]], *inputs: Any) -> Any:
-        watch = self.watch
+    def __call__(self, reads: dict[int, Callable[..., Iterable[T]]], *inputs: Any) -> Any:
         reuse_freed_memory()
+        return _add_all(self._consume(index, read, inputs) for index, read in reads.items())
+
+    def _consume(self, index: int, read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Any:
+        watch = self.watch
         try:
             with one_blas_thread():
                 if watch is None:

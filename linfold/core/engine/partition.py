@@ -20,6 +20,8 @@ class Partition(Generic[T]):
     """`dask.delayed` values, such as the chunks of a Dask array, which Dask computes first."""
     in_memory: bool = False
     """The items already live in this process, so keeping a copy would gain nothing."""
+    is_light: bool = False
+    """Reading it takes a few milliseconds, as when most of a file's columns are left out."""
 
     @staticmethod
     def of(*items: U) -> Partition[U]:
