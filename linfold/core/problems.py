@@ -65,6 +65,10 @@ class Problems:
             members.setdefault(draw, []).append(index)
         return members
 
+    def sizes(self, rows: Rows) -> Ints:
+        """How many of the rows each problem takes."""
+        return np.einsum("pfc,fc->p", self.weights > 0, rows.counts)  # type: ignore[no-any-return]
+
     def within(self, rows: Rows) -> Rows:
         """The partitions that matter to these problems, numbered if a draw needs that."""
         return (rows.numbered() if self.has_draws else rows).holding(self.used)

@@ -10,7 +10,7 @@ from linfold.core.block import Block
 from linfold.core.checks import check_targets
 from linfold.core.jit import kernel
 from linfold.core.layout import Layout
-from linfold.core.losses.elementary import exp_of_negative
+from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
 from linfold.core.losses.families import TINY, Family, family_named
 from linfold.core.losses.links import LINKS, Mean
 from linfold.core.losses.loss import Terms
@@ -96,5 +96,5 @@ def _poisson(
         value[i] = weight[i] * (mean - target[i] * (1.0 + predictor[i]))
         slope[i], curvature[i] = weight[i] * (mean - target[i]), weight[i] * mean
     for i in range(len(predictor)):
-        if target[i] > 0 and target[i] != 1:
-            value[i] += weight[i] * target[i] * np.log(target[i])
+        size = log1p_of_positive(max(target[i], 1.0 / max(target[i], TINY)) - 1.0)
+        value[i] += weight[i] * target[i] * (size if target[i] > 1 else -size)  # y log y

@@ -92,7 +92,7 @@ class Curvature:
     """The loss's curvature plus the L2 penalty."""
 
     def __init__(self, design: Design, objective: Objective, grams: Grams) -> None:
-        self.objective, has_l1 = objective, bool(objective.l1.any())
+        self.objective, has_l1 = objective, objective.has_l1
         self.is_complete = is_complete(design, has_l1)
         self.eliminates = self.is_complete and design.head < design.width
         self.measured = grams

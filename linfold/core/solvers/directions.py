@@ -1,6 +1,7 @@
 """Which way to step: Newton's way where the curvature is fresh, corrected by recent steps where it is not."""
 
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,40 +13,54 @@ from linfold.core.types import Floats
 MEMORY = 12
 
 
+class Step(NamedTuple):
+    """The full step from a point."""
+
+    direction: Floats
+    target: Floats
+    decrement: float
+    """The decrease that the step's slope promises: gᵀH⁻¹g."""
+    yardstick: Floats
+    size: float
+    """The largest move, in yardsticks."""
+
+    def distance_from(self, theta: Floats) -> float:
+        """Of its target, in yardsticks."""
+        return float((np.abs(self.target - theta) / self.yardstick).max())
+
+
 class Steering:
     """Limited-memory BFGS on top of a curvature. Without memory it is gradient descent, Barzilai–Borwein scaled."""
 
     def __init__(self, objective: Objective, outputs: int, remembers: bool) -> None:
         self.objective, self.outputs, self.remembers = objective, outputs, remembers
-        self.has_l1 = bool(objective.l1.any())
         self.pairs: deque[tuple[Floats, Floats]] = deque(maxlen=MEMORY if remembers else 1)
+        """Recent moves, and how each changed the gradient."""
 
-    def learn(self, step: Floats, gradient_change: Floats) -> None:
-        self.pairs.append((step, gradient_change))
+    def step(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Step:
+        direction = self._direction(theta, gradient, curvature)
+        target = self.advance(theta, direction, curvature)
+        decrement, yardstick = -self.objective.slope(theta, gradient, target), self.objective.yardstick(target)
+        return Step(direction, target, decrement, yardstick, float((np.abs(direction) / yardstick).max()))
 
-    def direction(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Floats:
+    def _direction(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Floats:
         free, l1 = self.objective.free, self.objective.l1
-        if not self.has_l1:
+        if not self.objective.has_l1:
             return self._level(-self._two_loops(gradient, list(self.pairs), curvature), slice(None))
         if curvature.is_complete:
             return minimize_with_l1(curvature.matrix, gradient, l1, free, theta) - theta
         # Orthant-wise: a smooth problem in the coefficients that are off zero or pulled off it.
-        slope = self.steepest(theta, gradient)
+        slope = self.objective.steepest(theta, gradient)
         moving = free & ((theta != 0) | (slope != 0))
         pairs = [(step * moving, change * moving) for step, change in self.pairs]
         direction = -self._two_loops(slope, pairs, curvature) * moving
         direction[(theta == 0) & (l1 > 0) & (direction * slope >= 0)] = 0
         return self._level(direction, slice(1))
 
-    def steepest(self, theta: Floats, gradient: Floats) -> Floats:
-        """The objective's smallest subgradient."""
-        l1 = self.objective.l1
-        return np.where(theta != 0, gradient + l1 * np.sign(theta), gradient - np.clip(gradient, -l1, l1))
-
     def advance(self, theta: Floats, step: Floats, curvature: Curvature) -> Floats:
         """θ + step, where orthant-wise steps stop at zero."""
         moved = theta + step
-        if self.has_l1 and not curvature.is_complete:
+        if self.objective.has_l1 and not curvature.is_complete:
             moved[(moved * theta < 0) & (self.objective.l1 > 0)] = 0
         return moved
 

@@ -92,7 +92,7 @@ def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> S
             _by_label(own, int(label), layout) for own, label in zip(totals, request.problems.targets, strict=True)
         ]
     sizes = np.sum((request.problems.weights > 0) * rows.counts, axis=(1, 2))
-    native = recipe.priors is not None and request.shape[2] == 1
+    native = recipe.priors is not None and request.shape.columns == 1
     coef, separating = [], np.zeros(layout.width, bool)
     for problem, covariance in enumerate(shrunk_covariances(rows, request, totals)):
         moments = totals[problem].moments
@@ -106,7 +106,7 @@ def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> S
         columns.fill_unseen(layout, coef[-1][:, 1:])
         separating |= discriminant.separating
     solution = Solution(np.zeros(1), np.array(coef)[:, None], totals, np.zeros((len(coef), 1)))
-    if request.shape[2] == 1:
+    if request.shape.columns == 1:
         solution.discriminant, solution.rank = discriminant, discriminant.whitening.shape[1]
         if solution.rank < free.sum():
             solution.notes.append(

@@ -4,26 +4,36 @@ import numpy as np
 
 from linfold.core.layout import Layout
 from linfold.core.linalg.factor import shortest
-from linfold.core.solvers.descent import Descent, Ending
+from linfold.core.solvers.descent import Descent
 from linfold.core.solvers.solution import Solution, describe_rank, name_terms
+from linfold.core.solvers.stopping import Ending
 from linfold.core.types import Floats
 from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
 
 
 def conclude(descent: Descent, solution: Solution, is_final: bool) -> Floats:
-    """The one answer among equivalent ones. Records what users should know in `solution`."""
+    """(outputs, width) coefficients in raw units. Records what users should know in `solution`."""
+    coef = descent.design.raw(_canonical(descent, solution, is_final))
+    if len(coef) > 1:
+        coef[:, 0] -= coef[:, 0].mean()  # a softmax's intercepts matter only by their differences
+    descent.objective.columns.fill_unseen(descent.design.layout, coef[:, 1:])
+    return coef
+
+
+def _canonical(descent: Descent, solution: Solution, is_final: bool) -> Floats:
+    """The one answer among equivalent ones."""
     layout, objective = descent.design.layout, descent.objective
     theta, outputs = descent.theta.copy(), descent.design.loss.outputs
     if descent.ending is not Ending.CONVERGED:
         solution.failure = solution.failure or _failure(descent)
         return theta
     aliased, rank = np.zeros(layout.width, bool), None
-    if not objective.is_penalised and descent.curvature.is_complete:
-        flat = descent.curvature.null_space()
+    if not objective.is_penalised and descent.gauge.curvature.is_complete:
+        flat = descent.gauge.curvature.null_space()
         theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
         aliased = np.count_nonzero(flat.reshape(outputs, descent.design.width, -1), axis=(0, 2))[1:] > 0
         rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)
-    elif objective.l2.any() and not objective.l1.any() and objective.free[0]:
+    elif objective.l2.any() and not objective.has_l1 and objective.free[0]:
         # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.
         by_output, free = theta.reshape(outputs, -1), objective.free[1:]
         for slots in layout.level_slots:

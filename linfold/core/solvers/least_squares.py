@@ -74,7 +74,7 @@ def solve_least_squares(
         return Objective.of(columns[problem], scales[problem], layout, recipe, alpha)
 
     coef = np.zeros((len(systems), len(alphas), systems[0].targets, 1 + layout.width))
-    for problem, system in enumerate(systems if len(alphas) > 1 or request.shape[0] > 1 else ()):
+    for problem, system in enumerate(systems if len(alphas) > 1 or request.shape.sets > 1 else ()):
         gram, cross = system.system()
         slopes = coef[problem, :, :, 1:]
         for at, alpha in enumerate(alphas):

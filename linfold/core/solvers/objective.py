@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -42,12 +43,29 @@ class Objective:
             per_coefficient(1, np.where(spread > 0, spread, 1)),
         )
 
+    @cached_property
+    def has_l1(self) -> bool:
+        return bool(self.l1.any())
+
     @property
     def is_penalised(self) -> bool:
-        return bool(self.l2.any() or self.l1.any())
+        return self.has_l1 or bool(self.l2.any())
 
     def penalty(self, theta: Floats) -> float:
         return float(self.l1 @ np.abs(theta) + self.l2 @ theta**2 / 2)
+
+    def slope(self, theta: Floats, gradient: Floats, target: Floats) -> float:
+        """The change on the way to `target`, were the smooth part as straight as its `gradient` at θ."""
+        l1_change = self.l1 @ (np.abs(target) - np.abs(theta)) if self.has_l1 else 0
+        return float(gradient @ (target - theta) + l1_change)
+
+    def steepest(self, theta: Floats, gradient: Floats) -> Floats:
+        """The smallest subgradient."""
+        if not self.has_l1:
+            return gradient
+        return np.where(
+            theta != 0, gradient + self.l1 * np.sign(theta), gradient - np.clip(gradient, -self.l1, self.l1)
+        )
 
     def yardstick(self, theta: Floats) -> Floats:
         """What each coefficient's error is measured against: the largest coefficient, raw and standardised."""

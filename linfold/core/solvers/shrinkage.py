@@ -18,7 +18,7 @@ from linfold.core.types import Floats
 
 def shrunk_covariances(rows: Rows, request: Request, totals: list[Totals]) -> Iterator[Floats]:
     """Each problem's covariance. Columns with no spread but rounding have none."""
-    layout, shrinkage, per_fit = rows.layout, request.recipe.shrinkage, request.shape[2]
+    layout, shrinkage, per_fit = rows.layout, request.recipe.shrinkage, request.shape.columns
     for problem, own in enumerate(totals):
         moments = own.moments
         scatter = moments.scatter if (varies := moments.varies).all() else moments.scatter * np.outer(varies, varies)

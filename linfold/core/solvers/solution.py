@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,23 +24,38 @@ if TYPE_CHECKING:
 NAMED_TERMS = 8
 
 
+class Shape(NamedTuple):
+    """How a request's problems nest."""
+
+    sets: int
+    """Of training rows: one for each validation, and the final one."""
+    members: int
+    """Of an ensemble."""
+    columns: int
+    """Of a code, or the targets that are fitted apart."""
+
+    @property
+    def per_set(self) -> int:
+        return self.members * self.columns
+
+
 @dataclass(frozen=True, eq=False)
 class Request:
-    """The problems of one recipe, as (training sets, members, columns) in that order; the last set is final."""
+    """The problems of one recipe."""
 
     recipe: Recipe
     problems: Problems
-    shape: tuple[int, int, int]
+    shape: Shape
     validation: Problems | None = None
     """Where a penalty is to be chosen: the rows that score each problem of the other sets."""
 
     @property
     def final(self) -> slice:
-        return slice(len(self.problems) - self.shape[1] * self.shape[2], None)
+        return slice(len(self.problems) - self.shape.per_set, None)
 
     def penalty_scales(self, columns: list[Columns], layout: Layout) -> list[Floats]:
         """All columns of a code standardise alike: by the rows that they have between them."""
-        per_fit, standardize = self.shape[2], self.recipe.penalty.standardize
+        per_fit, standardize = self.shape.columns, self.recipe.penalty.standardize
         scales = []
         for start in range(0, len(columns), per_fit):
             together = Columns.mixture(columns[start : start + per_fit])

@@ -41,15 +41,11 @@ class Stage:
         return replace(problems, weights=problems.weights / np.where(self.rates > 0, self.rates, 1))
 
 
-@dataclass(frozen=True, eq=False)
-class Survey:
-    totals: list[Totals | None]
-    """With diagonal scatter. Where rows have offsets, the last target column is the offset."""
-    stages: list[Stage]
-    """Ever larger samples, and last all the rows."""
+def survey(rows: Rows, problems: Problems, loss: Loss) -> tuple[list[Totals | None], list[Stage]]:
+    """Each problem's totals, and the stages: ever larger samples, and last all the rows.
 
-
-def survey(rows: Rows, problems: Problems, loss: Loss) -> Survey:
+    The totals have diagonal scatter. Where rows have offsets, the last target column is the offset.
+    """
     pools, rates = Pools(problems, rows.layout, diagonal=True), _sample_rates(rows, problems)
     summary = (rows.numbered() if rates else rows).fold(
         partial(_summarize, pools, loss, rates[0] if rates else None), "survey"
@@ -60,7 +56,7 @@ def survey(rows: Rows, problems: Problems, loss: Loss) -> Survey:
         if len(stages) > 1:
             blocks = tuple(Sample.of(block, own).blocks[0] for block in blocks)
         stages.insert(0, Stage(_held(blocks, rows), own))
-    return Survey([pools.totals(summary["pools"], index) for index in range(len(problems))], stages)
+    return [pools.totals(summary["pools"], index) for index in range(len(problems))], stages
 
 
 def _summarize(pools: Pools, loss: Loss, rates: Floats | None, block: Block) -> Keyed[str, Any]:

@@ -56,6 +56,17 @@ class Design:
         outputs = self.loss.outputs
         return outputs * (outputs - 1) // 2 if self.coupled else outputs
 
+    def raw(self, theta: Floats) -> Floats:
+        """(outputs, width) coefficients of the columns as they are."""
+        coef = theta.reshape(-1, self.width).copy()
+        coef[:, 0] -= coef[:, 1 : 1 + len(self.centre)] @ self.centre
+        return coef
+
+    def centred(self, coef: Floats) -> Floats:
+        theta = coef.copy()
+        theta[:, 0] += coef[:, 1 : 1 + len(self.centre)] @ self.centre
+        return theta.ravel()
+
 
 @dataclass(frozen=True, eq=False)
 class Derivatives:
@@ -164,7 +175,8 @@ class Differentiator:
             if row_weights is not None:
                 weight *= tile.pick(row_weights).take(audience.draws, axis=1)
             if block.target is not None:
-                target = tile.pick(block.target).take(audience.targets, axis=1)
+                target = tile.pick(block.target)
+                target = target if target.shape[1] == count == 1 else target.take(audience.targets, axis=1)
             terms = loss.terms(predictor, target, weight)
             value += _ONES[: len(weight)] @ terms.value
             tile.add_transposed_times(terms.slope, gradient[1 - lead :])

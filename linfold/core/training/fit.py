@@ -63,7 +63,7 @@ class Fit:
         solution, request = self.solution, self.plan.request
         if solution.validation_loss is None:
             return None
-        fold_losses = solution.validation_loss.reshape(request.shape[0] - 1, -1, len(solution.alphas)).mean(axis=1)
+        fold_losses = solution.validation_loss.reshape(request.shape.sets - 1, -1, len(solution.alphas)).mean(axis=1)
         coef = np.array([_coefficients(self.plan, solution, -1, at)[1:] for at in range(len(solution.alphas))])
         return Path(solution.alphas, solution.train_loss[request.final].mean(axis=0), fold_losses, coef)
 
@@ -106,7 +106,7 @@ class Fit:
 def assemble(plan: Plan, solution: Solution) -> Fit:
     """Reads the rows only for a log-linear model's smearing, an anomaly cut-off or a tuned threshold."""
     recipe, rows = plan.recipe, plan.rebalanced.rows
-    sets, per_set = plan.request.shape[0], plan.request.shape[1] * plan.request.shape[2]
+    sets, per_set = plan.request.shape.sets, plan.request.shape.per_set
     predictors = [_predictor(plan, solution, own) for own in range(sets)]
     firsts = plan.request.problems[::per_set]
     rules: list[Rule] = [predictor.rule for predictor in predictors]
@@ -160,7 +160,7 @@ def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
     terms = columns.free(layout, recipe.intercept, penalised) | layout.is_numeric
     terms[: len(layout.dense)] = True
     projection = None
-    if solution.discriminant is not None and own == plan.request.shape[0] - 1:
+    if solution.discriminant is not None and own == plan.request.shape.sets - 1:
         directions = solution.discriminant.directions()[0]
         columns.fill_unseen(layout, directions.T)
         projection = np.vstack([-solution.discriminant.centre @ directions, directions])

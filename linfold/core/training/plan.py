@@ -18,7 +18,7 @@ from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced
-from linfold.core.solvers.solution import Request
+from linfold.core.solvers.solution import Request, Shape
 from linfold.core.training.limits import check_recipe, check_size, is_direct
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
@@ -50,11 +50,11 @@ class Plan:
             uses, sides = uses[0 * targets], sides[0 * targets]
         if recipe.class_weight is not None:
             uses = uses * recipe.class_weight
-        shape = (len(rebalanced.weights), len(rebalanced.draws), len(uses))
+        shape = Shape(len(rebalanced.weights), len(rebalanced.draws), len(uses))
         check_size(int(np.prod(shape)), layout.strata if code is None else 1, layout)
 
         def table(weights: Floats, draws: list[object]) -> Problems:
-            own, member, column = np.indices((len(weights), *shape[1:])).reshape(3, -1)
+            own, member, column = np.indices((len(weights), shape.members, shape.columns)).reshape(3, -1)
             cells = weights[own] * uses[column][:, None]
             return Problems(cells, sides[column].astype(np.int32), targets[column], np.array(draws)[member])
 
@@ -62,7 +62,7 @@ class Plan:
         if recipe.penalty.alphas == "auto" or len(recipe.penalty.alphas) > 1:
             # No validation row is resampled: class weights give it the balance that the fit was made for.
             folds = np.eye(len(rows.counts))[[fold for _, fold in rows.split.validations]]
-            validation = table(folds[:, :, None] * rebalanced.factors[:-1, None], [None] * shape[1])
+            validation = table(folds[:, :, None] * rebalanced.factors[:-1, None], [None] * shape.members)
         problems = table(rebalanced.weights, list(rebalanced.draws))
         return Plan(rebalanced, Request(recipe, problems, shape, validation), code, loss)
 
