@@ -115,9 +115,7 @@ def fan_out() -> Iterator[Contest]:
         return columns_theta(outside.set_params(estimator=model).fit(x, y))
 
     yield Contest(
-        "OvO logistic, same data",
-        lambda: columns_theta(ours.fit(x, y)),
-        peers.logistic_peers(one_vs_one, 15),
+        "OvO logistic, same data", lambda: columns_theta(ours.fit(x, y)), peers.logistic_peers(one_vs_one, 15)
     )
     yield Contest(
         "OvO predict, same data",

@@ -7,15 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
 from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
 from linfold.credentials import conceal
@@ -104,10 +96,7 @@ class Job(BaseModel):
         MODEL, "P", "Tweedie's variance power, or the negative binomial's dispersion", "1.5; 1"
     )
     alpha: Literal["auto"] | Several[NonNegative] | None = option(
-        MODEL,
-        "A[,B]|auto",
-        "the penalty; cross-validation picks among several",
-        "0, but 1 / total weight for logistic",
+        MODEL, "A[,B]|auto", "the penalty; cross-validation picks among several", "0, but 1 / total weight for logistic"
     )
     l1_ratio: Share | None = option(MODEL, "R", "the lasso's share of the penalty", "0")
     standardize: bool = option(MODEL, "", "penalise raw coefficients, not those of unit-variance columns", default=True)
@@ -119,10 +108,7 @@ class Job(BaseModel):
     )
     multiclass: Several[Multiclass] | None = option(MODEL, "", "several are compared", "native")
     code: Location | None = option(
-        MODEL,
-        "dense|sparse|exhaustive|FILE",
-        "ecoc: the code; a file has a row of -1, 0, 1 for each class",
-        "sparse",
+        MODEL, "dense|sparse|exhaustive|FILE", "ecoc: the code; a file has a row of -1, 0, 1 for each class", "sparse"
     )
     code_size: Positive | None = option(MODEL, "F", "ecoc: columns per class of a random code")
     decode: Decoding | None = option(MODEL, "", "ovo, ovr and ecoc: the distance to a code word", "loss")

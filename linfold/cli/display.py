@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 
 from linfold.credentials import conceal
-from linfold.flows.results import Evaluation, Leaderboard, Metrics, Published, Tracked, Training
+from linfold.flows.results import Evaluation, Leaderboard, Published, Tracked, Training, by_part
 
 SHOWN_TERMS = 12
 SHOWN_DRIFTS = 10
@@ -49,12 +49,7 @@ def show_notes() -> None:
 def progress() -> Iterator[None]:
     """Shows a run's notes as they come and, on a terminal, the pass in hand."""
     show_notes()
-    columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TimeElapsedColumn(),
-    )
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=_remarks, transient=True, disable=not _remarks.is_terminal) as bar:
         line = bar.add_task("starting", total=None)
         from linfold.core.engine import Meter
@@ -72,17 +67,13 @@ def training(result: Training) -> None:
     if result.candidates:
         keys = [f"{part}_{result.metric}" for part in ("cv", "test") if f"{part}_{result.metric}" in result.metrics]
         rows: list[Row] = [
-            (
-                one.name,
-                *(one.metrics.get(key) for key in keys),
-                "failed" if one.error else "winner" * (not rank),
-            )
+            (one.name, *(one.metrics.get(key) for key in keys), "failed" if one.error else "winner" * (not rank))
             for rank, one in enumerate(result.candidates)
         ]
         _table(("candidate", *keys, ""), rows)
     if result.coefficients and len(result.coefficients) <= SHOWN_TERMS:
         _table(("term", "coefficient"), [("(intercept)", result.intercept), *result.coefficients.items()])
-    _metrics(result.metrics)
+    _table(*by_part(result.metrics))
     facts = {"model": result.model + (f", alpha {result.alpha:.4g}" if result.alpha else "")}
     _list(facts | _facts(result) | _whereabouts(result))
 
@@ -97,13 +88,12 @@ def published(runs: Sequence[Published]) -> None:
 def _whereabouts(result: Training | Published) -> dict[str, str]:
     facts = {"model URI": result.model_uri}
     if registration := result.registration:
-        verdict = f". {registration.promotion.reason}" if registration.promotion else ""
-        facts["registry"] = f"{registration.name}, version {registration.version}{verdict}"
+        facts["registry"] = registration.describe()
     return facts
 
 
 def evaluation(result: Evaluation) -> None:
-    _metrics(result.metrics)
+    _table(*by_part(result.metrics))
     _table(("drift of", "shift", "spread"), [(d.feature, d.shift, d.spread) for d in result.drift[:SHOWN_DRIFTS]])
     _list(_facts(result))
 
@@ -117,12 +107,6 @@ def leaderboard(board: Leaderboard) -> None:
         say("* Scored on different rows than the first, so the scores do not compare.")
     if board.unranked:
         say(f"Runs left out for lack of {board.metric}: {board.unranked}")
-
-
-def _metrics(metrics: Metrics) -> None:
-    pairs = [key.split("_", 1) for key in metrics]
-    parts, names = dict.fromkeys(part for part, _ in pairs), dict.fromkeys(name for _, name in pairs)
-    _table(("metric", *parts), [(name, *(metrics.get(f"{part}_{name}") for part in parts)) for name in names])
 
 
 def _facts(result: Tracked) -> dict[str, str]:

@@ -142,10 +142,7 @@ def _add_job_options(parser: ArgumentParser, names: Collection[str]) -> None:
     for option in job_options():
         if option.name not in names:
             continue
-        form: dict[str, Any] = {
-            "metavar": option.syntax,
-            "action": "append" if option.name in _REPEATED else None,
-        }
+        form: dict[str, Any] = {"metavar": option.syntax, "action": "append" if option.name in _REPEATED else None}
         if not option.syntax:
             form = {"action": "store_const", "const": not Job.model_fields[option.name].default}
         meaning = option.meaning + (f" (default: {option.default})" if option.default else "")

@@ -7,25 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array, issparse, vstack
 
 from linfold.core.types import Array, Floats, Ints
 
 BLOCK_BYTES = 16 << 20
 """Sources aim for blocks of this size: large enough to hide Python's overhead, small beside any budget."""
 
-_ROW_FIELDS = (
-    "dense",
-    "codes",
-    "sparse",
-    "labels",
-    "target",
-    "weight",
-    "offset",
-    "part",
-    "ordinal",
-    "records",
-)
+_ROW_FIELDS = ("dense", "codes", "sparse", "labels", "target", "weight", "offset", "part", "ordinal", "records")
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,10 +52,7 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        columns = self._columns()
-        sparse = columns.pop("sparse", None)
-        arrays = [*columns.values(), *(() if sparse is None else (sparse.data, sparse.indices))]
-        return sum(array.nbytes for array in arrays)
+        return sum(map(nbytes_of, self._columns().values()))
 
     def cells(self, strata: int) -> Ints:
         """Each row's cell: its part × `strata` + its class."""
@@ -82,6 +68,11 @@ class Block:
             for name in blocks[0]._columns()
         }
         return replace(blocks[0], **stacked)
+
+
+def nbytes_of(values: Any) -> int:
+    parts = (values.data, values.indices, values.indptr) if issparse(values) else (values,)
+    return sum(part.nbytes for part in parts)
 
 
 def pick(values: Any, rows: slice | Array) -> Any:

@@ -7,6 +7,9 @@ import numpy as np
 
 from linfold.core.types import Ints, Label, Mask
 
+MANY_LEVELS = 256
+"""Past this, solvers keep a column's block of the Hessian apart from the rest."""
+
 
 @dataclass(frozen=True)
 class Categorical:

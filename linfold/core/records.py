@@ -1,6 +1,8 @@
 """How linfold stores things: a NumPy .npz archive of plain arrays, with all else in one JSON document."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -11,18 +13,25 @@ Record = dict[str, Any]
 """Arrays and JSON values, by name."""
 
 
+@contextmanager
+def stand_in(path: Path) -> Iterator[Path]:
+    """The name of a file that takes the place of `path`, or of what it links to, once the block has succeeded."""
+    final = path.resolve()
+    unfinished = final.with_name(f".{final.name}.{uuid4().hex}")
+    try:
+        yield unfinished
+        unfinished.replace(final)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 def write_record(path: Path, record: Record) -> None:
     """Replace `path` whole, or not at all."""
     arrays: Record = {name: value for name, value in record.items() if isinstance(value, np.ndarray)}
     document = {name: value for name, value in record.items() if name not in arrays}
     arrays["document"] = np.frombuffer(json.dumps(document, sort_keys=True).encode(), np.uint8)
-    partial = path.with_name(f".{path.name}.{uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with stand_in(path) as unfinished, unfinished.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
 
 
 def read_record(path: Path) -> Record:

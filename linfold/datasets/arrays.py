@@ -142,7 +142,7 @@ def chunks_like(name: str, values: Any, lengths: tuple[int, ...]) -> list[Any]:
         values = values.to_dask_array(lengths=True).map_blocks(np.asarray)
     elif np.isnan(values.shape[0]):
         values = values.copy().compute_chunk_sizes()
-    _check_length(name, values.shape[0], sum(lengths))
+    check_length(name, values.shape[0], sum(lengths))
     return delayed_rows(values.rechunk({0: lengths}))
 
 
@@ -203,11 +203,11 @@ def _column(name: str, values: Any, rows: int) -> Any:
     if values is None:
         return None
     values = np.asarray(values)
-    _check_length(name, len(values), rows)
+    check_length(name, len(values), rows)
     return values
 
 
-def _check_length(name: str, length: int, rows: int) -> None:
+def check_length(name: str, length: int, rows: int) -> None:
     if length != rows:
         raise InputError(f"Found inconsistent numbers of samples: {name} has {length} rows and X has {rows}.")
 

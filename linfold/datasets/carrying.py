@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.sparse import block_diag, coo_array, eye_array
+from scipy.sparse import coo_array
 
 from linfold.core import engine
 from linfold.core.block import Block
@@ -15,10 +15,11 @@ from linfold.core.layout import Layout
 from linfold.core.model.encoder import POOLED_LEVEL, Encoder, LevelColumn
 from linfold.core.records import Record
 from linfold.core.rows import Rows
+from linfold.core.summaries.gathering import pack_moments, unpack_moments
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import CellMoments, cell_moments, pack_moments, unpack_moments
-from linfold.core.types import Floats, Mask
+from linfold.core.summaries.pools import CellMoments, cell_moments
+from linfold.core.types import Mask
 from linfold.datasets.dealing import Dealer
 from linfold.datasets.ledger import Step
 
@@ -60,7 +61,7 @@ class Carrier:
         recoding = self.recodings[key]
         if not all(map(recoding.covers, cells.values())):
             return None
-        return Keyed({cell: recoding(moments) for cell, moments in cells.items()})
+        return Keyed({cell: moments.mapped(recoding.matrix) for cell, moments in cells.items()})
 
 
 def _summarize(layout: Layout, parts: int, blocks: Iterable[Block]) -> Iterator[CellMoments]:
@@ -113,16 +114,6 @@ class Recoding:
         return not (
             self.is_void or moments.mean[0, design][self.lost].any() or moments.squares[design][self.lost].any()
         )
-
-    def __call__(self, moments: Moments) -> Moments:
-        lead = len(moments.scatter) - len(self.lost)
-        forward = block_diag([eye_array(lead), self.matrix], "csr").T
-
-        def recoded(values: Floats) -> Floats:
-            return np.ascontiguousarray((forward @ values.T).T)
-
-        scatter = recoded(recoded(moments.scatter).T)
-        return Moments(moments.weight, recoded(moments.origin), recoded(moments.offset), scatter)
 
 
 def _indicator_slots(encoder: Encoder) -> dict[int, int]:

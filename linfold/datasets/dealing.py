@@ -15,8 +15,8 @@ from linfold.core.model.encoder import TargetColumn
 from linfold.core.selection.split import Split, count_off
 from linfold.core.types import Floats, Ints
 from linfold.datasets.encode import Encode, label_indices
-from linfold.datasets.profile import Survey, reading_key
 from linfold.datasets.source import batch_rows
+from linfold.datasets.survey import Survey, reading_key
 from linfold.datasets.values import Values
 
 

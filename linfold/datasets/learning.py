@@ -10,17 +10,18 @@ from operator import add
 
 import numpy as np
 
+from linfold.core.layout import MANY_LEVELS
 from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, NumberColumn
 from linfold.core.records import Record
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.dealing import Dealer
 from linfold.datasets.ledger import Step
-from linfold.datasets.profile import add_levels, count_levels
-from linfold.datasets.roles import Roles, counted, listed
+from linfold.datasets.roles import Roles
+from linfold.datasets.tally import add_levels, count_levels
 from linfold.datasets.values import Values
 from linfold.errors import InputError
+from linfold.wording import counted, listed
 
-MANY_LEVELS = 256
 NEGLIGIBLE_CHANCE = 1e-9
 _TRUE_LIKE = ("1", "1.0", "true", "yes", "y", "t")
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
-from uuid import uuid4
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from linfold.core.records import stand_in
 from linfold.credentials import conceal
 from linfold.datasets.cells import is_text
 from linfold.errors import InputError, LinfoldError
@@ -49,15 +49,10 @@ def format_of(path: str | Path) -> Format:
 def replacing(path: str | Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once the block has succeeded."""
     final = Path(path).resolve()
-    unfinished = final.with_name(f".{final.name}.{uuid4().hex}")
     if final.is_dir() or not final.parent.is_dir():
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists.")
-    try:
-        with _Explained(unfinished, "xb", str(path)) as file:
-            yield file  # type: ignore[misc]
-        unfinished.replace(final)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with stand_in(final) as unfinished, _Explained(unfinished, "xb", str(path)) as file:
+        yield file  # type: ignore[misc]
 
 
 class _Explained:

@@ -22,11 +22,11 @@ from linfold.core.types import Array
 from linfold.datasets.encode import Encode
 from linfold.datasets.output import format_of, replacing
 from linfold.datasets.prepare import unseen_notes
-from linfold.datasets.roles import counted, listed
 from linfold.datasets.source import Batch, Piece, batch_rows
 from linfold.datasets.table import Table, frame_table
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
+from linfold.wording import counted, listed
 
 T = TypeVar("T")
 

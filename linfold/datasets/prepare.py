@@ -20,14 +20,14 @@ from linfold.core.types import Ints, Label
 from linfold.datasets.carrying import Carrier
 from linfold.datasets.dealing import Dealer, Rule
 from linfold.datasets.encode import Encode
-from linfold.datasets.learning import find_label, learn, positive_label, summarize_training
-from linfold.datasets.profile import MOST_CLASSES, Counts, Profile, Survey, survey
-from linfold.datasets.roles import counted, listed
+from linfold.datasets.learning import learn, positive_label, summarize_training
+from linfold.datasets.profile import Profile
+from linfold.datasets.survey import Survey, survey
 from linfold.datasets.table import Table
+from linfold.datasets.tally import MOST_CLASSES, Counts
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
-
-__all__ = ["Dataset", "find_label", "labelled_rows", "prepare", "unseen_notes"]
+from linfold.wording import counted, listed
 
 MOST_SPARSE_COLUMNS = 50_000_000
 SMALL_SHARE = 0.15

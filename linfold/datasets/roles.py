@@ -19,6 +19,7 @@ from linfold.datasets.formats.header import is_unnamed
 from linfold.datasets.table import Table
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
+from linfold.wording import listed
 
 MOST_TERMS = 100_000
 """Numeric columns and their products."""
@@ -133,15 +134,6 @@ def draft(table: Table, roles: Roles) -> Draft:
     extractor = Extractor(encoder, table.options.na_values or (), group=group, time=time)
     unsure = frozenset(column.name for column in numbers if kinds[column.name] == "blank" and not column.order)
     return Draft(extractor, unsure, tuple(notes))
-
-
-def listed(names: Sequence[object], most: int = 10) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _candidates(table: Table, roles: Roles) -> list[str]:

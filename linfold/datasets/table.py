@@ -30,8 +30,6 @@ from linfold.datasets.sample import PREFIX, load_sample
 from linfold.datasets.source import Piece, Source, partition_bytes
 from linfold.errors import InputError
 
-__all__ = ["Table", "frame_table", "is_frame", "open_for", "open_table"]
-
 DEFAULT_LABEL = "y"
 OPENING_THREADS = 16
 MAGIC_BYTES = 8
@@ -160,10 +158,7 @@ def open_table(
 
 
 def open_for(
-    encoder: Encoder,
-    data: Any,
-    options: ReadOptions = _DETECT,
-    target_file: str | os.PathLike[str] | None = None,
+    encoder: Encoder, data: Any, options: ReadOptions = _DETECT, target_file: str | os.PathLike[str] | None = None
 ) -> Table:
     """Open new data for a model. It lends its column names and missing values; the rest is each file's own."""
     lent = {"columns": encoder.options.columns, "na_values": encoder.options.na_values}

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from linfold.core.block import nbytes_of
 from linfold.core.model.encoder import Encoder, LevelColumn, NumberColumn, TargetColumn
 from linfold.core.sampling.chance import Keys
 from linfold.core.types import Array, Floats, Ints, Mask
@@ -68,10 +69,7 @@ class Values:
 
     @property
     def nbytes(self) -> int:
-        columns = self._columns()
-        sparse = columns.pop("sparse", None)
-        stored = () if sparse is None else (sparse.data, sparse.indices, sparse.indptr)
-        return sum(part.nbytes for part in (*columns.values(), *self.levels.values(), *self.targets, *stored))
+        return sum(map(nbytes_of, (*self._columns().values(), *self.levels.values(), *self.targets)))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from linfold.errors import ConvergenceError, InputError, SeparationError
 from linfold.estimators import outputs
 from linfold.estimators.inputs import Data, Features, Inputs, Target, as_matrix, is_reading, is_table, with_data
 from linfold.estimators.parameters import check_parameters
-from linfold.estimators.tally import RowsGoneError, without_rows
+from linfold.estimators.running import RowsGoneError, without_rows
 
 if TYPE_CHECKING:
     import pandas as pd

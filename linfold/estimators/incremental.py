@@ -8,7 +8,7 @@ from linfold.errors import InputError
 from linfold.estimators.base import Estimator
 from linfold.estimators.inputs import Data, Inputs, with_data
 from linfold.estimators.parameters import check_parameters
-from linfold.estimators.tally import Tally
+from linfold.estimators.running import RunningMoments
 
 
 class Incremental(Estimator):
@@ -25,23 +25,23 @@ class Incremental(Estimator):
 
     def _add(self, inputs: Inputs) -> Self:
         check_parameters(self)
-        tally = with_data(inputs, self._target, self._tally_with)
-        weights = tally.moments.weight
+        running = with_data(inputs, self._target, self._running_with)
+        weights = running.moments.weight
         if weights.all() and len(weights) >= self._classes_needed():
-            self._adopt(tally.data, tally.solve(self._incremental_recipe(tally.data)), 1, None)
-        self._tally = tally
+            self._adopt(running.data, running.solve(self._incremental_recipe(running.data)), 1, None)
+        self._running = running
         return self
 
-    def _tally_with(self, data: Data) -> Tally:
+    def _running_with(self, data: Data) -> RunningMoments:
         if self.__sklearn_is_fitted__() and data.columns is None:
             self._check_width(data.rows.layout.width)
-        batch = Tally.read(data, self._incremental_recipe(data))
-        if not hasattr(self, "_tally"):
+        batch = RunningMoments.read(data, self._incremental_recipe(data))
+        if not hasattr(self, "_running"):
             return batch
-        if self._tally.moments.scatter.ndim == 1:
+        if self._running.moments.scatter.ndim == 1:
             raise InputError("The earlier fit was too wide to keep a scatter matrix: use fit on all the rows.")
-        return self._tally + batch
+        return self._running + batch
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
         super()._adopt(data, fit, passes, inputs)
-        self._tally = Tally.of(data, fit.solution.totals[-1].moments)
+        self._running = RunningMoments.of(data, fit.solution.totals[-1].moments)

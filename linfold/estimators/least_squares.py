@@ -58,12 +58,12 @@ class LinearRegression(_LeastSquares):
     @property
     def singular_(self) -> Floats:
         """Of the centred design. They come from its Gram matrix, so those under 1e-8 of the largest are noise."""
-        layout, tally = self._predictor.layout, self._tally
-        if tally.moments.scatter.ndim == 1:
+        layout, running = self._predictor.layout, self._running
+        if running.moments.scatter.ndim == 1:
             raise AttributeError("singular_ is not computed for designs too wide for a Gram matrix.")
-        gram, _ = NormalEquations.of(tally.moments, layout, self.fit_intercept).system()
+        gram, _ = NormalEquations.of(running.moments, layout, self.fit_intercept).system()
         squares = np.linalg.eigvalsh(gram[np.ix_(layout.is_term, layout.is_term)])[::-1]
-        return np.sqrt(np.maximum(squares[: tally.data.rows.counts.sum()], 0))  # type: ignore[no-any-return]
+        return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))  # type: ignore[no-any-return]
 
 
 @dataclass(eq=False, repr=False)

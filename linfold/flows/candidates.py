@@ -170,10 +170,7 @@ _REQUIREMENTS: dict[str, Requirement] = {
     **dict.fromkeys(("multiclass", "class_weight", "priors", "positive", "threshold", "costs"), _CLASSES),
     "resample": (lambda job, candidate: candidate.classifies or job.resample == ("none",), "a classifier"),
     **dict.fromkeys(("family", "link"), _model("glm")),
-    "power": (
-        lambda _, c: c.family in ("tweedie", "negative-binomial"),
-        "--family tweedie or negative-binomial",
-    ),
+    "power": (lambda _, c: c.family in ("tweedie", "negative-binomial"), "--family tweedie or negative-binomial"),
     **dict.fromkeys(("alpha", "intercept", "offset"), _LINEAR_PREDICTOR),
     "exposure": _model("glm", "log-linear"),
     **dict.fromkeys(("l1_ratio", "standardize"), _PENALTY),

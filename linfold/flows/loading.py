@@ -40,7 +40,7 @@ def load(job: Job, state: State, thorough: bool) -> Loaded:
         require_visible(own)
     memory = state.open(table, test)
     # A NaN that only the fit came upon would change the profile of every file.
-    found = profile(memory.table, roles_of(job, job.target), thorough or job.incremental, memory.ledger)
+    found = profile(memory.table, roles_of(job), thorough or job.incremental, memory.ledger)
     candidates = candidates_of(job, found.targets)
     return Loaded(table, test, found, candidates, metric_of(job, candidates), memory)
 

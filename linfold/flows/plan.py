@@ -7,7 +7,7 @@ from typing import Any
 from linfold.core.layout import Layout
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.selection.split import Split
-from linfold.datasets.prepare import find_label
+from linfold.datasets.learning import find_label
 from linfold.datasets.roles import Roles
 from linfold.errors import InputError
 from linfold.flows.candidates import Candidate, applies
@@ -18,8 +18,8 @@ DEFAULT_TEST_SIZE = 0.2
 DEFAULT_FOLDS = 5
 
 
-def roles_of(job: Job, target: tuple[str, ...]) -> Roles:
-    given: dict[str, Any] = {field.name: getattr(job, field.name) for field in fields(Roles)} | {"target": target}
+def roles_of(job: Job) -> Roles:
+    given: dict[str, Any] = {field.name: getattr(job, field.name) for field in fields(Roles)}
     return Roles(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -72,9 +72,5 @@ def publish(run: Run, contest: Contest, standings: list[Standing] | None) -> Tra
 
 def model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
     """`held_out` is the signature of the rows that a split kept from the fit."""
-    about = {
-        "model": fit.recipe.model,
-        "family": [fit.recipe.family, fit.recipe.power],
-        "held_out": held_out,
-    }
+    about = {"model": fit.recipe.model, "family": [fit.recipe.family, fit.recipe.power], "held_out": held_out}
     return Model(dataset.encoder, fit.predictor, about)

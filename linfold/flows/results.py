@@ -3,6 +3,14 @@
 from dataclasses import dataclass, field
 
 Metrics = dict[str, float]
+"""By part and name, as in `test_rmse`."""
+
+
+def by_part(metrics: Metrics) -> tuple[tuple[str, ...], list[tuple[str | float | None, ...]]]:
+    """The header and rows of a table with a column for each part."""
+    pairs = [key.split("_", 1) for key in metrics]
+    parts, names = dict.fromkeys(part for part, _ in pairs), dict.fromkeys(name for _, name in pairs)
+    return ("metric", *parts), [(name, *(metrics.get(f"{part}_{name}") for part in parts)) for name in names]
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,9 @@ class Registration:
     name: str
     version: int
     promotion: Promotion | None = None
+
+    def describe(self) -> str:
+        return f"{self.name}, version {self.version}" + (f". {self.promotion.reason}" if self.promotion else "")
 
 
 @dataclass(frozen=True)

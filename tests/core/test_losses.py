@@ -3,9 +3,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit
 
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
 from linfold.core.losses.glm import GLMLoss
+from linfold.core.losses.links import logit_sides
 from linfold.core.losses.logistic import Logistic, Softmax
 from linfold.core.problems import Problems
 from linfold.core.solvers.curvature import _assemble_softmax
@@ -49,11 +51,16 @@ def test_softmax_gradient_and_hessian_are_the_derivatives():
 
 def test_the_fused_poisson_loss_is_the_general_one():
     eta, weight = np.random.default_rng(0).normal(size=(2, 60, 2)) * [[[9]], [[1]]]
-    y = np.resize([0, 1, 2, 0.3, 700], eta.shape)
+    y = np.resize([0, 1, 2, 0.3, 700, 1e-9, 3e12], eta.shape)
     fused, general = (
         GLMLoss(name, "log", p).terms(eta, y, weight**2) for name, p in (("poisson", None), ("tweedie", 1))
     )
     np.testing.assert_allclose(fused, general, rtol=1e-11)
+
+
+def test_both_sides_of_the_logit_keep_their_digits():
+    eta = np.r_[-np.geomspace(1e-9, 700, 200), 0, np.geomspace(1e-9, 700, 200), -np.inf, np.inf]
+    np.testing.assert_allclose(logit_sides(eta), expit(np.c_[-eta, eta]), rtol=1e-15)
 
 
 def test_elementary_functions_are_good_to_a_few_ulps():

@@ -96,6 +96,7 @@ def test_shuttle_softmax_with_heavy_tails_and_tiny_classes(shared):
     expected = LogisticRegression(solver="newton-cholesky", tol=1e-13, max_iter=200).fit(x / x.std(0), data["class"])
     assert error(found.predictor.coef.T * x.std(0), expected.coef_) < 1e-6
     assert passes <= 45
+    assert counted(rows, Recipe("logistic", UNIT_RIDGE))[1] <= 50  # unscaled, its outliers make most steps overshoot
 
 
 @pytest.mark.parametrize(("multiclass", "accuracy"), [("ovo", 0.82), ("ecoc", 0.75)])

@@ -15,7 +15,8 @@ from linfold.core.block import BLOCK_BYTES
 from linfold.core.model.encoder import Encoder
 from linfold.core.selection.split import Split
 from linfold.datasets import timeline
-from linfold.datasets.prepare import find_label, labelled_rows
+from linfold.datasets.learning import find_label
+from linfold.datasets.prepare import labelled_rows
 from linfold.datasets.profile import profile
 from linfold.datasets.roles import Roles
 from linfold.datasets.table import open_for, open_table

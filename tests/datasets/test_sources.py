@@ -6,6 +6,7 @@ import pickle
 import shutil
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 from threading import Thread
 
 import dask.array as da
@@ -25,6 +26,7 @@ from linfold import InputError
 from linfold.core import engine
 from linfold.core.model.encoder import MISSING_LEVEL
 from linfold.core.selection.split import Split
+from linfold.datasets.formats import parquet
 from linfold.datasets.prepare import prepare
 from linfold.datasets.profile import profile
 from linfold.datasets.roles import Roles
@@ -72,6 +74,17 @@ def test_files(tmp_path, cut_into, kind):
     assert_same_rows(loaded, PEOPLE)
     assert loaded.block.records.tolist() == list(range(60))
     assert pickle.loads(pickle.dumps(loaded.dataset.rows)).fold(len, "count") == 60
+
+
+def test_row_groups_of_any_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "batch_rows", lambda columns: 8)
+    table = pa.table(PEOPLE)
+    with pq.ParquetWriter(tmp_path / "data", table.schema) as writer:
+        for start, end in pairwise([0, 0, 1, 3, 3, 14, 14, 43, 45, 60, 60]):
+            writer.write_table(table[start:end])
+    loaded = load(tmp_path / "data")
+    assert_same_rows(loaded, PEOPLE)
+    assert max(map(len, loaded.blocks)) < 12
 
 
 @pytest.mark.parametrize("kind", FRAMES)
@@ -124,7 +137,7 @@ def test_labels_beside_a_frame_match_by_position(frame, labels):
     loaded = Loaded(dataset, list(engine.stream(dataset.rows.partitions, None)), [])
     assert_same_rows(loaded, PEOPLE)
     assert loaded.block.weight.tolist() == list(range(60))
-    with pytest.raises(InputError, match="y has 59 rows and the data frame has 60"):
+    with pytest.raises(InputError, match="y has 59 rows and X has 60"):
         frame_table(features, {"y": labels(PEOPLE.y[1:])})
 
 

@@ -241,6 +241,17 @@ def test_columns_and_levels_are_matched_by_name(data, close, mixed):
         model.predict(mixed.drop(columns="b"))
 
 
+def test_a_file_is_scored_with_its_weights(data, tmp_path):
+    for name, weight in (("rows", data.weight), ("weightless", 0)):
+        frame(data.X).assign(y=data.two, w=weight).to_parquet(tmp_path / name)
+    rows, weightless = (lf.read(tmp_path / name, target="y", weight="w") for name in ("rows", "weightless"))
+    model = lf.LogisticRegression().fit(rows)
+    wanted = accuracy_score(data.two, model.predict(frame(data.X)), sample_weight=data.weight)
+    assert model.score(rows) == pytest.approx(wanted, rel=1e-12)
+    with pytest.raises(lf.InputError, match="No row has a weight above zero"):
+        model.score(weightless)
+
+
 def test_offsets_reach_frames_and_files(data, close, tmp_path):
     rows, plain = frame(data.X), lf.GLM("poisson").fit(data.X, data.counts, data.weight, data.offset)
     model = lf.GLM("poisson").fit(rows, data.counts, data.weight, data.offset)

@@ -134,6 +134,15 @@ def test_evaluate_measures_how_far_each_feature_has_drifted(train, loans, experi
     assert (debt.feature, debt.shift, debt.spread) == ("debt", pytest.approx(shift), pytest.approx(3))
     assert (city.feature, city.shift) == ("city", pytest.approx((before["city"] != "Paris").mean()))
     assert income.shift == pytest.approx(0, abs=1e-12)
+    assert evaluation.passes == 2
+
+
+def test_evaluate_refuses_rows_without_weight(train, loans, experiment, tmp_path):
+    for name, weight in (("before", 1), ("after", 0)):
+        pd.read_csv(loans).assign(w=weight).to_csv(tmp_path / f"{name}.csv", index=False)
+    model = train(tmp_path / "before.csv", target="default", weight="w").model_uri
+    with pytest.raises(InputError, match="No row has a weight above zero"):
+        linfold.evaluate(model, linfold.Job(data=tmp_path / "after.csv", experiment=experiment))
 
 
 def test_a_model_that_does_not_exist_is_an_input_error(home):

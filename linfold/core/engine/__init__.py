@@ -5,14 +5,7 @@ from linfold.core.engine.cache import cache, keep
 from linfold.core.engine.execute import each, fold, stream
 from linfold.core.engine.meter import Meter
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import (
-    cluster,
-    limits,
-    local_threads,
-    memory_limit,
-    parallelism,
-    summary_budget,
-)
+from linfold.core.engine.resources import cluster, limits, local_threads, memory_limit, parallelism, summary_budget
 
 __all__ = [
     "Meter",

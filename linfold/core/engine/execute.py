@@ -75,10 +75,7 @@ def _add_all(summaries: Iterable[Any]) -> Any:
 
 
 def _run(
-    partitions: Sequence[Partition[T]],
-    consume: Callable[[Iterable[T]], Any],
-    purpose: str | None,
-    local: bool,
+    partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], Any], purpose: str | None, local: bool
 ) -> Any:
     report = begin_pass(purpose, len(partitions))
     scheduler = dask.threaded.get if local else get_scheduler() or dask.threaded.get

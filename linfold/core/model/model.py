@@ -14,12 +14,7 @@ from linfold.core.records import read_record, write_record
 from linfold.errors import InputError, LinfoldError
 
 FORMAT_VERSION = 1
-_RULES = {
-    "regression": Regression,
-    "classification": Classification,
-    "multi-label": MultiLabel,
-    "anomaly": Anomaly,
-}
+_RULES = {"regression": Regression, "classification": Classification, "multi-label": MultiLabel, "anomaly": Anomaly}
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,11 +78,7 @@ class Leaves:
         norms = np.einsum("ij,ij->i", points, points) * (1 - float(rounding))
         screen = np.column_stack([points, norms, np.ones(len(points))]).astype(np.float32)
         lower, upper = np.minimum.reduceat(points, starts[:-1]), np.maximum.reduceat(points, starts[:-1])
-        exact = (
-            np.ascontiguousarray(numbers[order]),
-            np.ascontiguousarray(codes[order]),
-            block.ordinal[order],
-        )
+        exact = (np.ascontiguousarray(numbers[order]), np.ascontiguousarray(codes[order]), block.ordinal[order])
         return Leaves(order, starts, lower, upper, points.T.copy(), screen, exact)
 
 

@@ -67,10 +67,7 @@ class _Batch:
         start, end, gap = around.seeds[seed], around.neighbours[seed, choice], uniform(~self.key, numbers)
 
         def between(values: Array) -> Floats:
-            first, result = (
-                values.take(start, axis=0),
-                values.take(end, axis=0).astype(np.float64, copy=False),
-            )
+            first, result = (values.take(start, axis=0), values.take(end, axis=0).astype(np.float64, copy=False))
             result -= first
             result *= gap if values.ndim == 1 else gap[:, None]
             return np.add(result, first, out=result)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from linfold.core import engine
-from linfold.core.layout import Layout
+from linfold.core.layout import MANY_LEVELS, Layout
 from linfold.core.linalg.factor import Factor
 from linfold.core.linalg.tile import Grams, symmetric
 from linfold.core.losses.loss import Loss
@@ -19,7 +19,6 @@ from linfold.core.types import Floats, Mask
 
 WIDEST_HESSIAN = 3000
 """Past this many coefficients, factorising costs more than the passes that it saves."""
-MANY_LEVELS = 256
 
 
 def choose_design(layout: Layout, loss: Loss, centre: Floats, solver: SolverName, has_l1: bool) -> Design:

@@ -34,7 +34,7 @@ class Probe(NamedTuple):
     want: Want
 
 
-class Reading(NamedTuple):
+class Answer(NamedTuple):
     """The summed loss and its derivatives, without the penalty."""
 
     loss: float
@@ -85,7 +85,7 @@ class Descent:
         """The objective at each pass."""
         self.ending = Ending.STALLED
 
-    def run(self) -> Generator[Probe, Reading, None]:
+    def run(self) -> Generator[Probe, Answer, None]:
         here = (yield from self._begin_warm()) or (yield from self._begin_at_null())
         runaway = Ending.SEPARATED if self.can_saturate and not self.objective.is_penalised else Ending.STALLED
         self.stopping = Stopping(
@@ -112,7 +112,7 @@ class Descent:
         is_doubtful = self.is_newton and self.stopping.flat_steps > 0
         return is_doubtful or self.measuring.is_due(step, self.gauge)
 
-    def _begin_warm(self) -> Generator[Probe, Reading, _Point | None]:
+    def _begin_warm(self) -> Generator[Probe, Answer, _Point | None]:
         """A start from a sample or an earlier fit may only affect speed, so it must prove itself."""
         start, free = self.start, self.objective.free.sum()
         if start.theta is start.null:
@@ -135,21 +135,21 @@ class Descent:
         self.gauge = Gauge(curvature, here.theta, 1.0 if is_fresh else start.share, is_fresh)
         return here
 
-    def _begin_at_null(self) -> Generator[Probe, Reading, _Point]:
+    def _begin_at_null(self) -> Generator[Probe, Answer, _Point]:
         here = yield from self._read(self.start.null, Want.EXACT)
         self.theta, self.null_loss = here.theta, here.loss
         if here.curvature is not None:
             self.gauge = Gauge(here.curvature, here.theta)
         return here
 
-    def _read(self, theta: Floats, want: Want) -> Generator[Probe, Reading, _Point]:
+    def _read(self, theta: Floats, want: Want) -> Generator[Probe, Answer, _Point]:
         loss, gradient, grams = yield Probe(theta, want)
         value = loss + self.objective.penalty(theta) if np.isfinite(gradient).all() else inf
         self.values.append(value)
         curvature = Curvature(self.design, self.objective, grams) if grams is not None and isfinite(value) else None
         return _Point(theta, loss, value, (gradient + self.objective.l2 * theta) * self.objective.free, curvature)
 
-    def _search(self, here: _Point, step: Step, measure: bool) -> Generator[Probe, Reading, _Point | None]:
+    def _search(self, here: _Point, step: Step, measure: bool) -> Generator[Probe, Answer, _Point | None]:
         """Backtrack along the step until the objective falls enough."""
         curvature, length = self.gauge.curvature, self._first_length(here, step)
         while length > 1e-12:

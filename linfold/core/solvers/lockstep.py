@@ -6,7 +6,7 @@ import numpy as np
 
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
-from linfold.core.solvers.descent import Descent, Reading
+from linfold.core.solvers.descent import Answer, Descent
 from linfold.core.summaries.derivatives import Derivatives, Design, Differentiator, Want
 from linfold.core.types import Array, Floats
 
@@ -40,7 +40,7 @@ def run_in_lockstep(
             if want != Want.NONE:
                 grams, taken = derivatives.curvature[taken : taken + design.grams], taken + design.grams
             try:
-                probes[index] = runs[index].send(Reading(float(loss), gradient.ravel(), grams))
+                probes[index] = runs[index].send(Answer(float(loss), gradient.ravel(), grams))
             except StopIteration:
                 del probes[index]
         after_pass()

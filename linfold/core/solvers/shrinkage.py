@@ -11,8 +11,9 @@ from linfold.core.linalg.tile import tiles
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
 from linfold.core.solvers.solution import Request
+from linfold.core.summaries.gathering import totals_of
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import Totals, totals_of
+from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats
 
 

@@ -17,6 +17,7 @@ from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats, Mask
 from linfold.errors import InputError, LinfoldError
+from linfold.wording import listed
 
 if TYPE_CHECKING:
     from linfold.core.solvers.discriminant import Discriminant
@@ -121,9 +122,7 @@ def automatic_alphas(gradient: Floats, curvature: Floats, penalty: Penalty, leng
 
 
 def name_terms(layout: Layout, which: Mask) -> str:
-    slots = np.flatnonzero(which & layout.is_term)
-    more = f" and {len(slots) - NAMED_TERMS} more" if len(slots) > NAMED_TERMS else ""
-    return ", ".join(repr(layout.terms[slot]) for slot in slots[:NAMED_TERMS]) + more
+    return listed([layout.terms[slot] for slot in np.flatnonzero(which & layout.is_term)], NAMED_TERMS)
 
 
 def describe_rank(layout: Layout, columns: Columns, free: Mask, aliased: Mask, rank: int | None) -> list[str]:

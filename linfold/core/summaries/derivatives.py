@@ -146,13 +146,7 @@ class Differentiator:
         return total
 
     def _add(
-        self,
-        block: Block,
-        cells: Ints,
-        rows: Ints,
-        row_weights: Floats | None,
-        audience: _Audience,
-        total: Derivatives,
+        self, block: Block, cells: Ints, rows: Ints, row_weights: Floats | None, audience: _Audience, total: Derivatives
     ) -> None:
         design, loss, count = self.design, self.design.loss, len(audience.problems)
         value, gradient = np.zeros(count), np.zeros(audience.coef.shape)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.sparse import block_diag, eye_array, sparray
 
 from linfold.core.block import Block
 from linfold.core.checks import check_features
@@ -99,6 +100,15 @@ class Moments:
             offset=np.pad(self.offset, ((0, 0), (1, 0))),
             scatter=np.pad(self.scatter, (1, 0)),
         )
+
+    def mapped(self, matrix: sparray) -> Moments:
+        """Of the same rows, with the design multiplied by `matrix`."""
+        forward = block_diag([eye_array(len(self.scatter) - matrix.shape[0]), matrix], "csr").T
+
+        def moved(values: Floats) -> Floats:
+            return np.ascontiguousarray((forward @ values.T).T)
+
+        return Moments(self.weight, moved(self.origin), moved(self.offset), moved(moved(self.scatter).T))
 
     @property
     def total(self) -> float:

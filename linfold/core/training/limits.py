@@ -83,11 +83,7 @@ def _check_target(rows: Rows, recipe: Recipe) -> None:
 
 def _check_decisions(rows: Rows, recipe: Recipe) -> None:
     threshold, classes = recipe.threshold, len(rows.layout.classes)
-    for name, values in (
-        ("priors", recipe.priors),
-        ("class weights", recipe.class_weight),
-        ("costs", recipe.costs),
-    ):
+    for name, values in (("priors", recipe.priors), ("class weights", recipe.class_weight), ("costs", recipe.costs)):
         if values is not None and np.shape(values)[-1 - (name == "costs") :] != (classes,) * (1 + (name == "costs")):
             raise InputError(f"The {name} have shape {np.shape(values)}, but the target has {classes} classes.")
         if values is not None and not (np.isfinite(values).all() and np.min(values) >= 0):

@@ -88,13 +88,7 @@ class Plan:
         rows, recipe = self.rebalanced.rows, self.recipe
         if self.loss is None:
             return rows, self._response_kind
-        settings = (
-            recipe.solver,
-            recipe.intercept,
-            recipe.tolerance,
-            recipe.max_passes,
-            recipe.penalty.l1_ratio > 0,
-        )
+        settings = (recipe.solver, recipe.intercept, recipe.tolerance, recipe.max_passes, recipe.penalty.l1_ratio > 0)
         return rows, recipe.model, self.loss, settings
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.engine import Partition
+from linfold.datasets.arrays import check_length, chunks_like, is_lazy
 from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, no_columns
 from linfold.errors import InputError
 
@@ -70,20 +71,12 @@ class DaskFrame(Source):
 
 def _chunked(name: str, values: Any, lengths: tuple[int, ...]) -> tuple[list[Any], Any]:
     """Delayed chunks of these lengths, and an empty example of them."""
-    import dask.array
-
     example = getattr(values, "_meta", None)
-    if hasattr(values, "to_dask_array"):
-        is_plain = isinstance(values.dtype, np.dtype)
-        values = (values if is_plain else values.astype(object)).to_dask_array(lengths=True)
-    elif not isinstance(values, dask.array.Array):
-        values = dask.array.from_array(np.asarray(values), chunks=-1)
-    elif np.isnan(values.shape[0]):
-        values = values.copy().compute_chunk_sizes()
-    _check_length(name, values.shape[0], sum(lengths))
-    chunks = values.reshape(-1).rechunk((lengths,)).to_delayed()
-    example = np.empty(0, values.dtype) if example is None or isinstance(example, np.ndarray) else example
-    return list(chunks), example
+    if hasattr(values, "to_dask_array") and not isinstance(values.dtype, np.dtype):
+        values = values.astype(object)
+    if not hasattr(example, "iloc"):
+        example = np.empty(0, (values if is_lazy(values) else np.asarray(values)).dtype)
+    return chunks_like(name, values, lengths), example
 
 
 def _partition(columns: Sequence[str], extra: list[str], index: int, frame: Any, *more: Any) -> Iterator[Batch]:
@@ -105,7 +98,7 @@ def _to_table(frame: Any, extra: Mapping[str, Any]) -> pa.Table:
     else:
         table = pa.table(frame.collect() if hasattr(frame, "collect") else frame)
     for name, values in extra.items():
-        _check_length(name, len(values), table.num_rows)
+        check_length(name, len(values), table.num_rows)
         table = table.append_column(name, _to_array(values))
     # Few of Arrow's functions take the string views that Polars exports.
     return table.cast(pa.schema(f.with_type(_plain(f.type)) for f in table.schema)) if _has_views(table) else table
@@ -143,8 +136,3 @@ def _to_array(values: Any) -> Any:
         from pandas import isna
 
         return pa.array([None if isna(value) is True else str(value) for value in values], pa.string())
-
-
-def _check_length(name: str, length: int, rows: int) -> None:
-    if length != rows:
-        raise InputError(f"{name} has {length} rows and the data frame has {rows}. Give one for each row.")

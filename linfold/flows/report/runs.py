@@ -1,6 +1,7 @@
 """What the report of each kind of run holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from prefect.artifacts import create_markdown_artifact
 
@@ -23,6 +24,7 @@ from linfold.flows.results import Drift, Evaluation, Standing, Training
 from linfold.flows.run import Run
 from linfold.flows.trial import Trial
 from linfold.job import Job
+from linfold.wording import listed
 
 SHOWN_DRIFTS = 12
 NAMED_SOURCES = 3
@@ -36,6 +38,9 @@ def attach(run: Run, report: Report) -> None:
     create_markdown_artifact(f"{report.markdown()}\n\n{link}", key="report")
 
 
+_few = partial(listed, most=NAMED_SOURCES, spell=str)
+
+
 def of_training(
     job: Job, result: Training, dataset: Dataset, winner: Trial, published: Predictor, inference: Inference | None
 ) -> Report:
@@ -46,8 +51,7 @@ def of_training(
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
     if registration := result.registration:
-        verdict = f". {registration.promotion.reason}" if registration.promotion else ""
-        facts["registry"] = f"{registration.name}, version {registration.version}{verdict}"
+        facts["registry"] = registration.describe()
     cards, excerpts = list(_trial_cards(dataset, winner, published, inference)), []
     if result.candidates:
         excerpts.append(_standings(result.candidates, result.metric))
@@ -91,20 +95,15 @@ def _trial_cards(dataset: Dataset, trial: Trial, published: Predictor, inference
 
 
 def _subject(job: Job, encoder: Encoder) -> str:
-    sources = _some([conceal(source).rstrip("/").rpartition("/")[2] for source in job.data])
-    return f"{_some([target.name for target in encoder.targets]) or 'anomalies'} in {sources}"
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - NAMED_SOURCES
-    return ", ".join(names[:NAMED_SOURCES]) + (f" and {more:,} more" if more > 0 else "")
+    sources = _few([conceal(source).rstrip("/").rpartition("/")[2] for source in job.data])
+    return f"{_few([target.name for target in encoder.targets]) or 'anomalies'} in {sources}"
 
 
 def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, str]:
     encoder = dataset.encoder
     columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.sparse}
     facts = {
-        "data": _some(list(map(conceal, job.data))),
+        "data": _few(list(map(conceal, job.data))),
         "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),
         "features": ", ".join(f"{count:,} {kind}" for kind, count in columns.items() if count),
     }

@@ -12,7 +12,6 @@ from linfold.core.selection.ranking import Curve
 from linfold.core.types import Floats
 from linfold.flows.report.chart import PALETTE, Axis, Chart, colour
 from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of
-from linfold.flows.results import Metrics
 
 PARTS = {"test": "test rows", "cv": "validation rows", "train": "training rows"}
 """The most telling first."""
@@ -20,12 +19,6 @@ MATRIX_CLASSES = 30
 NARROW_CLASSES = 5
 LISTED_MISTAKES = 12
 CALIBRATION_ROWS = 10
-
-
-def metric_table(metrics: Metrics) -> Table:
-    pairs = [key.split("_", 1) for key in metrics]
-    parts, names = dict.fromkeys(part for part, _ in pairs), dict.fromkeys(own for _, own in pairs)
-    return Table(("metric", *parts), [(own, *(metrics.get(f"{part}_{own}") for part in parts)) for own in names])
 
 
 def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[Html]:

@@ -51,16 +51,7 @@ def _mlflow_page(port: int) -> Iterator[str]:
     log = home() / "mlflow-ui.log"
     with log.open("w") as output:
         process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "mlflow",
-                "server",
-                f"--host={LOOPBACK}",
-                f"--port={port}",
-                "--workers=1",
-            ],
+            [sys.executable, "-P", "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"],
             env=os.environ
             | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
             cwd=home(),

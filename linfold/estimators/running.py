@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
+from scipy.sparse import eye_array
 
 from linfold.core.engine import Partition
 from linfold.core.layout import Layout
@@ -19,8 +20,9 @@ from linfold.core.sampling.rebalance import rebalance
 from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
 from linfold.core.solvers.least_squares import solve_least_squares
 from linfold.core.solvers.solution import require_rows
+from linfold.core.summaries.gathering import totals_of
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import Totals, totals_of
+from linfold.core.summaries.pools import Totals
 from linfold.core.training import Fit
 from linfold.core.training.fit import assemble
 from linfold.core.training.limits import WIDEST_SCATTER, is_direct, scatter_fits
@@ -49,18 +51,18 @@ def without_rows(fit: Fit) -> Fit:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class RunningMoments:
     data: Data
     """Its rows are counted, but cannot be read."""
     moments: Moments
     """With one group for each class."""
 
     @staticmethod
-    def of(data: Data, moments: Moments) -> Tally:
-        return Tally(replace(data, rows=_unreadable(data.rows.layout, data.rows.counts.sum(axis=0))), moments)
+    def of(data: Data, moments: Moments) -> RunningMoments:
+        return RunningMoments(replace(data, rows=_unreadable(data.rows.layout, data.rows.counts.sum(axis=0))), moments)
 
     @staticmethod
-    def read(data: Data, recipe: Recipe) -> Tally:
+    def read(data: Data, recipe: Recipe) -> RunningMoments:
         """One pass. A batch may have a single class, or no weight at all."""
         rows, layout = data.rows, data.rows.layout
         if not (is_direct(recipe, layout) and scatter_fits(layout, WIDEST_SCATTER)):
@@ -69,31 +71,28 @@ class Tally:
             rows = Plan.of(rebalance(rows, recipe), recipe).rows
         totals = next(totals_of(rows, _by_class(rows)))
         if totals is not None:
-            return Tally.of(data, totals.moments)
+            return RunningMoments.of(data, totals.moments)
         size = (layout.strata, layout.width + (0 if layout.classes else len(layout.targets)))
-        return Tally.of(data, Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2)))
+        return RunningMoments.of(
+            data, Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2))
+        )
 
-    def __add__(self, other: Tally) -> Tally:
+    def __add__(self, other: RunningMoments) -> RunningMoments:
         """Either may have classes and levels that the other lacks."""
         first, second = self.data, other.data
         classes = None if first.classes is None or second.classes is None else np.union1d(first.classes, second.classes)
         encoder = _united(first.encoder, second.encoder, classes)
         (moments, counts), (more, added) = (own._widened(encoder.layout, classes) for own in (self, other))
         rows = _unreadable(encoder.layout, counts + added)
-        return Tally(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
+        return RunningMoments(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
 
     def _widened(self, layout: Layout, classes: Array | None) -> tuple[Moments, Ints]:
-        own, moments = self.data.rows.layout, self.moments
-        lead, slots = len(moments.scatter) - own.width, {term: slot for slot, term in enumerate(layout.terms)}
-        columns = np.r_[:lead, [lead + slots[term] for term in own.terms]].astype(int)
+        own, slots = self.data.rows, {term: slot for slot, term in enumerate(layout.terms)}
+        moved = self.moments.mapped(eye_array(layout.width, format="csr")[[slots[term] for term in own.layout.terms]])
         groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
-        size = lead + layout.width
-        weight, counts = np.zeros(layout.strata), np.zeros(layout.strata, np.int64)
-        origin, offset, scatter = np.zeros((len(weight), size)), np.zeros((len(weight), size)), np.zeros((size, size))
-        weight[groups], counts[groups] = moments.weight, self.data.rows.counts[0]
-        origin[np.ix_(groups, columns)], offset[np.ix_(groups, columns)] = moments.origin, moments.offset
-        scatter[np.ix_(columns, columns)] = moments.scatter
-        return Moments(weight, origin, offset, scatter), counts
+        counts = np.zeros(layout.strata, np.int64)
+        counts[groups] = own.counts[0]
+        return Moments.combine([moved], [1], np.array(groups), layout.strata), counts
 
     def solve(self, recipe: Recipe) -> Fit:
         """What would take another look at the rows, a smearing factor or a cut-off, comes from normal theory."""

@@ -1,0 +1,142 @@
+"""The summary that a profile folds: counts of rows, labels and levels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, field, replace
+from functools import reduce
+from operator import add
+
+import numpy as np
+
+from linfold.core.model.encoder import MISSING_LEVEL
+from linfold.core.records import Record
+from linfold.core.types import Floats, Label
+from linfold.datasets.cells import Coded
+from linfold.datasets.timeline import Timeline
+from linfold.datasets.values import Values
+from linfold.errors import InputError
+
+MOST_CLASSES = 1_000
+MOST_LEVELS = 1_000_000
+Counts = Counter[Label] | None
+"""The rows of each label; None where there are more labels than `MOST_CLASSES`."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The rows of one partition."""
+
+    scanned: int = 0
+    kept: int = 0
+    counted: int = 0
+    """Those that are kept or dropped: all but blank ones."""
+    labels: tuple[Counts, ...] = ()
+
+    def __add__(self, other: Extent) -> Extent:
+        labels = tuple(map(_add_labels, self.labels, other.labels)) or self.labels or other.labels
+        return Extent(self.scanned + other.scanned, self.kept + other.kept, self.counted + other.counted, labels)
+
+
+@dataclass(frozen=True)
+class Tally:
+    extents: tuple[Extent, ...] = ()
+    unlabelled: int = 0
+    incomplete: int = 0
+    levels: dict[str, Counter[str]] = field(default_factory=dict)
+    holes: frozenset[str] = frozenset()
+    sparse: tuple[int, int] = (1, 0)
+    """The lowest and highest sparse index; the lowest is 0 or 1."""
+    timeline: Timeline = field(default_factory=Timeline)
+    nbytes: int = 0
+
+    def __add__(self, other: Tally) -> Tally:
+        levels = add_levels(self.levels, other.levels)
+        if crowded := [name for name, counts in levels.items() if len(counts) > MOST_LEVELS]:
+            raise InputError(f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Use --drop.")
+        return Tally(
+            self.extents + other.extents,
+            self.unlabelled + other.unlabelled,
+            self.incomplete + other.incomplete,
+            levels,
+            self.holes | other.holes,
+            (min(self.sparse[0], other.sparse[0]), max(self.sparse[1], other.sparse[1])),
+            self.timeline + other.timeline,
+            self.nbytes + other.nbytes,
+        )
+
+    @property
+    def total(self) -> Extent:
+        return reduce(add, self.extents, Extent())
+
+    def pack(self) -> Record:
+        extents = [(e.scanned, e.kept, e.counted, [c and list(c.items()) for c in e.labels]) for e in self.extents]
+        plain = {name: getattr(self, name) for name in ("unlabelled", "incomplete", "levels", "sparse", "nbytes")}
+        timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=True))
+        return {**plain, **timeline, "extents": extents, "holes": sorted(self.holes)}
+
+    @staticmethod
+    def unpack(record: Record) -> Tally:
+        extents = (
+            Extent(scanned, kept, counted, tuple(None if pairs is None else Counter(dict(pairs)) for pairs in labels))
+            for scanned, kept, counted, labels in record["extents"]
+        )
+        return Tally(
+            tuple(extents),
+            record["unlabelled"],
+            record["incomplete"],
+            {name: Counter(counts) for name, counts in record["levels"].items()},
+            frozenset(record["holes"]),
+            tuple(record["sparse"]),
+            Timeline(record["times"], record["rows"], record["step"]),
+            record["nbytes"],
+        )
+
+
+def tally_partition(batches: Iterable[Values]) -> Iterator[Tally]:
+    tally = reduce(add, map(_tally, batches), Tally())
+    yield replace(tally, extents=(tally.total,))
+
+
+def _tally(values: Values) -> Tally:
+    indices = np.empty(0, int) if values.sparse is None else values.sparse.indices
+    counted = len(values) + values.unlabelled + values.incomplete
+    return Tally(
+        (Extent(values.scanned, len(values), counted, tuple(map(_count_labels, values.targets))),),
+        values.unlabelled,
+        values.incomplete,
+        count_levels(values),
+        values.holes,
+        (int(indices.min(initial=1)), int(indices.max(initial=0))),
+        Timeline() if values.time is None else Timeline.of(values.time),
+        values.nbytes,
+    )
+
+
+def count_levels(values: Values) -> dict[str, Counter[str]]:
+    return {name: cells.counts(MISSING_LEVEL) for name, cells in values.levels.items()}
+
+
+def add_levels(a: dict[str, Counter[str]], b: dict[str, Counter[str]]) -> dict[str, Counter[str]]:
+    total = {name: counts.copy() for name, counts in a.items()}
+    for name, counts in b.items():
+        total.setdefault(name, Counter()).update(counts)
+    return total
+
+
+def _count_labels(cells: Coded | Floats) -> Counts:
+    if isinstance(cells, Coded):
+        return _capped(Counter(dict(cells.counts(MISSING_LEVEL).items())))
+    if len(np.unique(cells[: 2 * MOST_CLASSES])) > MOST_CLASSES:
+        return None
+    labels, counts = np.unique(cells, return_counts=True)
+    return _capped(Counter(dict(zip(labels.tolist(), counts.tolist(), strict=True))))
+
+
+def _add_labels(a: Counts, b: Counts) -> Counts:
+    return None if a is None or b is None else _capped(a + b)
+
+
+def _capped(counts: Counter[Label]) -> Counts:
+    return counts if len(counts) <= MOST_CLASSES else None
