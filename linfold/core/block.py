@@ -76,7 +76,7 @@ def nbytes_of(values: Any) -> int:
 
 
 def pick(values: Any, rows: slice | Array) -> Any:
-    """`values[rows]`. On narrow rows `take` is several times quicker than indexing, where they lie in order."""
-    is_numbered = isinstance(rows, np.ndarray) and rows.dtype != bool
-    is_in_order = isinstance(values, np.ndarray) and values.flags.c_contiguous
-    return values.take(rows, axis=0) if is_numbered and is_in_order else values[rows]
+    """`values[rows]`. `take` is up to several times quicker than indexing, but would copy a strided array whole."""
+    if isinstance(values, np.ndarray) and isinstance(rows, np.ndarray) and rows.dtype != bool and values.flags.forc:
+        return values.take(rows, axis=0) if values.flags.c_contiguous else values.T.take(rows, axis=1).T
+    return values[rows]
