@@ -59,6 +59,18 @@ def test_published_decodings(shared, kind):
         assert f"C{decoder.scores(margins, decoding).argmax() + 1}" == case["predicted"]
 
 
+def test_distances_follow_their_definitions_where_words_differ_in_length():
+    code = np.array([[1, 1, 1, -1], [-1, 0, 0, 1], [0, -1, 0, 0], [1, 0, -1, 1]])
+    margins = np.random.default_rng(0).normal(scale=3, size=(40, 1, 4))
+    definitions = {
+        "hamming": np.sum(1 - np.sign(margins) * code, axis=2) / 2,
+        "euclidean": np.sum(np.where(code, np.tanh(margins / 2) - code, 1) ** 2, axis=2),
+        "loss": np.mean(np.logaddexp(0, -margins * code), axis=2, where=code != 0),
+    }
+    for decoding, wanted in definitions.items():
+        np.testing.assert_allclose(Decoder(code).distances(margins[:, 0], decoding), wanted, rtol=1e-12)
+
+
 @pytest.mark.parametrize(
     ("code", "tolerance"), [(codes.one_vs_one(5), 1e-12), (codes.one_vs_rest(5), 1e-12), (codes.exhaustive(5), 0.02)]
 )

@@ -71,7 +71,7 @@ class Text:
             head = b""
             while more := stream.read(HEAD_BYTES):
                 head += bytes(more)
-                if len(head) >= HEAD_BYTES and max(head.count(_LF), head.count(_CR)) > 2:
+                if len(head) >= HEAD_BYTES and _line_ends(head).max() > 2:
                     return head[: max(head.rfind(_LF), head.rfind(_CR)) + 1]
         return head
 
@@ -88,12 +88,17 @@ class Text:
 
     def place(self, offset: int) -> str:
         """The file and the line that holds the byte at `offset`."""
-        feeds = returns = 0
+        ends = np.zeros(2, np.int64)
         with self.open() as stream:
             while offset and (chunk := stream.read(min(offset, BLOCK_BYTES))[:offset]):
-                feeds, returns = feeds + chunk.count(_LF), returns + chunk.count(_CR)
+                ends += _line_ends(chunk)
                 offset -= len(chunk)
-        return f"{self.file.location}, line {max(feeds, returns) + 1}"
+        return f"{self.file.location}, line {ends.max() + 1}"
+
+
+def _line_ends(text: bytes) -> Ints:
+    """How many line feeds and returns it has. `bytes.count` would be a third of the time to open a file."""
+    return np.array([np.count_nonzero(np.frombuffer(text, np.uint8) == mark) for mark in (_LF, _CR)])
 
 
 class _Recoded:
@@ -114,7 +119,7 @@ class TextSource(FileSource):
         """Records start at byte `body`. With a `delimiter`, quoted fields may hold line breaks."""
         super().__init__(text.file, schema, text.file.size)
         self.text, self.body, self.delimiter = text, body, delimiter
-        self.row_bytes = len(head) // (max(head.count(_LF), head.count(_CR)) + 1) + 1
+        self.row_bytes = len(head) // (int(_line_ends(head).max()) + 1) + 1
         self.chunk_bytes = min(max(self.row_bytes * batch_rows(len(schema)), HEAD_BYTES), CHUNK_BYTES)
         if not text.encoding.startswith("utf"):
             self.notes.append(f"Read {self.location} as {text.encoding}; --encoding names another.")
