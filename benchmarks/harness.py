@@ -1,6 +1,7 @@
 """Runs one workload through linfold and its peers, and reports a ratio only where the answers agree."""
 
 import gc
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -73,6 +74,19 @@ def peak_memory(process: psutil.Process) -> Iterator[list[int]]:
 
 
 def once(run: Run) -> tuple[float, Any]:
+    """A long run that waited on the system is made again: a virtual machine can be slow to get memory back."""
+    before = _system_seconds()
+    seconds, answer = _timed(run)
+    if seconds > SECONDS_FOR_REPEATS and _system_seconds() - before > seconds / 5:
+        seconds = min(seconds, _timed(run)[0])
+    return seconds, answer
+
+
+def _system_seconds() -> float:
+    return os.times().system + os.times().children_system
+
+
+def _timed(run: Run) -> tuple[float, Any]:
     gc.collect()
     time.sleep(0.1)  # lets the last run's BLAS threads stop spinning
     with warnings.catch_warnings(action="ignore"):

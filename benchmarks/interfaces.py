@@ -16,7 +16,7 @@ from benchmarks import script
 from benchmarks.cluster import workers
 from benchmarks.command import fresh_home, python
 from benchmarks.data import REAL, real, synthetic
-from benchmarks.harness import measured, once, relative_error, typical
+from benchmarks.harness import SECONDS_FOR_REPEATS, measured, once, relative_error, typical
 
 TASKS = ("fit", "predict", "evaluate")
 TOLERANCES = (1e-6, 1e-8, 1e-10)
@@ -98,11 +98,17 @@ def peer_in_process(case: Case, path: str, expected: np.ndarray) -> tuple[list[f
     raise AssertionError(f"The peer's answer for {case.name} is off by {relative_error(answer, expected):.0e}.")
 
 
+def warm(*arguments: object) -> tuple[float, str]:
+    """A whole process's seconds and output. A short one is timed on its second run."""
+    first, (_, printed) = once(run := partial(python, *arguments))
+    return first if first > SECONDS_FOR_REPEATS else once(run)[0], printed
+
+
 def by_command(case: Case, path: str, expected: np.ndarray) -> list[float]:
-    model, out, run = f"{path}.model", f"{path}.out.parquet", partial(python, "-m", "linfold")
+    model, out, run = f"{path}.model", f"{path}.out.parquet", partial(warm, "-m", "linfold")
     kind = ("--model", "linear", "--alpha", 1 / len(expected)) if case.solver == "cholesky" else ("--model", "logistic")
     train = "train", path, "--target", "y", *kind, "--no-standardize", "--test-size", 0, "--save", model, "--json"
-    run(*train)  # compiles what only the command uses
+    python("-m", "linfold", *train)  # starts the server, and compiles what only the command uses
     runs = run(*train), run("predict", model, path, "--out", out), run("evaluate", model, path, "--json")
     found = pd.read_parquet(out).filter(like="probability" if expected.ndim > 1 else "prediction")
     assert relative_error(found.to_numpy().squeeze(), expected) < 1e-5
@@ -114,7 +120,7 @@ def by_command(case: Case, path: str, expected: np.ndarray) -> list[float]:
 def by_script(case: Case, path: str, tolerance: float) -> list[float]:
     rest = (case.solver, tolerance), (f"{path}.peer.parquet",), ()
     tasks = zip(TASKS, rest, strict=True)
-    return [python("-m", "benchmarks.script", task, path, f"{path}.peer", *own)[0] for task, own in tasks]
+    return [warm("-m", "benchmarks.script", task, path, f"{path}.peer", *own)[0] for task, own in tasks]
 
 
 def compare(case: Case, folder: Path, with_peer: bool) -> None:

@@ -45,7 +45,9 @@ class Rows:
         if partition_rows is None:
             threads = engine.parallelism()
             each = min(max(len(block) // (threads * worthwhile), 1), PARTITIONS_PER_THREAD)
-            pieces = min(block.nbytes // SMALLEST_PARTITION_BYTES, each * threads)
+            # With one output, a megabyte is summarised in less time than it takes to hand it to a thread.
+            smallest = SMALLEST_PARTITION_BYTES * (1 if layout.strata > 2 else 4)
+            pieces = min(block.nbytes // smallest, each * threads)
             partition_rows = max(-(-len(block) // max(pieces, 1)), 1)
         # A view costs no memory, so blocks can be larger than those that a source decodes.
         block_rows = max(4 * BLOCK_BYTES * len(block) // max(block.nbytes, 1), worthwhile)
