@@ -52,6 +52,8 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
     columns, count = totals.columns, int(np.sum((problem.weights[0] > 0) * rows.counts))
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
     centre = np.where(np.arange(layout.width) < len(layout.dense), columns.mean, 0) * recipe.intercept
+    if fit.solution.centre is not None:
+        centre[: len(layout.dense)] = fit.solution.centre
     free = np.r_[recipe.intercept, columns.free(layout, recipe.intercept, penalised=False)]
     is_linear = recipe.model in ("linear", "log-linear")
     loss = fit.plan.loss if isinstance(fit.plan.loss, GLMLoss) else GLMLoss("gaussian", "identity")

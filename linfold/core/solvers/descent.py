@@ -16,17 +16,21 @@ import numpy as np
 from linfold.core.linalg.tile import Grams
 from linfold.core.losses.logistic import Logistic
 from linfold.core.recipe import Recipe
+from linfold.core.solvers.centring import centring_error
 from linfold.core.solvers.curvature import Curvature, is_complete
 from linfold.core.solvers.directions import Steering, Step
 from linfold.core.solvers.measuring import Gauge, Measuring
 from linfold.core.solvers.objective import Objective
-from linfold.core.solvers.stopping import LOSS_ROUNDING, Ending, Stopping
+from linfold.core.solvers.stopping import LOSS_ROUNDING, ROUNDING_STEP, Ending, Stopping
 from linfold.core.summaries.derivatives import Design, Want
 from linfold.core.types import Floats
 
 SUFFICIENT_DECREASE = 1e-4
+SOUND_CONDITION = 1e9
 BOLDNESS = 3
 """A search starts at no more than this many times the last length, since outliers make step after step overshoot."""
+STRIDE = 8
+"""Steps that gain nothing mean separation, or an outlier that hides the other rows. Longer ones show which."""
 
 
 class Probe(NamedTuple):
@@ -46,7 +50,7 @@ class Answer(NamedTuple):
 class Start:
     theta: Floats
     null: Floats
-    """The null model, to fall back on."""
+    """The null model, to fall back on. A cold start has this very array as `theta`."""
     null_loss: float | None = None
     grams: Grams | None = None
     """Curvature near `theta`, estimated from a `share` of the rows."""
@@ -70,6 +74,7 @@ class Descent:
     """
 
     gauge: Gauge
+    """Like `stopping`, set by `run` at the first point whose objective is finite."""
     stopping: Stopping
 
     def __init__(self, design: Design, objective: Objective, recipe: Recipe, rows: float, start: Start) -> None:
@@ -78,21 +83,26 @@ class Descent:
         self.is_newton = is_complete(design, objective.has_l1) and design.loss.has_exact_curvature
         self.can_saturate = design.loss.can_separate and not objective.has_l1
         self.measuring = Measuring(design, objective, recipe, self.is_newton)
-        self.theta = self.earlier = start.theta
+        self.theta = start.theta
         self.loss = self.null_loss = inf
         self.length = 1.0
         self.values: list[float] = []
         """The objective at each pass."""
         self.ending = Ending.STALLED
+        self.began_sound = False
+        """Its first Hessian told all the terms apart with digits to spare."""
+        self.off_centre: Floats | None = None
+        """How far the centre must move, if that is why it stalled."""
 
     def run(self) -> Generator[Probe, Answer, None]:
         here = (yield from self._begin_warm()) or (yield from self._begin_at_null())
+        self.began_sound = self.is_newton and isfinite(here.value) and self.gauge.curvature.condition < SOUND_CONDITION
         runaway = Ending.SEPARATED if self.can_saturate and not self.objective.is_penalised else Ending.STALLED
         self.stopping = Stopping(
             self.recipe.tolerance, self.is_newton, runaway, self.null_loss, self.rows, self.start.theta
         )
         while isfinite(here.value):
-            self.earlier, self.theta, self.loss = self.theta, here.theta, here.loss
+            self.theta, self.loss = here.theta, here.loss
             step = self.steering.step(here.theta, here.gradient, self.gauge.curvature)
             self.gauge.decrements.append(step.decrement)
             if ending := self._ending(step):
@@ -105,8 +115,19 @@ class Descent:
             self._learn(here, there)
             here = there
 
+    def moved_to(self, design: Design) -> Descent:
+        """A descent that goes on from where this one ended, about another centre."""
+        start = Start(design.centred(self.design.raw(self.theta)), self.start.null, self.null_loss)
+        moved = Descent(design, self.objective, self.recipe, self.rows, start)
+        moved.values += self.values
+        return moved
+
     def _ending(self, step: Step) -> Ending | None:
-        return self.stopping.ending(step, self.gauge, len(self.values))
+        if self.gauge.is_fresh:
+            self.off_centre = centring_error(self.design, self.objective, self.gauge.curvature.measured)
+        if self.off_centre is not None:
+            return Ending.STALLED
+        return self.stopping.judge(step, self.gauge, len(self.values))
 
     def _should_measure(self, step: Step) -> bool:
         is_doubtful = self.is_newton and self.stopping.flat_steps > 0
@@ -174,6 +195,8 @@ class Descent:
         if is_first and self.gauge.curvature.is_complete and not self.objective.has_l1:
             # From the null model, Newton's step is LDA's answer times 1 − R², and R² is the mean decrement.
             return 1 / max(1 - step.decrement / self.objective.columns.weight, 0.2)
+        if self.is_newton and self.can_saturate and self.stopping.flat_steps and step.size > ROUNDING_STEP:
+            return STRIDE
         is_far = self.is_newton and step.decrement > self.null_loss / self.rows
         return min(BOLDNESS * self.length, 1.0) if is_far else 1.0
 
@@ -181,7 +204,7 @@ class Descent:
         self.steering.pairs.append((there.theta - here.theta, there.gradient - here.gradient))
         self.gauge.is_fresh = False
         if there.curvature is not None:
-            self.gauge = Gauge(there.curvature, there.theta, lost_rank=self._has_lower_rank(there.curvature))
+            self.gauge = Gauge(there.curvature, there.theta)
             if self.is_newton:
                 self.steering.pairs.clear()
 
@@ -189,13 +212,11 @@ class Descent:
         """A gain elsewhere can hide that a rare level was thrown to where the loss is straight, with no way back."""
         if there.curvature is None or not self.can_saturate or step.decrement < self.null_loss / self.rows:
             return False
-        return self._has_lower_rank(there.curvature) or self._is_saturated(there, there.curvature)
+        lost_rank = self.is_newton and there.curvature.rank < self.gauge.curvature.rank
+        return lost_rank or self._is_saturated(there, there.curvature)
 
     def _is_saturated(self, point: _Point, curvature: Curvature) -> bool:
         return self.can_saturate and self._decrement(point, curvature) > 10 * self.null_loss
-
-    def _has_lower_rank(self, curvature: Curvature) -> bool:
-        return self.is_newton and curvature.rank < self.gauge.curvature.rank
 
     def _decrement(self, point: _Point, curvature: Curvature) -> float:
         slope = self.objective.steepest(point.theta, point.gradient)

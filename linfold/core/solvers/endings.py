@@ -7,7 +7,8 @@ from linfold.core.linalg.factor import shortest
 from linfold.core.solvers.descent import Descent
 from linfold.core.solvers.solution import Solution, describe_rank, name_terms
 from linfold.core.solvers.stopping import Ending
-from linfold.core.types import Floats
+from linfold.core.summaries.derivatives import Design
+from linfold.core.types import Floats, Mask
 from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
 
 
@@ -27,11 +28,14 @@ def _canonical(descent: Descent, solution: Solution, is_final: bool) -> Floats:
     if descent.ending is not Ending.CONVERGED:
         solution.failure = solution.failure or _failure(descent)
         return theta
+    unresolved = _unresolved(descent)
+    if unresolved and descent.began_sound:  # so the terms do differ, and the answer is not the optimum
+        solution.failure = solution.failure or ConvergenceError(*unresolved)
     aliased, rank = np.zeros(layout.width, bool), None
     if not objective.is_penalised and descent.gauge.curvature.is_complete:
         flat = descent.gauge.curvature.null_space()
         theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
-        aliased = np.count_nonzero(flat.reshape(outputs, descent.design.width, -1), axis=(0, 2))[1:] > 0
+        aliased = _aliased(descent.design, flat)
         rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)
     elif objective.l2.any() and not objective.has_l1 and objective.free[0]:
         # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.
@@ -43,12 +47,28 @@ def _canonical(descent: Descent, solution: Solution, is_final: bool) -> Floats:
                 effects[:, free[slots]] -= common[:, None]
                 by_output[:, 0] += common
     if is_final:
-        solution.rank = rank
+        solution.rank, solution.centre = rank, descent.design.centre
         free = objective.free[1 : 1 + layout.width]
         solution.notes = describe_rank(layout, objective.columns, free, aliased, rank)
+        solution.notes += unresolved
         if len(descent.values) >= len(solution.losses):
             solution.losses = (np.minimum.accumulate(descent.values) / objective.columns.weight).tolist()
     return theta
+
+
+def _unresolved(descent: Descent) -> list[str]:
+    """A ridge settles every coefficient, unless it is lost in the rounding of huge columns."""
+    design, objective, curvature = descent.design, descent.objective, descent.gauge.curvature
+    if objective.has_l1 or not (objective.is_penalised and curvature.is_complete):
+        return []
+    aliased = _aliased(design, curvature.null_space()) & design.layout.is_numeric
+    note = "The effects of {} are lost in rounding. Look for huge outliers (--na-values), or columns that repeat."
+    return [note.format(name_terms(design.layout, aliased))] if aliased.any() else []
+
+
+def _aliased(design: Design, null_space: Floats) -> Mask:
+    by_output = null_space.reshape(design.loss.outputs, design.width, -1)
+    return np.asarray(by_output.any(axis=(0, 2)))[1:]
 
 
 def _failure(descent: Descent) -> LinfoldError:
@@ -67,12 +87,13 @@ def _failure(descent: Descent) -> LinfoldError:
 
 
 def _runaway_terms(descent: Descent, layout: Layout) -> str:
-    moving = descent.theta - descent.earlier
-    speed = moving.reshape(-1, descent.design.width)[:, 1:].copy()
+    step = descent.stopping.sunk or descent.stopping.previous
+    assert step is not None
+    speed = step.direction.reshape(-1, descent.design.width)[:, 1:].copy()
     shares = descent.objective.columns.mean
     for slots in layout.level_slots:
         # When the reference level runs away, it is all the others that move, together.
         typical = speed[:, slots.start + int(shares[slots].argmax())]
         speed[:, slots] = (speed[:, slots] - typical[:, None]) * (shares[slots] > 0)
-    reach = np.abs(speed).max(axis=0) * np.where(layout.is_numeric, descent.objective.spread[1:][: layout.width], 1)
+    reach = np.abs(speed).max(axis=0) / step.yardstick[1:][: layout.width]
     return name_terms(layout, reach > 0.05 * reach.max(initial=0)) or "the intercept"

@@ -7,6 +7,8 @@ from linfold.core.linalg.factor import Factor
 from linfold.core.types import Floats, Ints, Mask
 
 ROUNDS = 200
+MOST_GROWTH = 100
+"""Of a round's sweeps. Where rounding keeps the signs from settling, more would only take for ever."""
 KKT_SLACK = 1e-10
 
 
@@ -20,7 +22,7 @@ def minimize_with_l1(
     """
     theta, gradient = start.copy(), gradient.copy()
     free = free & (hessian.diagonal() > 0)
-    sweeps = max(len(theta) // 8, 10) * (8 if tolerance else 1)
+    sweeps = first_sweeps = max(len(theta) // 8, 10) * (8 if tolerance else 1)
     for _ in range(ROUNDS):
         if _descend(hessian, gradient, l1, np.flatnonzero(free), theta, sweeps, tolerance) and tolerance:
             break
@@ -28,7 +30,7 @@ def minimize_with_l1(
             if (np.abs(gradient) <= l1 * (1 + KKT_SLACK))[free & (theta == 0) & (l1 > 0)].all():
                 break
         else:
-            sweeps += sweeps // 4
+            sweeps = min(sweeps + sweeps // 4, MOST_GROWTH * first_sweeps)
     return theta
 
 

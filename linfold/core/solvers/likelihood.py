@@ -21,11 +21,11 @@ from linfold.core.solvers.checkpoint import Checkpoint
 from linfold.core.solvers.curvature import choose_design
 from linfold.core.solvers.descent import Descent, Start
 from linfold.core.solvers.endings import conclude
-from linfold.core.solvers.lockstep import differentiate, run_in_lockstep
+from linfold.core.solvers.first_pass import first_pass
+from linfold.core.solvers.lockstep import differentiate, run_to_end
 from linfold.core.solvers.objective import Objective
 from linfold.core.solvers.rehearsal import rehearse
 from linfold.core.solvers.solution import Request, Solution, automatic_alphas, require_rows
-from linfold.core.solvers.survey import survey
 from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.derivatives import Want
 from linfold.core.summaries.pools import Totals
@@ -74,7 +74,7 @@ class Likelihood:
         self.problems = Problems.join([request.problems for request in requests])
         rows = rows.cached()
         self.rows = rows.numbered() if self.problems.has_draws else rows
-        totals, stages = survey(self.rows, self.problems, loss)
+        totals, stages = first_pass(self.rows, self.problems, loss)
         self.stages = stages if self.recipe.solver == "auto" else stages[-1:]
         self.totals = require_rows(totals, self.problems, self.layout)
         columns = self.totals[-1].columns
@@ -164,12 +164,12 @@ class Likelihood:
         def keep_progress() -> None:
             if due := {path.checkpoint for path, _ in places if path.checkpoint.is_due}:
                 for (path, at), descent in zip(places, descents, strict=True):
-                    path.coef[at] = design.raw(descent.theta)
+                    path.coef[at] = descent.design.raw(descent.theta)
                 for checkpoint in due:
                     checkpoint.save()
 
         method = "gd" if recipe.solver == "gd" else "newton" if descents[0].is_newton else "matrix-free"
-        run_in_lockstep(self.rows, design, problems, descents, recipe.max_passes or MOST_PASSES[method], keep_progress)
+        run_to_end(self.rows, problems, descents, recipe.max_passes or MOST_PASSES[method], keep_progress)
         for (path, at), descent in zip(places, descents, strict=True):
             path.coef[at] = conclude(descent, path.solution, is_final=path.problem >= path.request.final.start)
             path.solution.train_loss[path.problem, at] = descent.loss / path.columns.weight

@@ -25,8 +25,6 @@ class Gauge:
     """Of the rows, that it was measured on."""
     is_fresh: bool = True
     """It was measured at the descent's present point."""
-    lost_rank: bool = False
-    """Since the one before it."""
     decrements: list[float] = field(default_factory=list)
     """Of the steps that it has steered."""
 

@@ -10,10 +10,10 @@ from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
 from linfold.core.solvers.descent import Descent, Start
 from linfold.core.solvers.directions import Step
+from linfold.core.solvers.first_pass import Stage
 from linfold.core.solvers.lockstep import run_in_lockstep
 from linfold.core.solvers.objective import Objective
 from linfold.core.solvers.stopping import RAPID, Ending
-from linfold.core.solvers.survey import Stage
 from linfold.core.summaries.derivatives import Design
 
 MOST_PASSES = 50
@@ -34,7 +34,7 @@ def rehearse(
             _Rehearsal(design, _with_weak_prior(objective, size), recipe, size, start)
             for objective, size, start in zip(objectives, sizes, starts, strict=True)
         ]
-        run_in_lockstep(stage.rows, design, stage.reweigh(problems), rehearsals, MOST_PASSES)
+        run_in_lockstep(stage.rows, stage.reweigh(problems), rehearsals, MOST_PASSES)
         shares = np.where(problems.weights > 0, stage.rates / np.where(later.rates > 0, later.rates, 1), 1)
         starts = list(map(_Rehearsal.handover, rehearsals, shares.min(axis=(1, 2))))
     return starts

@@ -81,6 +81,8 @@ class Solution:
     rank: int | None = None
     factor: Factor | None = None
     """Least squares: the factorisation of the last problem's Gram matrix."""
+    centre: Floats | None = None
+    """Likelihoods: that of the dense columns in the last problem's descent."""
     discriminant: Discriminant | None = None
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None

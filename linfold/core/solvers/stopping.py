@@ -24,7 +24,7 @@ class Ending(Enum):
 
 @dataclass
 class Stopping:
-    """Is shown each step in turn."""
+    """Judges each step in the light of those that it was shown before."""
 
     tolerance: float
     is_newton: bool
@@ -38,26 +38,42 @@ class Stopping:
     previous: Step | None = None
     flat_steps: int = 0
     """How many in a row have promised no decrease, and yet not shrunk."""
+    rank: int = 0
+    sunk: Step | None = None
+    """One that took the Hessian below that rank. Unless the rank returns, its direction was running away."""
 
-    def ending(self, step: Step, gauge: Gauge, passes: int) -> Ending | None:
+    def judge(self, step: Step, gauge: Gauge, passes: int) -> Ending | None:
         previous, self.previous = self.previous or step, step
         vanished = abs(step.decrement) < (1e-6 if self.is_newton else 1e-13) * self.null_loss / self.rows
         if gauge.is_fresh or not self.is_newton:
             self.flat_steps = self.flat_steps + 1 if vanished and step.size > previous.size / 2 else 0
-        # A direction may sink below the rank's tolerance before its decrement vanishes.
-        sank = gauge.is_fresh and gauge.lost_rank and previous.size > ROUNDING_STEP
-        if self.runaway is Ending.SEPARATED and (sank or (self.flat_steps > 2 and step.size > ROUNDING_STEP)):
+        if self.is_newton and self.runaway is Ending.SEPARATED:
+            self._watch_rank(gauge.curvature.rank, previous)
+        if self.runaway is Ending.SEPARATED and self.flat_steps > 3 and step.size > ROUNDING_STEP:
             return Ending.SEPARATED
         if step.size < 1e-14 or abs(step.decrement) < 1e-30 * self.null_loss:
-            return Ending.CONVERGED
-        converged = self._is_within_bound(step, previous, gauge) if self.is_newton else self._has_settled(step, passes)
-        return Ending.CONVERGED if converged else None
+            return self._arrival
+        if not self.is_newton:
+            return self._arrival if self._has_settled(step, passes) else None
+        # While an outlier holds all of a column's curvature, steps are tiny, and only the decrement shows what remains.
+        is_spent = step.decrement < LOSS_ROUNDING * self.null_loss
+        return self._arrival if is_spent and self._is_within_bound(step, previous, gauge) else None
 
     def at_dead_end(self, step: Step) -> Ending:
         """Where no length of the step lowers the objective."""
         if not step.decrement < LOSS_ROUNDING * self.null_loss:
             return Ending.STALLED
-        return Ending.CONVERGED if step.size < ROUNDING_STEP else self.runaway
+        return self._arrival if step.size < ROUNDING_STEP else self.runaway
+
+    @property
+    def _arrival(self) -> Ending:
+        return Ending.CONVERGED if self.sunk is None else Ending.SEPARATED
+
+    def _watch_rank(self, rank: int, previous: Step) -> None:
+        if rank >= self.rank or (self.sunk is None and previous.size <= ROUNDING_STEP):
+            self.rank, self.sunk = rank, None
+        else:
+            self.sunk = self.sunk or previous
 
     def _is_within_bound(self, step: Step, previous: Step, gauge: Gauge) -> bool:
         if gauge.share == 1:

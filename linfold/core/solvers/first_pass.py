@@ -41,7 +41,7 @@ class Stage:
         return replace(problems, weights=problems.weights / np.where(self.rates > 0, self.rates, 1))
 
 
-def survey(rows: Rows, problems: Problems, loss: Loss) -> tuple[list[Totals | None], list[Stage]]:
+def first_pass(rows: Rows, problems: Problems, loss: Loss) -> tuple[list[Totals | None], list[Stage]]:
     """Each problem's totals, and the stages: ever larger samples, and last all the rows.
 
     The totals have diagonal scatter. Where rows have offsets, the last target column is the offset.
