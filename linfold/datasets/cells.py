@@ -95,6 +95,7 @@ class Coded:
 
 
 # NumPy's own `bincount` and `take` first widen the codes, which takes longer than the work.
+# A missing cell's code, −1, indexes the last entry.
 @kernel
 def _count(codes: Ints, size: int) -> Ints:
     counts = np.zeros(size, np.int64)
@@ -226,10 +227,12 @@ def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None 
         is_odd = pa.array(matches(values, f"{numbers.pattern}|{BOOLEAN}") & ~matches(values, _PLAIN_OR_HUGE))
         plain = [_plain_number(value, numbers) for value in values.filter(is_odd).to_pylist()]
         values = pc.replace_with_mask(values, is_odd, pa.array(plain, pa.string()))
-    if not (values.null_count or coded.indices.null_count):
-        return Coded(coded.indices.to_numpy().astype(np.int32), values)
+    codes = (coded.indices.cast(pa.int32()).fill_null(-1) if coded.null_count else coded.indices).to_numpy()
+    if codes.min(initial=0) < -1 or (len(codes) and int(codes.max()) >= len(values)):  # compiled loops index by them
+        raise pa.ArrowInvalid("A code has no level.")
+    if not values.null_count:
+        return Coded(codes.astype(np.int32), values)
     renumbered = np.where(values.is_null().to_numpy(zero_copy_only=False), -1, np.arange(len(values)))
-    codes = coded.indices.cast(pa.int32()).fill_null(-1).to_numpy()
     return Coded(np.append(renumbered, -1).astype(np.int32).take(codes), values.fill_null(""))
 
 

@@ -103,6 +103,18 @@ def test_a_cluster_bundles_partitions_and_rounds_as_threads_do(client):
     np.testing.assert_equal(list(held[2].read(spilled)), thirds(2))
 
 
+def refusing(index):
+    if index in (5, 6, 11, 30):
+        raise InputError(f"Partition {index} is bad.")
+    return thirds(index)
+
+
+def test_the_first_bad_partition_is_cited_though_a_cluster_holds_them(client):
+    held = engine.cache([Partition(partial(refusing, index)) for index in range(16 * engine.parallelism())])
+    with pytest.raises(InputError, match="Partition 5 "):
+        engine.fold(engine.cache([replace(p, in_memory=False) for p in held]), np.sum, None)
+
+
 def test_unusable_scratch_is_a_clear_error(tmp_path):
     with engine.limits("1kB", str(tmp_path / "absent")), pytest.raises(ScratchError, match="absent"):
         engine.fold(engine.cache([Partition(partial(recording, [], 0))]), np.sum, "sum")

@@ -77,7 +77,7 @@ def test_files(tmp_path, cut_into, kind):
 
 
 def test_row_groups_of_any_sizes(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "batch_rows", lambda columns: 8)
+    monkeypatch.setattr(parquet, "batch_rows", lambda columns: 4)
     table = pa.table(PEOPLE)
     with pq.ParquetWriter(tmp_path / "data", table.schema) as writer:
         for start, end in pairwise([0, 0, 1, 3, 3, 14, 14, 43, 45, 60, 60]):
@@ -242,11 +242,19 @@ def test_a_damaged_zarr_chunk_is_named(tmp_path):
         load(tmp_path / "x.zarr", target_file=tmp_path / "y.npy")
 
 
-def test_a_damaged_level_code_is_named(tmp_path):
+@pytest.mark.parametrize("is_file", [True, False])
+def test_a_damaged_level_code_is_named(tmp_path, is_file):
     levels = pa.DictionaryArray.from_arrays([0, 1, 1 << 20], ["a", "b"], safe=False)
-    feather.write_feather(pa.table({"kind": levels, "y": [1.0, 2, 3]}), tmp_path / "data.feather")
-    with pytest.raises(InputError, match=r"data\.feather.*out of bounds"):
-        load(tmp_path / "data.feather")
+    feather.write_feather(table := pa.table({"kind": levels, "y": [1.0, 2, 3]}), tmp_path / "data.feather")
+    with pytest.raises(InputError, match=r"column 'kind'.*cannot be used"):
+        load(tmp_path / "data.feather" if is_file else table)
+
+
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_times_are_the_same_levels_as_categories_or_not(unit):
+    times = pd.to_datetime(["2026-01-01", "2026-02-01"] * 3).as_unit(unit).tz_localize("UTC")
+    frame = pd.DataFrame({"month": times, "y": np.arange(6.0)})
+    assert_same_rows(load(frame.astype({"month": "category"})), load(frame, categorical=["month"]).frame)
 
 
 def test_missing_truncated_and_changing_files(tmp_path):

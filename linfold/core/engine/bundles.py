@@ -8,12 +8,15 @@ from linfold.core.engine.resources import parallelism
 
 FAN_IN = 4
 """How many neighbours are merged at once. A bundle is one such merge, so bundling changes no rounding."""
-QUICK_TASKS, SLOW_TASKS = 4, 16
-"""The fewest for each thread. Threads end a task or two apart, which matters more where tasks are slow."""
+FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS = 4, 16
+"""For each thread. Threads end a task or two apart, which matters more where tasks are slow."""
 
 
 def bundles(partitions: Sequence[Partition[Any]], tasks_per_thread: int | None) -> list[list[range]]:
-    """For each group of neighbours, its tasks: one for all, if that moves no data and leaves enough tasks."""
+    """For each group of neighbours, its tasks: one for all, if that moves no data and leaves enough tasks.
+
+    Without a number of `tasks_per_thread`, nothing is bundled.
+    """
     indices = range(len(partitions))
     threads_fed = len(indices) // (FAN_IN * tasks_per_thread) if tasks_per_thread else 0
     are_plenty = threads_fed > 0 and threads_fed >= parallelism()

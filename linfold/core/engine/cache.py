@@ -19,10 +19,10 @@ from dask.base import compute, persist
 from dask.delayed import delayed
 from dask.sizeof import sizeof
 
-from linfold.core.engine.bundles import QUICK_TASKS, bundles
+from linfold.core.engine.bundles import FEWEST_QUICK_TASKS, bundles
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
-from linfold.errors import ScratchError
+from linfold.errors import InputError, ScratchError
 
 CACHE_SHARE = 0.5
 """Of the memory limit, shared by all caches; the rest is for blocks in flight and summaries."""
@@ -60,7 +60,7 @@ def keep(items: Iterable[T]) -> list[Partition[T]]:
 def _hold(partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
     """The partitions of a bundle are held as one value, so that later passes find them on one worker."""
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
-    groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, QUICK_TASKS) for bundle in tasks]
+    groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, FEWEST_QUICK_TASKS) for bundle in tasks]
     loaders = (delayed(_Loader(group, room), name=f"hold-{uuid4().hex}")(*group[0].inputs) for group in groups)
     held = {
         partition: Partition(methodcaller("read", place), (value,), in_memory=True)
@@ -96,15 +96,25 @@ class _Held(Generic[T]):
 
     def __init__(self, partitions: Iterable[Iterable[T]], room: _Room) -> None:
         self.store = _Held.stores.setdefault(room, _Store(room))
-        self.entries = [[(item.nbytes, self.store.put(item)) for item in items] for items in partitions]
+        self.entries: list[list[tuple[int, Callable[[], T]]]] = []
+        self.faults: dict[int, InputError] = {}
+        """Left for the pass that reads them to raise, since it knows which partition comes first."""
+        for place, items in enumerate(partitions):
+            self.entries.append([])
+            try:
+                self.entries[place] = [(item.nbytes, self.store.put(item)) for item in items]
+            except InputError as fault:
+                self.faults[place] = fault.with_traceback(None)
 
     def read(self, place: int) -> Iterator[T]:
+        if place in self.faults:
+            raise self.faults[place]
         return (fetch() for _, fetch in self.entries[place])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A store of its own, or the shared file would grow each time Dask spills it and reads it back.
-        items = [list(self.read(place)) for place in range(len(self.entries))]
-        return _Held, (items, replace(self.store.room, name=uuid4().hex))
+        items = [[fetch() for _, fetch in entries] for entries in self.entries]
+        return _Held, (items, replace(self.store.room, name=uuid4().hex)), {"faults": self.faults}
 
 
 sizeof.register(_Held, lambda held: sum(nbytes for entries in held.entries for nbytes, _ in entries))
@@ -116,7 +126,11 @@ class _Loader(Generic[T]):
         self.room = room
 
     def __call__(self, *inputs: Any) -> _Held[T]:
-        return _Held((read(*inputs) for read in self.reads), self.room)
+        return _Held((_lazily(read, inputs) for read in self.reads), self.room)
+
+
+def _lazily(read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Iterator[T]:
+    yield from read(*inputs)
 
 
 class _Kept(Generic[T]):

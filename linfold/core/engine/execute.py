@@ -19,7 +19,7 @@ from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from linfold.core.engine.blas import one_blas_thread
-from linfold.core.engine.bundles import FAN_IN, QUICK_TASKS, SLOW_TASKS, bundles
+from linfold.core.engine.bundles import FAN_IN, FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS, bundles
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, parallelism, reuse_freed_memory
@@ -117,7 +117,7 @@ def _tree(partitions: Sequence[Partition[T]], work: "_Work[T]", is_remote: bool)
     def merged(keys: list[Any]) -> Any:
         return keys[0] if len(keys) == 1 else add("merge", _add_all, List(*map(TaskRef, keys)))
 
-    fewest = QUICK_TASKS if all(p.in_memory or p.is_light for p in partitions) else SLOW_TASKS
+    fewest = FEWEST_QUICK_TASKS if all(p.in_memory or p.is_light for p in partitions) else FEWEST_SLOW_TASKS
     level = [merged(list(map(summarized, tasks))) for tasks in bundles(partitions, fewest if is_remote else None)]
     while len(level) > 1:
         level = [merged(level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]

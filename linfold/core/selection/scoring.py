@@ -30,7 +30,7 @@ class Exam:
     predictor: Predictor
     parts: tuple[int, ...]
     probabilities: bool = True
-    """Without them only the decisions are scored, which is several times quicker."""
+    """Without them only the final decisions are scored, which is several times quicker."""
 
 
 def score(

@@ -127,7 +127,8 @@ def _to_array(values: Any) -> Any:
         levels, codes = values.cat.categories, values.array.codes
         levels = levels.map(str) if levels.dtype.name.startswith(("interval", "period")) else levels  # of `pandas.cut`
         missing = codes < 0 if codes.min(initial=0) < 0 else None
-        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), _to_array(np.asarray(levels)), safe=False)
+        names = pa.chunked_array(_to_array(levels.to_series())).combine_chunks()
+        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), names, safe=False)
     try:
         return pa.array(values, from_pandas=True)
     except pa.ArrowNotImplementedError:

@@ -30,5 +30,4 @@ class Ipc(FileSource):
         with self.file.open() as raw:
             reader = self._reader(raw, [self.schema.get_field_index(name) for name in columns] or [0])
             for stored in reader if self.is_stream else map(reader.get_batch, span):
-                stored.validate(full=True)  # compiled loops index by a dictionary's codes, unchecked
                 yield from map(Batch, batches_of(stored.select(columns)))

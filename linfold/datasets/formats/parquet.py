@@ -61,7 +61,8 @@ class Parquet(FileSource):
             )
             # A huge row group is one task, which Arrow's own threads then share.
             threads = not is_bounded and self.file.is_local
-            most = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), min(batch_rows(len(columns) // 2), FEWEST_ROWS))
+            fewest = min(FEWEST_ROWS, 2 * batch_rows(len(columns)))
+            most = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), fewest)
             # Runs of row groups are cut evenly, since a batch that straddles two is put together by copying.
             for run, length in grouped_spans(self.rows[span.start : span.stop], most):
                 step = max(ceil(length / max(round(length / most), 1)), 1)
