@@ -49,7 +49,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         )
     layout, recipe, predictor = fit.predictor.layout, fit.recipe, fit.predictor
     problem, rows, totals = fit.plan.request.problems[-1:], fit.plan.rows, fit.solution.totals[-1]
-    columns, count = totals.columns, int(np.sum((problem.weights[0] > 0) * rows.counts))
+    columns, count = totals.columns, int(problem.sizes(rows)[0])
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
     centre = np.where(np.arange(layout.width) < len(layout.dense), columns.mean, 0) * recipe.intercept
     if fit.solution.centre is not None:

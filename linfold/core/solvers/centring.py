@@ -31,5 +31,5 @@ def alike_errors(errors: dict[int, Floats]) -> list[list[int]]:
     """Groups of the problems whose errors agree to three digits or so, which can share a new centre."""
     groups: dict[str, list[int]] = {}
     for problem, error in errors.items():
-        groups.setdefault(" ".join(f"{value + 0:.2e}" for value in error), []).append(problem)
+        groups.setdefault(" ".join(f"{value:z.2e}" for value in error), []).append(problem)
     return list(groups.values())

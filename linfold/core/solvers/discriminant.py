@@ -91,7 +91,7 @@ def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> S
         totals = [
             _by_label(own, int(label), layout) for own, label in zip(totals, request.problems.targets, strict=True)
         ]
-    sizes = np.sum((request.problems.weights > 0) * rows.counts, axis=(1, 2))
+    sizes = request.problems.sizes(rows)
     native = recipe.priors is not None and request.shape.columns == 1
     coef, separating = [], np.zeros(layout.width, bool)
     for problem, covariance in enumerate(shrunk_covariances(rows, request, totals)):
