@@ -14,7 +14,10 @@ from linfold.core.types import Array, Floats, Ints
 BLOCK_BYTES = 16 << 20
 """Sources aim for blocks of this size: large enough to hide Python's overhead, small beside any budget."""
 
-_ROW_FIELDS = ("dense", "codes", "sparse", "labels", "target", "weight", "offset", "part", "ordinal", "records")
+_ROW_FIELDS = (
+    *("dense", "codes", "sparse", "labels", "target", "weight", "offset", "exposure"),
+    *("part", "ordinal", "records"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,8 @@ class Block:
     """(n, t) numeric targets, or 0 and 1 for each of several labels."""
     weight: Floats | None = None
     offset: Floats | None = None
+    exposure: Floats | None = None
+    """(n,) above 0. The target is a total over this much time, area or trials."""
     part: Ints | None = None
     """(n,) int32: which fold of the split each row is in, or its test part. Absent means part 0."""
     ordinal: Ints | None = None
@@ -53,6 +58,13 @@ class Block:
     @property
     def nbytes(self) -> int:
         return sum(map(nbytes_of, self._columns().values()))
+
+    def as_rates(self) -> Block:
+        """Targets per unit of exposure, weighted by it. The exposure stays, for what needs the totals back."""
+        if self.exposure is None:
+            return self
+        target = None if self.target is None else self.target / self.exposure[:, None]
+        return replace(self, target=target, weight=self.exposure * (1 if self.weight is None else self.weight))
 
     def cells(self, strata: int) -> Ints:
         """Each row's cell: its part × `strata` + its class."""

@@ -53,6 +53,8 @@ class Recipe:
     """With a class target, "linear" is least squares on class indicators."""
     penalty: Penalty = Penalty()
     intercept: bool = True
+    ignored: tuple[str, ...] = ()
+    """Of "offset" and "exposure", those that the rows carry only for other candidates."""
 
     family: FamilyName = "gaussian"
     link: LinkName | None = None

@@ -35,6 +35,8 @@ class Rows:
     is_sample: bool = False
     """These rows are a small copy on the driver, so reading them is no pass over the data."""
     past: Past = field(default_factory=Past)
+    is_weighted: bool = False
+    has_exposure: bool = False
 
     @staticmethod
     def of(block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None) -> Rows:
@@ -57,7 +59,8 @@ class Rows:
             views = (piece[at : at + block_rows] for at in range(0, len(piece), block_rows))
             partitions.append(Partition.of(*(views if len(piece) > block_rows else [piece])))
             census.append(np.bincount(piece.cells(layout.strata), minlength=parts * layout.strata))
-        return Rows(tuple(partitions), layout, np.reshape(census, (-1, parts, layout.strata)), split)
+        rows = Rows(tuple(partitions), layout, np.reshape(census, (-1, parts, layout.strata)), split)
+        return replace(rows, is_weighted=block.weight is not None, has_exposure=block.exposure is not None)
 
     @property
     def counts(self) -> Ints:

@@ -143,9 +143,10 @@ def _as_split(rows: Rows, cv: Any) -> Rows:
                 "rows or all earlier ones: use an integer, KFold, StratifiedKFold or TimeSeriesSplit."
             )
     ends = np.cumsum(sizes)[:-1]
-    census = [np.bincount(own, minlength=split.parts * strata) for own in np.split(part * strata + labels, ends)]
+    counts = [np.bincount(own, minlength=split.parts * strata) for own in np.split(part * strata + labels, ends)]
     partitions = (p.then(partial(_by_list, own)) for p, own in zip(rows.partitions, np.split(part, ends), strict=True))
-    return Rows(tuple(partitions), rows.layout, np.reshape(census, (-1, split.parts, strata)), split)
+    census = np.reshape(counts, (-1, split.parts, strata))
+    return replace(rows, partitions=tuple(partitions), census=census, split=split)
 
 
 def _labels_of(block: Block) -> Ints:

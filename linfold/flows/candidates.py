@@ -42,6 +42,10 @@ class Candidate:
     def takes_penalty(self) -> bool:
         return self.model not in ("lda", "anomaly")
 
+    def ignored(self, job: Job) -> tuple[str, ...]:
+        """The roles of columns that the job reads only for other candidates."""
+        return tuple(role for role in ("offset", "exposure") if getattr(job, role) and not applies(role, job, self))
+
     def alone(self, job: Job) -> Job:
         """The job that fits only this candidate."""
         others = {name: Job.model_fields[name].default for name in _REQUIREMENTS if not applies(name, job, self)}
@@ -50,6 +54,9 @@ class Candidate:
             for name in ("model", "multiclass", "resample", "alpha")
             if (value := getattr(self, name)) is not None
         }
+        # Without its role, such a column would become a feature.
+        if job.features is None and (unused := [getattr(job, role) for role in self.ignored(job)]):
+            others["drop"] = (*(job.drop or ()), *unused)
         return job.model_copy(update=others | own | {"metric": None, "refit": False})
 
 
@@ -63,7 +70,7 @@ def candidates_of(job: Job, targets: Sequence[TargetColumn]) -> list[Candidate]:
                 f"Column {target.name!r} holds {len(target.labels)} different fractions, which are not classes. "
                 "Use --model linear, without classification options."
             )
-    family = job.family or ("poisson" if job.exposure else "binomial" if job.link in _BINARY_LINKS else "gaussian")
+    family = job.family or ("binomial" if job.link in _BINARY_LINKS else "poisson" if job.exposure else "gaussian")
     candidates = []
     for model in models:
         plain = Candidate(model, on_classes, family if model == "glm" else None)
@@ -125,7 +132,7 @@ def _on_classes(job: Job, models: Sequence[Kind], targets: Sequence[TargetColumn
     if not targets:
         raise InputError("No target is given. Name the label column with --target.")
     is_binomial = job.family == "binomial" or (job.family is None and job.link in _BINARY_LINKS)
-    numeric_only = [m for m in models if m == "log-linear" or (m == "glm" and not is_binomial)]
+    numeric_only = [m for m in models if m == "log-linear" or (m == "glm" and (job.exposure or not is_binomial))]
     if classifiers := [model for model in models if model in ("logistic", "lda")]:
         if numeric_only:
             raise InputError(
@@ -134,6 +141,11 @@ def _on_classes(job: Job, models: Sequence[Kind], targets: Sequence[TargetColumn
             )
         return True
     labelled = [target for target in targets if _is_labels(target)]
+    if numeric_only and labelled and job.exposure:
+        raise InputError(
+            f"--exposure needs a target of totals, but column {labelled[0].name!r} holds labels. "
+            "Give the logarithm of the exposure as --offset."
+        )
     if numeric_only and labelled:
         raise InputError(
             f"--model {numeric_only[0]} needs numbers, but column {labelled[0].name!r} holds labels. "

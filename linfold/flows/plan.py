@@ -79,6 +79,7 @@ def recipe_of(job: Job, candidate: Candidate, layout: Layout) -> Recipe:
         family=candidate.family or Recipe.family,
         multiclass=candidate.multiclass or Recipe.multiclass,
         rebalance=Rebalance(candidate.resample or Rebalance.method, **given("ratio", "neighbors", "members")),
+        ignored=candidate.ignored(job),
         seed=job.seed,
         **settings,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +28,10 @@ class Predictor:
     feature_variance: Floats
     projection: Floats | None = None
     """(1 + width, coordinates): LDA's discriminant directions, after a row of offsets."""
+    is_rate: bool = False
+    """The rule gives a rate, which exposure multiplies. In model format 1 its logarithm was an offset instead."""
+    ignored: Sequence[str] = ()
+    """Of "offset" and "exposure", those that rows may carry only for other models."""
 
     @property
     def code(self) -> Ints | None:
@@ -51,16 +55,22 @@ class Predictor:
 
     def predict(self, block: Block, probabilities: bool = True) -> Prediction:
         pieces = [self.rule.apply(predictors, probabilities) for predictors in self.linear(block)]
-        if len(pieces) == 1:
-            return pieces[0]
-        fields = zip(*pieces, strict=True)
-        return Prediction(*(None if field[0] is None else np.concatenate(field) for field in fields))  # type: ignore[arg-type]
+        prediction = pieces[0] if len(pieces) == 1 else _joined(pieces)
+        if self.is_rate and block.exposure is not None:
+            return Prediction(prediction.value * block.exposure[:, None])
+        return prediction
+
+    def offset(self, block: Block) -> Floats | None:
+        offset = None if "offset" in self.ignored else block.offset
+        if offset is not None:
+            refuse(block, self.layout.offset, offset, ~np.isfinite(offset), "offsets must be finite")
+        if block.exposure is None or self.is_rate or "exposure" in self.ignored:
+            return offset
+        return np.log(block.exposure) + (0 if offset is None else offset)
 
     def linear(self, block: Block) -> Iterator[Floats]:
         """The linear predictors, offset included, a tile of rows at a time."""
-        if block.offset is not None:
-            refuse(block, self.layout.offset, block.offset, ~np.isfinite(block.offset), "offsets must be finite")
-        return self._products(block, self.coef, self.intercept, block.offset)
+        return self._products(block, self.coef, self.intercept, self.offset(block))
 
     def project(self, block: Block) -> Floats:
         assert self.projection is not None
@@ -78,3 +88,8 @@ class Predictor:
             if offset is not None:
                 product += offset[tile.rows, None]
             yield product
+
+
+def _joined(pieces: list[Prediction]) -> Prediction:
+    fields = zip(*pieces, strict=True)
+    return Prediction(*(None if field[0] is None else np.concatenate(field) for field in fields))  # type: ignore[arg-type]

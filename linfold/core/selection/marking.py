@@ -28,10 +28,8 @@ def mark(predictor: Predictor, block: Block, ranking: type[Ranking], probabiliti
     size = (len(block), float(weights.sum()))
     if isinstance(rule, Regression):
         assert block.target is not None
-        rule.loss.check(block, predictor.layout)
         errors = np.abs(block.target - prediction.value)
-        with np.errstate(all="ignore"):
-            deviance = 2 * rule.loss.family.half_deviance(block.target, Mean(prediction.value, errors, 0.0))
+        deviance = _deviance(predictor, rule, block, prediction.value)
         layout = Layout(dense=predictor.layout.targets)
         targets = Moments.of(Block(block.target), layout, np.arange(len(block)), block.weight, diagonal=True)
         return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
@@ -52,6 +50,18 @@ def mark(predictor: Predictor, block: Block, ranking: type[Ranking], probabiliti
     scores = _label_scores(truth, prediction.value > 0, weights, ranking.of(shares, truth, weights))
     log_loss = _log_loss(np.where(truth, shares, 1 - shares)).mean(axis=1)
     return replace(scores, log_loss=weights @ log_loss, brier=weights @ np.mean((shares - truth) ** 2, axis=1))
+
+
+def _deviance(predictor: Predictor, rule: Regression, block: Block, mean: Floats) -> Floats:
+    """Of each row's total. That of a binomial one is its trials times the deviance of its share."""
+    trials: Floats | float = 1.0
+    if predictor.is_rate and rule.family == "binomial" and block.exposure is not None:
+        trials = block.exposure[:, None]
+        block, mean = block.as_rates(), mean / trials
+    assert block.target is not None
+    rule.loss.check(block, predictor.layout)
+    with np.errstate(all="ignore"):
+        return 2 * trials * rule.loss.family.half_deviance(block.target, Mean(mean, mean, 0.0))
 
 
 def _log_loss(probabilities: Floats) -> Floats:
@@ -108,12 +118,13 @@ def _columns(predictor: Predictor, block: Block, weights: Floats) -> Floats:
     assert code is not None and block.labels is not None and isinstance(rule, Classification)
     outcomes = np.zeros((code.shape[1], 2))
     intercept = predictor.intercept + (0 if rule.bias is None else rule.bias)
+    offsets = predictor.offset(block)
     order, starts = sort_by_group(block.labels, np.arange(len(code)), len(code))
     for word, start, end in zip(code, starts[:-1], starts[1:], strict=True):
         own = np.flatnonzero(word)
         coef = np.ascontiguousarray(predictor.coef[:, own])
         for tile in tiles(block, predictor.layout, order[start:end], outputs=len(own)):
-            offset = 0 if block.offset is None else block.offset[tile.rows, None]
+            offset = 0 if offsets is None else offsets[tile.rows, None]
             right = weights[tile.rows] @ ((tile.times(coef) + intercept[own] + offset > 0) == (word[own] > 0))
             outcomes[own] += np.column_stack([weights[tile.rows].sum() - right, right])
     return outcomes

@@ -41,7 +41,8 @@ class Onlooker:
         self.pools = Pools(described, layout, diagonal=True) if layout.classes or not self.training_rows else None
 
     def summarize(self, block: Block) -> Keyed[Any, Any]:
-        moments = {"moments": self.pools.summarize(block)} if self.pools else {}
+        # Weighted as a fit of rates weights them, or a change of mean would show where there is none.
+        moments = {"moments": self.pools.summarize(block.as_rates())} if self.pools else {}
         return Keyed({"sample": Sample.of(block, self.rates), **moments})
 
     def overview(self, found: Keyed[Any, Any]) -> Overview:

@@ -164,7 +164,8 @@ def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
         directions = solution.discriminant.directions()[0]
         columns.fill_unseen(layout, directions.T)
         projection = np.vstack([-solution.discriminant.centre @ directions, directions])
-    return Predictor(layout, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance, projection)
+    predictor = Predictor(layout, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
+    return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
 
 
 def _original_columns(plan: Plan, totals: list[Totals], own: int) -> Columns:
@@ -217,7 +218,7 @@ def _smear(problems: Problems, predictors: list[Predictor], block: Block) -> Flo
     assert block.target is not None
     sums = []
     for index, predictor in enumerate(predictors):
-        weights = problems.row_weights(index, block)
+        weights = problems.row_weights(index, block.as_rates() if predictor.is_rate else block)
         rows = np.flatnonzero(weights)
         ratios = block.target[rows] / predictor.predict(block[rows]).value
         sums.append([weights.sum(), *(weights[rows] @ ratios)])

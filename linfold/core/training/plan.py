@@ -36,6 +36,11 @@ class Plan:
     def of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
         rows, layout = rebalanced.rows, rebalanced.rows.layout
         check_recipe(rows, recipe)
+        if _fits_rates(rows, recipe) and (layout.classes or recipe.model in ("logistic", "lda", "anomaly")):
+            raise InputError(
+                f"An exposure turns a total into a rate, and this {recipe.model} model predicts no total. "
+                "Leave out --exposure, or give its logarithm as --offset."
+            )
         has_classes = bool(layout.classes) and recipe.model != "anomaly"
         code = code_for(recipe, layout.strata, layout.positive) if has_classes else None
         loss = None if is_direct(recipe, layout) else _loss(recipe, layout, code)
@@ -71,9 +76,18 @@ class Plan:
         return self.request.recipe
 
     @property
+    def fits_rates(self) -> bool:
+        return _fits_rates(self.rebalanced.rows, self.recipe)
+
+    @property
     def rows(self) -> Rows:
         """As the solver needs them."""
         rows, model = self.rebalanced.rows, self.recipe.model
+        if ignored := self.recipe.ignored:
+            rows = replace(rows.map(partial(_without, ignored)), past=rows.past.after(f"without {ignored}"))
+        if self.fits_rates:
+            layout = replace(rows.layout, targets=tuple(f"{name} / exposure" for name in rows.layout.targets))
+            rows = replace(rows.map(Block.as_rates), layout=layout, past=rows.past.after("rates"))
         if model in ("logistic", "glm"):
             return rows
         return replace(rows.map(partial(_response, rows.layout, model)), past=rows.past.after(self._response_kind))
@@ -87,9 +101,17 @@ class Plan:
         """Plans with the same company can share their passes."""
         rows, recipe = self.rebalanced.rows, self.recipe
         if self.loss is None:
-            return rows, self._response_kind
+            return rows, recipe.ignored, self._response_kind
         settings = (recipe.solver, recipe.intercept, recipe.tolerance, recipe.max_passes, recipe.penalty.l1_ratio > 0)
-        return rows, recipe.model, self.loss, settings
+        return rows, recipe.ignored, recipe.model, self.loss, settings
+
+
+def _fits_rates(rows: Rows, recipe: Recipe) -> bool:
+    return rows.has_exposure and "exposure" not in recipe.ignored
+
+
+def _without(roles: tuple[str, ...], block: Block) -> Block:
+    return replace(block, **dict.fromkeys(roles))  # type: ignore[arg-type]
 
 
 def _loss(recipe: Recipe, layout: Layout, code: Ints | None) -> Loss:

@@ -1,0 +1,17 @@
+"""`--refit`: the winner once more, on all the rows."""
+
+from linfold.core.selection.split import Split
+from linfold.core.training import Fit, refit
+from linfold.datasets.prepare import Dataset, prepare
+from linfold.flows.loading import Loaded
+from linfold.flows.trial import Trial
+
+
+def refit_on_all_rows(loaded: Loaded, winner: Trial) -> tuple[Dataset, Fit]:
+    """The fit of a job without a hold-out, at the chosen penalty and threshold, and the rows as it encodes them.
+
+    Levels, pools and fills are learned again, since test rows have levels and gaps of their own.
+    """
+    on_classes, past = winner.candidate.on_classes, loaded.memory.past
+    dataset = prepare(loaded.profile, Split(), on_classes, loaded.test, past, trains_on_test=True)
+    return dataset, refit(dataset.rows, winner.fit)
