@@ -68,7 +68,7 @@ class Job(BaseModel):
     target: Names = option(DATA, "A[,B]", "the label column; several give multi-label or multi-output", "", ())
     target_file: Location | None = option(DATA, "PATH", "labels for an array source (.npy, Zarr)")
     features: Names | None = option(
-        DATA, "A,B", "the columns to use", "all but other roles, timestamps and identifier-like text"
+        DATA, "A,B", "the columns to use", "all but other roles, times, indexes and identifiers"
     )
     drop: Names | None = option(DATA, "A,B", "columns to leave out")
     categorical: Names | None = option(DATA, "A,B", "numeric columns that are levels", "text columns")
@@ -83,9 +83,15 @@ class Job(BaseModel):
     )
     columns: Names | None = option(DATA, "A,B", "the column names of a text file with no header")
     delimiter: str | None = option(DATA, "CHARACTER", "between the fields of a text file", "detected")
-    decimal: Literal[".", ","] | None = option(DATA, "MARK", "the decimal mark, . or ,", "detected")
+    decimal: Literal[".", ","] | None = option(
+        DATA, "MARK", "the decimal mark, . or ,", "detected, else as in training"
+    )
+    quote: str | None = option(
+        DATA, "CHARACTER|none", "encloses a text file's fields; none reads quotes as ordinary text", '"'
+    )
     encoding: str | None = option(DATA, "NAME", "the encoding of a text file", "detected")
     skip_rows: Annotated[int, Field(ge=0)] | None = option(DATA, "N", "lines before the header", "detected")
+    sheet: Label | None = option(DATA, "NAME", "the sheet of a workbook", "the one that names the target")
     na_values: Several[Label] | None = option(DATA, "A,B", "further spellings of a missing value")
     degree: Count = option(DATA, "N", "polynomial terms of the numeric columns", default=1)
 
@@ -238,7 +244,7 @@ class Job(BaseModel):
     __str__ = __repr__
 
 
-READING = ("target_file", "columns", "delimiter", "decimal", "encoding", "skip_rows", "na_values")
+READING = ("target_file", "columns", "delimiter", "decimal", "quote", "encoding", "skip_rows", "sheet", "na_values")
 RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
 PREDICTING = {*READING, *RESOURCES} - {"target_file"}
 EVALUATING = {*READING, *RESOURCES, "experiment"}
