@@ -49,6 +49,8 @@ class Request:
     shape: Shape
     validation: Problems | None = None
     """Where a penalty is to be chosen: the rows that score each problem of the other sets."""
+    original_columns: list[Columns] | None = None
+    """Where classes are weighted or resampled: each set's columns before that, by which the penalty standardises."""
 
     @property
     def final(self) -> slice:
@@ -57,6 +59,9 @@ class Request:
     def penalty_scales(self, columns: list[Columns], layout: Layout) -> list[Floats]:
         """All columns of a code standardise alike: by the rows that they have between them."""
         per_fit, standardize = self.shape.columns, self.recipe.penalty.standardize
+        if self.original_columns is not None:
+            by_set = (own.penalty_scale(layout, standardize) for own in self.original_columns)
+            return [scale for scale in by_set for _ in range(self.shape.per_set)]
         scales = []
         for start in range(0, len(columns), per_fit):
             together = Columns.mixture(columns[start : start + per_fit])
