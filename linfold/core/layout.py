@@ -31,6 +31,8 @@ class Layout:
     """How many of the last dense columns flag missing values. Like levels, they are never standardised."""
     categorical: tuple[Categorical, ...] = ()
     sparse: int = 0
+    sparse_numbers: tuple[int, ...] = ()
+    """The number in each sparse column's name, where unused columns were left out."""
     targets: tuple[str, ...] = ("y",)
     classes: tuple[Label, ...] = ()
     """The sorted labels of a class target; empty for numeric and multi-label targets."""
@@ -62,7 +64,7 @@ class Layout:
     def terms(self) -> tuple[str, ...]:
         """A name for every slot."""
         levels = (f"{c.name}={level}" for c in self.categorical for level in (*c.levels, "(unseen)"))
-        return (*self.dense, *levels, *(f"x{index}" for index in range(self.sparse)))
+        return (*self.dense, *levels, *(f"x{index}" for index in self.sparse_numbers or range(self.sparse)))
 
     @cached_property
     def is_term(self) -> Mask:
