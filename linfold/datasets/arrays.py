@@ -48,7 +48,7 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
     starts = np.cumsum([0, *lengths])
     partitions = (Partition(partial(_read, classes, given, at), own) for at, own in zip(starts, inputs, strict=False))
     census = np.stack([counts, np.zeros_like(counts)], axis=1)
-    return Rows(tuple(partitions), with_classes(layout, classes), census), classes
+    return Rows(tuple(partitions), with_classes(layout, classes), census, is_weighted=weight is not None), classes
 
 
 def array_blocks(X: Any, offset: Any, layout: Layout) -> list[Partition[Block]]:

@@ -51,6 +51,7 @@ class Encode:
             target=None if target is None else target.astype(np.float64, copy=False),
             weight=values.weight,
             offset=values.offset,
+            exposure=values.exposure,
             part=values.part,
             source=source,
             records=values.records + first_record,

@@ -23,7 +23,6 @@ from linfold.errors import InputError
 from linfold.wording import counted, listed
 
 NEGLIGIBLE_CHANCE = 1e-9
-_TRUE_LIKE = ("1", "1.0", "true", "yes", "y", "t")
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,11 +138,3 @@ def find_label(labels: Sequence[Label], wanted: Label) -> int:
             if number.lstrip("+-").replace(".", "", 1).isdecimal() and float(number) == label:
                 return index
     raise InputError(f"There is no label {wanted!r}. The labels are {listed(labels, 30)}.")
-
-
-def positive_label(labels: Sequence[Label], counts: Sequence[int], wanted: Label | None) -> int:
-    """Of two labels: the one asked for, else the true-like one, else the rarer."""
-    if wanted is not None:
-        return find_label(labels, wanted)
-    true_like = [index for index, label in enumerate(labels) if str(label).lower() in _TRUE_LIKE]
-    return true_like[0] if len(true_like) == 1 else int(counts[1] <= counts[0])

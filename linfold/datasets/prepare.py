@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 
 import numpy as np
 
@@ -16,15 +18,16 @@ from linfold.core.model.encoder import Encoder, TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.split import Split
-from linfold.core.types import Ints, Label
+from linfold.core.types import Ints
 from linfold.datasets.carrying import Carrier
 from linfold.datasets.dealing import Dealer, Rule
 from linfold.datasets.encode import Encode
-from linfold.datasets.learning import learn, positive_label, summarize_training
+from linfold.datasets.learning import learn, summarize_training
+from linfold.datasets.positive import positive_label
 from linfold.datasets.profile import Profile
 from linfold.datasets.survey import Survey, survey
 from linfold.datasets.table import Table
-from linfold.datasets.tally import MOST_CLASSES, Counts
+from linfold.datasets.tally import MOST_CLASSES
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
 from linfold.wording import counted, listed
@@ -44,7 +47,12 @@ class Dataset:
 
 
 def prepare(
-    profile: Profile, split: Split, as_classes: bool, test: Table | None = None, past: Past | None = None
+    profile: Profile,
+    split: Split,
+    as_classes: bool,
+    test: Table | None = None,
+    past: Past | None = None,
+    trains_on_test: bool = False,
 ) -> Dataset:
     """Deal the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
 
@@ -62,16 +70,18 @@ def prepare(
     if test is not None:
         tested = survey(test, Extractor(encoder, found.extractor.na_values), thorough=True)
         _check_labels(tested, encoder)
-        dealers.append(Dealer(tested, replace(dealer.rule, is_test=True)))
+        dealers.append(Dealer(tested, replace(dealer.rule, is_test=not trains_on_test)))
+        if trains_on_test:
+            encoder = _with_sparse(encoder, replace(found, tally=found.tally + tested.tally))
 
     holes = frozenset().union(*(each.survey.tally.holes for each in dealers))
-    training = summarize_training(dealer, holes, pools=bool(roles.min_level_count or roles.max_levels))
-    census = np.concatenate([training.census, *(each.census() for each in dealers[1:])])
-    trained = census[:, :-1].sum(axis=(0, 1))
+    pools = bool(roles.min_level_count or roles.max_levels)
+    training = reduce(add, (summarize_training(each, holes, pools) for each in dealers if not each.rule.is_test))
+    census = np.concatenate([training.census, *(each.census() for each in dealers if each.rule.is_test)])
     _check_split(profile, dealer, census.sum(axis=0))
     encoder, notes = learn(encoder, training, roles)
     if len(encoder.layout.classes) == 2:
-        encoder = encoder.changed(positive=positive_label(encoder.layout.classes, trained.tolist(), roles.positive))
+        encoder = encoder.changed(positive=positive_label(found, targets[0], roles.positive))
     elif roles.positive is not None and not encoder.is_multilabel:
         raise InputError("--positive needs a target with two classes. Leave it out.")
     if unsplit := dealer.rule.split.unsplit:
@@ -112,6 +122,7 @@ def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Seq
     if nbytes < SMALL_SHARE * engine.memory_limit():
         partitions = [replace(partition, in_memory=False) for partition in partitions]
     rows = Rows(tuple(partitions), encoder.layout, census, dealers[0].rule.split)
+    rows = replace(rows, is_weighted=encoder.weight is not None, has_exposure=encoder.exposure is not None)
 
     unlabelled, incomplete = sum(t.unlabelled for t in tallies), sum(t.incomplete for t in tallies)
     dropped = {"without a target": unlabelled, "with a missing value": incomplete}
@@ -155,18 +166,17 @@ def _targets(profile: Profile, as_classes: bool) -> tuple[TargetColumn, ...]:
         return tuple(target.changed(labels=()) for target in targets)
     if len(targets) == 1:
         return targets
-    pairs = zip(targets, profile.survey.tally.total.labels, strict=True)
-    return tuple(_one_of_several(target, counts, profile.roles.positive) for target, counts in pairs)
+    return tuple(_one_of_several(profile, target) for target in targets)
 
 
-def _one_of_several(target: TargetColumn, counts: Counts, positive: Label | None) -> TargetColumn:
+def _one_of_several(profile: Profile, target: TargetColumn) -> TargetColumn:
     """With its labels in the order negative, positive."""
-    if len(target.labels) != 2 or counts is None:
+    if len(target.labels) != 2:
         raise InputError(
             f"Each of several class targets needs two values, and {target.name!r} has {len(target.labels)}: "
             f"{listed(target.labels)}. Train on it alone, or leave it out of --target."
         )
-    index = positive_label(target.labels, [counts[label] for label in target.labels], positive)
+    index = positive_label(profile.survey, target, profile.roles.positive)
     return target.changed(labels=(target.labels[1 - index], target.labels[index]))
 
 

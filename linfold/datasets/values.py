@@ -20,7 +20,7 @@ from linfold.datasets.cells import MARKERS, BadCell, Coded, Notation, to_days, t
 from linfold.datasets.source import Batch, matrix_names
 from linfold.errors import InputError
 
-_ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "group", "time", "records", "labels", "part")
+_ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "exposure", "group", "time", "records", "labels", "part")
 
 
 class HiddenMissing(InputError):
@@ -53,6 +53,7 @@ class Values:
     """How many rows the batch had. Those that are not here are blank, unlabelled or incomplete."""
     unlabelled: int = 0
     incomplete: int = 0
+    exposure: Floats | None = None
     labels: Ints | None = None
     part: Ints | None = None
 
@@ -114,13 +115,12 @@ class Extractor:
         if weight is not None:
             _refuse(batch, encoder.weight, kept & (weight < 0), "is negative. Weights must be zero or more")
         if exposure is not None:
-            remedy = "is not positive, and exposure enters as its logarithm. Remove such rows"
+            remedy = "is not positive, and the target is divided by the exposure. Remove such rows"
             _refuse(batch, encoder.exposure, kept & (exposure <= 0), remedy)
-            logarithm = np.log(exposure, out=np.zeros(len(batch)), where=kept)
-            offset = logarithm if offset is None else offset + logarithm
         holes = frozenset(c.name for c in encoder.numbers if c.name in gaps and (gaps[c.name] & kept).any())
         records = np.arange(len(batch))
         values = Values(numbers, holes, levels, targets, batch.sparse, weight, offset, group, time, records, len(batch))
+        values = replace(values, exposure=exposure)
         if kept.all():
             return values
         return replace(values[kept], unlabelled=int(unlabelled.sum()), incomplete=int(incomplete.sum()))

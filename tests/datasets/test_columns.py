@@ -136,7 +136,8 @@ def test_a_plain_table_takes_one_profile_and_parquet_skips_its_numbers(tmp_path)
 def test_weights_offsets_and_exposure():
     frame = pd.DataFrame({"x": [1, 2], "w": [0, 2], "o": [1.0, -1], "e": [1, np.e], "y": [0, 3]})
     block = load(frame, weight="w", offset="o", exposure="e").block
-    assert (block.dense.tolist(), block.weight.tolist(), block.offset.tolist()) == ([[1], [2]], [0, 2], [1, 0])
+    assert (block.dense.tolist(), block.weight.tolist(), block.offset.tolist()) == ([[1], [2]], [0, 2], [1, -1])
+    assert block.exposure.tolist() == [1, np.e]
     for roles, message in (
         ({"weight": "o"}, "row 2, column 'o': '-1.0' is negative"),
         ({"exposure": "w"}, "row 1, column 'w': '0' is not positive"),
