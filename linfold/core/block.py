@@ -16,7 +16,7 @@ BLOCK_BYTES = 16 << 20
 
 _ROW_FIELDS = (
     *("dense", "codes", "sparse", "labels", "target", "weight", "offset", "exposure"),
-    *("part", "ordinal", "records"),
+    *("part", "ordinal", "copies", "records"),
 )
 
 
@@ -42,6 +42,8 @@ class Block:
     """(n,) int32: which fold of the split each row is in, or its test part. Absent means part 0."""
     ordinal: Ints | None = None
     """(n,) each row's position among all the rows of its part and class; see `Rows.numbered`."""
+    copies: Ints | None = None
+    """(n, 2) the range of ordinals that a weighted row would have if it were repeated; see `Frequencies`."""
     source: str = ""
     records: Ints | None = None
     """(n,) record numbers within `source`, from 0. With it they are the row ids that messages cite."""

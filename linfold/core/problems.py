@@ -10,6 +10,7 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
+from linfold.core.sampling.frequencies import copies_of
 from linfold.core.types import Array, Floats, Ints, Mask
 
 
@@ -81,12 +82,14 @@ class Problems:
 
 
 def drawn_weights(block: Block, cells: Ints, draw: Draw | None) -> Floats | None:
-    """The rows' own weights times their multiplicity in `draw`; None stands for all ones."""
+    """The rows' own weights, or those of their copies in `draw`; None stands for all ones."""
     if draw is None:
         return block.weight
-    assert block.ordinal is not None
-    multiplicity = draw.multiplicity(cells, block.ordinal).astype(np.float64)
-    return multiplicity if block.weight is None else multiplicity * block.weight
+    if block.weight is None:
+        assert block.ordinal is not None
+        return draw.multiplicity(cells, block.ordinal).astype(np.float64)
+    assert block.copies is not None
+    return draw.copies_taken(cells, block.copies) * (block.weight / copies_of(block))
 
 
 def alike(patterns: Array) -> tuple[Ints, list[Ints]]:

@@ -35,8 +35,8 @@ class Rebalance:
     method: Resample = "none"
     ratio: float = 1.0
     """Each smaller class over the largest, afterwards."""
-    counts: tuple[int, ...] | None = None
-    """The rows of each class afterwards, in place of `ratio`."""
+    counts: tuple[float, ...] | None = None
+    """The rows, or the weight, of each class afterwards, in place of `ratio`."""
     neighbors: int = 5
     members: int = 10
     standardize: bool = True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -16,16 +17,20 @@ from sklearn.utils.validation import check_is_fitted
 
 from linfold.core.block import Block
 from linfold.core.engine import Meter
-from linfold.core.inference import coefficient_table
+from linfold.core.inference import Inference, coefficient_table
+from linfold.core.layout import Layout
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Classification, Regression, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
-from linfold.datasets.arrays import array_blocks, is_lazy
+from linfold.datasets.arrays import array_blocks, is_lazy, with_classes
 from linfold.errors import ConvergenceError, InputError, SeparationError
 from linfold.estimators import outputs
+from linfold.estimators.coefficients import as_coefficients, blank_model, with_coefficients
 from linfold.estimators.inputs import Data, Features, Inputs, Target, as_matrix, is_reading, is_table, with_data
+from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
 from linfold.estimators.running import RowsGoneError, without_rows
 
@@ -45,8 +50,42 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def save(self, path: str | Path) -> None:
         """Write the model file that `linfold predict` and `linfold.load` read."""
-        check_is_fitted(self)
         self.model_.save(path)
+
+    @property
+    def model_(self) -> Model:
+        """The fitted model, following any change that the caller has made to `coef_` or `intercept_`."""
+        check_is_fitted(self)
+        if "_model" not in vars(self):
+            self._adopt_assigned()
+        model = self._model
+        if "coef_" in vars(self):
+            fitted = self._coefficients()
+            assigned = as_coefficients(self.coef_, self.intercept_, fitted[0].shape)
+            if not all(map(np.array_equal, assigned, fitted)):
+                model = with_coefficients(model, *assigned)
+        rule = self._assigned_rule(model.predictor.rule)
+        return model if rule is model.predictor.rule else replace(model, predictor=replace(model.predictor, rule=rule))
+
+    def _assigned_rule(self, fitted: Rule) -> Rule:
+        """With the attributes of this class's own that predictions depend on."""
+        return fitted
+
+    def _blank_rule(self) -> Rule:
+        """Of an estimator that was given coefficients in place of a fit."""
+        raise NotImplementedError
+
+    def _adopt_assigned(self) -> None:
+        predictors, width = np.shape(self.coef_) if np.ndim(self.coef_) == 2 else (1, np.size(self.coef_))
+        names = tuple(vars(self).get("feature_names_in_", ())) or None
+        classes = np.asarray(self.classes_) if isinstance(self, Classifier) else None
+        layout = Layout(names or tuple(f"x{index}" for index in range(width)))
+        if classes is not None:
+            layout, predictors = with_classes(layout, classes), len(classes) if len(classes) > 2 else 1
+        elif predictors > 1:
+            layout = replace(layout, targets=tuple(f"y{index}" for index in range(predictors)))
+        self._adopt_model(blank_model(layout, predictors, self._blank_rule()), names, classes)
+        self._is_flat = np.ndim(self.coef_) == 1
 
     def _recipe(self, data: Data) -> Recipe:
         raise NotImplementedError
@@ -59,23 +98,31 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _fit(self, inputs: Inputs) -> Self:
         check_parameters(self)
-        with Meter().running() as meter:
-            data, fit = with_data(inputs, self._target, lambda data: (data, self._train(data, inputs)))
-        self._adopt(data, fit, meter.passes, inputs)
+        with keywords_for(self, inputs.X).in_errors():
+            with Meter().running() as meter:
+                data, fit = with_data(inputs, self._target, partial(self._trained, inputs))
+            self._adopt(data, fit, meter.passes, inputs)
         return self
 
+    def _trained(self, inputs: Inputs, data: Data) -> tuple[Data, Fit]:
+        fit = self._train(data, inputs)
+        # Only a model that fills gaps is worth a pass for the exact means.
+        return data, fit if data.encoder.missing == "error" else fit.with_original_columns()
+
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
+        respelled = keywords_for(self, inputs and inputs.X)
         if isinstance(fit.failure, ConvergenceError | SeparationError):
-            warnings.warn(str(fit.failure), ConvergenceWarning, stacklevel=4)
+            warnings.warn(respelled(str(fit.failure)), ConvergenceWarning, stacklevel=4)
         elif fit.failure is not None:
             raise fit.failure
         self._adopt_model(Model(data.encoder, fit.predictor), data.columns, data.classes)
-        self._is_flat, self.passes_, self.notes_ = data.is_flat, passes, [*data.notes, *fit.notes]
+        self._is_flat, self.passes_ = data.is_flat, passes
+        self.notes_ = list(map(respelled, [*data.notes, *fit.plan.rebalanced.notes, *fit.notes]))
         self._describe(data, fit)
 
     def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
         layout = model.predictor.layout
-        self.model_, self._columns = model, columns
+        self._model, self._columns = model, columns
         self.n_features_in_ = layout.width if columns is None else len(columns) + layout.sparse
         self.__dict__.pop("feature_names_in_", None)
         if columns and not layout.sparse:
@@ -91,28 +138,32 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def _predictor(self) -> Predictor:
-        check_is_fitted(self)
         return self.model_.predictor
 
     def _coefficients(self) -> tuple[Floats, Floats]:
-        """(predictors, terms) slopes, and the intercepts."""
-        predictor = self.model_.predictor
+        """(predictors, terms) slopes, and the intercepts, as they were fitted."""
+        predictor = self._model.predictor
         return predictor.coef[predictor.layout.is_term].T, predictor.intercept.copy()
 
     def _apply(self, X: Any, function: Callable[[Block], Array], offset: Any = None) -> Any:
-        encoder = self.model_.encoder
+        keywords = keywords_for(self, X)
+        with keywords.in_errors():
+            return outputs.apply(self._features(X, offset), function, keywords)
+
+    def _features(self, X: Any, offset: Any) -> Features:
+        encoder = self._model.encoder
         by_name = self._columns is not None and (is_table(X) or self._needs_encoding())
         if by_name or is_reading(X):
             from linfold.estimators.tables import table_features
 
-            return outputs.apply(table_features(self.model_, X, offset, self._columns), function)
+            return table_features(self._model, X, offset, self._columns)
         X = as_matrix(X)
         self._check_width(X.shape[1])
         partitions = array_blocks(X, offset, encoder.layout)
-        return outputs.apply(Features(partitions, X.chunks[0] if is_lazy(X) else None), function)
+        return Features(partitions, X.chunks[0] if is_lazy(X) else None)
 
     def _needs_encoding(self) -> bool:
-        encoder = self.model_.encoder
+        encoder = self._model.encoder
         is_plain = all(column.fill is None and not column.order for column in encoder.numbers)
         return not is_plain or encoder.layout.dense != self._columns or bool(encoder.exposure)
 
@@ -128,12 +179,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if is_reading(X) and y is None:
             from linfold.estimators.tables import score_reading
 
-            return score_reading(self.model_, X)[metric]
+            with keywords_for(self, X).in_errors():
+                return score_reading(self.model_, X)[metric]
         y, weight = (np.asarray(values) if is_lazy(values) else values for values in (y, weight))
         return float(in_memory(y, np.asarray(self.predict(X)), sample_weight=weight))
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "model_" in vars(self)
+        assigned = {"coef_", "intercept_", *["classes_"] * isinstance(self, Classifier)}
+        return "_model" in vars(self) or assigned <= vars(self).keys()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -158,6 +211,9 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
         return self._score(X, y, sample_weight, "r2", r2_score)
 
+    def _blank_rule(self) -> Rule:
+        return Regression()
+
     def _describe(self, data: Data, fit: Fit) -> None:
         coef, intercept = self._coefficients()
         self.coef_, self.intercept_ = (coef[0], intercept[0]) if self._is_flat else (coef, intercept)
@@ -165,6 +221,9 @@ class Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
 
 class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     _target: ClassVar[Target] = "class"
+
+    def _blank_rule(self) -> Rule:
+        return Classification(np.array([[-1], [1]], np.int8) if len(self.classes_) == 2 else None)
 
     def _has_probabilities(self) -> bool:
         return True
@@ -204,16 +263,21 @@ class Inferential(Estimator):
         stored moments. The rest read the arguments of `fit` again, which a pickle leaves behind.
         """
         check_is_fitted(self)
-        if self._inferable is None:
+        if getattr(self, "_inferable", None) is None:
             raise InputError("summary() needs a converged fit without a penalty, of one target or two classes.")
+        with keywords_for(self, self._inputs and self._inputs.X).in_errors():
+            inference = self._inference(robust)
+        inference.table.attrs = inference.statistics
+        return inference.table
+
+    def _inference(self, robust: bool) -> Inference:
+        assert self._inferable is not None
         try:
-            inference = coefficient_table(self._inferable, robust)
+            return coefficient_table(self._inferable, robust)
         except RowsGoneError:
             if self._inputs is None:
                 raise
-            inference = with_data(self._inputs, self._target, lambda data: coefficient_table(self._again(data), robust))
-        inference.table.attrs = inference.statistics
-        return inference.table
+            return with_data(self._inputs, self._target, lambda data: coefficient_table(self._again(data), robust))
 
     def _again(self, data: Data) -> Fit:
         assert self._inferable is not None

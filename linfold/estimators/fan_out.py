@@ -222,9 +222,11 @@ class EasyEnsembleClassifier(_FanOut):
     def _recipe(self, data: Data) -> Recipe:
         assert data.classes is not None
         class_weight = getattr(self.estimator, "class_weight", None)
-        counts = rows_wanted(self.sampling_strategy, data.classes, data.rows.counts.sum(axis=0), grow=False)
+        totals = class_totals(data)
+        sizes = totals.astype(np.int64) if (totals % 1 == 0).all() and totals.max() < 2**53 else totals
+        counts = rows_wanted(self.sampling_strategy, data.classes, sizes, grow=False)
         if class_weight == "balanced":
-            weights = tuple(counts.sum() / (len(counts) * np.maximum(counts, 1)))
+            weights = tuple(counts.sum() / (len(counts) * np.where(counts > 0, counts, 1)))
         else:
             weights = class_weights(class_weight, data)  # type: ignore[assignment]
         recipe = self._base()._recipe(data)

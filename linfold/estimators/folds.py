@@ -20,7 +20,6 @@ from linfold.core.selection.scoring import Exam, examine
 from linfold.core.selection.split import Split
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.training import Fit, fit_all
-from linfold.core.training.fit import assemble
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError, LinfoldError
 
@@ -67,7 +66,7 @@ def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
         Exam((number, fold, at), predictor, (fold,), metric in NEED_PROBABILITIES)
         for number, fit in enumerate(fits)
         for at in range(len(fit.solution.alphas))
-        for fold, predictor in at_alpha(fit, at).validators.items()
+        for fold, predictor in fit.at_penalty(at).validators.items()
     ]
     found = examine(fits[0].plan.rebalanced.rows, exams)
     if scoring == "f1_macro":  # of two classes, linfold's F1 is that of the positive one alone
@@ -76,12 +75,6 @@ def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
     if np.isnan(scores).any():
         raise InputError(f"A fold has no {scoring} score, for lack of a class or of weight: use fewer folds.")
     return sign * np.reshape(scores, (len(fits), len(fits[0].solution.alphas), -1)).swapaxes(1, 2)  # type: ignore[no-any-return]
-
-
-def at_alpha(fit: Fit, at: int) -> Fit:
-    """The fit as if validation had chosen the penalty at this place in its path."""
-    losses = (np.arange(len(fit.solution.alphas)) != at).astype(np.float64)
-    return assemble(fit.plan, replace(fit.solution, validation_loss=losses[None]))
 
 
 def _in_runs(rows: Rows, folds: Any) -> Rows:

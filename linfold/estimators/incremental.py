@@ -7,6 +7,7 @@ from linfold.core.training import Fit
 from linfold.errors import InputError
 from linfold.estimators.base import Estimator
 from linfold.estimators.inputs import Data, Inputs, with_data
+from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
 from linfold.estimators.running import RunningMoments
 
@@ -25,15 +26,19 @@ class Incremental(Estimator):
 
     def _add(self, inputs: Inputs) -> Self:
         check_parameters(self)
-        running = with_data(inputs, self._target, self._running_with)
-        weights = running.moments.weight
-        if weights.all() and len(weights) >= self._classes_needed():
-            self._adopt(running.data, running.solve(self._incremental_recipe(running.data)), 1, None)
+        with keywords_for(self, inputs.X).in_errors():
+            running = with_data(inputs, self._target, self._running_with)
+            weights = running.moments.weight
+            if weights.all() and len(weights) >= self._classes_needed():
+                self._adopt(running.data, self._solve(running), 1, None)
         self._running = running
         return self
 
+    def _solve(self, running: RunningMoments) -> Fit:
+        return running.solve(self._incremental_recipe(running.data))
+
     def _running_with(self, data: Data) -> RunningMoments:
-        if self.__sklearn_is_fitted__() and data.columns is None:
+        if hasattr(self, "n_features_in_") and data.columns is None:
             self._check_width(data.rows.layout.width)
         batch = RunningMoments.read(data, self._incremental_recipe(data))
         if not hasattr(self, "_running"):

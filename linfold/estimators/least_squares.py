@@ -12,13 +12,14 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from linfold.core.model.rules import Regression, Rule
 from linfold.core.recipe import Penalty, Recipe
 from linfold.core.solvers.least_squares import NormalEquations
 from linfold.core.training import Fit, refit
 from linfold.core.types import Floats
 from linfold.errors import InputError
 from linfold.estimators.base import Inferential, Regressor
-from linfold.estimators.folds import REGRESSION_SCORES, as_path, at_alpha, fit_paths, fold_scores
+from linfold.estimators.folds import REGRESSION_SCORES, as_path, fit_paths, fold_scores
 from linfold.estimators.incremental import Incremental
 from linfold.estimators.inputs import Data, Inputs, Target
 from linfold.estimators.parameters import one_ratio
@@ -78,6 +79,9 @@ class LogLinearRegression(_LeastSquares):
     def _describe(self, data: Data, fit: Fit) -> None:
         super()._describe(data, fit)
         self.smearing_ = float(fit.predictor.rule.smearing[0])  # type: ignore[union-attr, index]
+
+    def _assigned_rule(self, fitted: Rule) -> Rule:
+        return Regression(link="log", smearing=np.array([getattr(self, "smearing_", 1.0)], np.float64))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -157,7 +161,7 @@ class _Validated(_Penalised):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add a batch, keeping the penalty that `fit`, or else the first batch, chose."""
         inputs = Inputs(X, y, sample_weight)
-        return self._add(inputs) if self.__sklearn_is_fitted__() else self._fit(inputs)
+        return self._add(inputs) if hasattr(self, "alpha_") else self._fit(inputs)
 
 
 @dataclass(eq=False, repr=False)
@@ -183,7 +187,7 @@ class RidgeCV(_Validated):
         scoring = self.scoring or ("neg_mean_squared_error" if self.cv is None else "r2")
         scores = -_squared_errors(fit) if scoring == "neg_mean_squared_error" else fold_scores([fit], scoring)[0]
         best = int(scores.mean(axis=0).argmax())
-        fit = fit if best == fit.solution.best else refit(data.rows, at_alpha(fit, best))
+        fit = fit if best == fit.solution.best else refit(data.rows, fit.at_penalty(best))
         self.alpha_, self.best_score_ = fit.alpha, float(scores[:, best].mean())
         return fit
 

@@ -9,14 +9,16 @@ from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 
-from linfold.core.block import Block
+from linfold.core.losses.glm import default_link
+from linfold.core.model.rules import Regression, Rule
 from linfold.core.recipe import FamilyName, LinkName, Penalty, Recipe, SolverName
+from linfold.core.sampling.frequencies import cell_weights
 from linfold.core.training import Fit
 from linfold.core.types import Floats
 from linfold.errors import InputError
 from linfold.estimators import outputs
 from linfold.estimators.base import Classifier, Estimator, Inferential, Regressor
-from linfold.estimators.folds import CLASS_SCORES, as_path, at_alpha, fit_paths, fold_scores
+from linfold.estimators.folds import CLASS_SCORES, as_path, fit_paths, fold_scores
 from linfold.estimators.inputs import Data, Inputs
 from linfold.estimators.parameters import one_ratio
 
@@ -76,6 +78,9 @@ class GLM(Inferential, _Iterative, Regressor):
         penalty = Penalty((float(self.alpha),), one_ratio(self.l1_ratio))
         family: dict[str, Any] = {"family": self.family, "link": self.link, "power": self.power}
         return replace(self._settings(), model="glm", penalty=penalty, **family)
+
+    def _blank_rule(self) -> Rule:
+        return Regression(self.family, self.link or default_link(self.family), self.power)
 
     def _describe(self, data: Data, fit: Fit) -> None:
         super()._describe(data, fit)
@@ -154,7 +159,7 @@ class LogisticRegressionCV(_Logistic):
         paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits], axis=2)
         self.Cs_, self.l1_ratios_ = listed, np.array(ratios)
         self._describe_choice(data, float(listed[at]), float(ratios[ratio]), scores, paths)
-        return at_alpha(fits[ratio], int(places[at]))
+        return fits[ratio].at_penalty(int(places[at]))
 
     def _describe_choice(self, data: Data, C: float, ratio: float, scores: Floats, paths: Floats) -> None:
         """`scores` is (folds, Cs, ratios); `paths` has (outputs, coefficients) for each."""
@@ -183,13 +188,5 @@ def class_weights(class_weight: Any, data: Data) -> tuple[float, ...] | None:
 
 def class_totals(data: Data) -> Floats:
     """The weight of each class. Only rows with weights of their own take a pass."""
-    rows = data.rows
-    if data.encoder.weight is None:
-        return np.array(rows.counts.sum(axis=0), np.float64)
-    totals = rows.fold(partial(_weigh_classes, rows.layout.strata), "class weights")
+    totals = cell_weights(data.rows).sum(axis=0)
     return np.where(totals > 0, totals, 1)  # the solver names a class without weight
-
-
-def _weigh_classes(classes: int, block: Block) -> Floats:
-    assert block.labels is not None
-    return np.bincount(block.labels, block.weight, classes).astype(np.float64)

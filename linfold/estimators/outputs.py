@@ -14,13 +14,14 @@ from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Classification
 from linfold.core.types import Array, Floats
 from linfold.estimators.inputs import Features
+from linfold.keywords import Keywords
 
 _NO_ROWS = Block(np.empty((0, 0)))
 
 
-def apply(features: Features, function: Callable[[Block], Array]) -> Any:
+def apply(features: Features, function: Callable[[Block], Array], keywords: Keywords) -> Any:
     """`function` of every block, as one NumPy or Dask array."""
-    consume = partial(_joined, function)
+    consume = partial(_joined, function, keywords)
     if features.lengths is None:
         pieces = engine.each(features.partitions, consume, "predict") or [function(_NO_ROWS)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
@@ -45,8 +46,9 @@ def _consumed(consume: Callable[[Iterable[Block]], Any], read: Callable[..., Ite
         return consume(read(*inputs))
 
 
-def _joined(function: Callable[[Block], Array], blocks: Iterable[Block]) -> Array:
-    pieces = [function(block) for block in blocks] or [function(_NO_ROWS)]
+def _joined(function: Callable[[Block], Array], keywords: Keywords, blocks: Iterable[Block]) -> Array:
+    with keywords.in_errors():  # a lazy prediction fails after `predict` has returned
+        pieces = [function(block) for block in blocks] or [function(_NO_ROWS)]
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 

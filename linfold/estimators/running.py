@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -10,7 +11,7 @@ from scipy.sparse import eye_array
 
 from linfold.core.engine import Partition
 from linfold.core.layout import Layout
-from linfold.core.model.encoder import MISSING_LEVEL, Encoder
+from linfold.core.model.encoder import Encoder
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Regression
 from linfold.core.problems import Problems
@@ -40,8 +41,9 @@ def _gone() -> NoReturn:
     raise RowsGoneError("This needs the training rows, which partial_fit and pickling do not keep: call fit again.")
 
 
-def _unreadable(layout: Layout, counts: Ints) -> Rows:
-    return Rows((Partition(_gone),), layout, np.array([[counts, 0 * counts]]))
+def _unreadable(encoder: Encoder, layout: Layout, counts: Ints) -> Rows:
+    census = np.array([[counts, 0 * counts]])
+    return Rows((Partition(_gone),), layout, census, has_exposure=encoder.exposure is not None)
 
 
 def without_rows(fit: Fit) -> Fit:
@@ -59,7 +61,8 @@ class RunningMoments:
 
     @staticmethod
     def of(data: Data, moments: Moments) -> RunningMoments:
-        return RunningMoments(replace(data, rows=_unreadable(data.rows.layout, data.rows.counts.sum(axis=0))), moments)
+        rows = _unreadable(data.encoder, data.rows.layout, data.rows.counts.sum(axis=0))
+        return RunningMoments(replace(data, rows=rows), moments)
 
     @staticmethod
     def read(data: Data, recipe: Recipe) -> RunningMoments:
@@ -81,14 +84,16 @@ class RunningMoments:
         """Either may have classes and levels that the other lacks."""
         first, second = self.data, other.data
         classes = None if first.classes is None or second.classes is None else np.union1d(first.classes, second.classes)
-        encoder = _united(first.encoder, second.encoder, classes)
-        (moments, counts), (more, added) = (own._widened(encoder.layout, classes) for own in (self, other))
-        rows = _unreadable(encoder.layout, counts + added)
+        encoder = _united(first, second.encoder, classes)
+        (moments, counts), (more, added) = (own._widened(encoder, classes) for own in (self, other))
+        rows = _unreadable(encoder, encoder.layout, counts + added)
         return RunningMoments(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
 
-    def _widened(self, layout: Layout, classes: Array | None) -> tuple[Moments, Ints]:
-        own, slots = self.data.rows, {term: slot for slot, term in enumerate(layout.terms)}
-        moved = self.moments.mapped(eye_array(layout.width, format="csr")[[slots[term] for term in own.layout.terms]])
+    def _widened(self, encoder: Encoder, classes: Array | None) -> tuple[Moments, Ints]:
+        layout = encoder.layout
+        own, slots = self.data.rows, {key: slot for slot, key in enumerate(_slot_keys(encoder))}
+        places = [slots[key] for key in _slot_keys(self.data.encoder)]
+        moved = self.moments.mapped(eye_array(layout.width, format="csr")[places])
         groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
         counts = np.zeros(layout.strata, np.int64)
         counts[groups] = own.counts[0]
@@ -124,24 +129,41 @@ def _by_class(rows: Rows) -> Problems:
     return Problems.single(np.ones(rows.counts.shape), np.arange(rows.layout.strata, dtype=np.int32))
 
 
+def _slot_keys(encoder: Encoder) -> list[object]:
+    """What each slot stands for. Terms' names would not do: a column may be called `g=b` or `a*b`."""
+    names = [column.name for column in encoder.numbers]
+    products = (frozenset((names[index], power) for index, power in term) for term in encoder.products)
+    levels = ((column.name, level) for column in encoder.categorical for level in (*column.levels, None))
+    return [*names, *products, *levels, *range(encoder.sparse)]
+
+
 def _columns_of(encoder: Encoder) -> tuple[object, ...]:
-    levelled = {column.name for column in encoder.categorical}
-    return set(encoder.layout.dense), levelled, encoder.sparse, len(encoder.targets)
+    names = ({column.name for column in own} for own in (encoder.numbers, encoder.categorical))
+    return *names, encoder.degree, encoder.sparse, len(encoder.targets), encoder.exposure is None
 
 
-def _united(first: Encoder, second: Encoder, classes: Array | None) -> Encoder:
-    others = {column.name: column for column in second.categorical}
+def _with_levels_of(encoder: Encoder, other: Encoder, columns: tuple[str, ...]) -> Encoder:
+    """With the levels of both, and the columns of levels, in the order that one fit on all the rows gives them."""
+    from linfold.datasets.learning import Training, learn  # slow to import, and arrays do without it
+    from linfold.datasets.roles import Roles
+
+    levels = {column.name: Counter(column.levels) for column in encoder.categorical}
+    for column in other.categorical:
+        levels[column.name].update(column.levels)
+    as_given = sorted(encoder.categorical, key=lambda column: columns.index(column.name))
+    return learn(encoder.changed(categorical=as_given), Training(levels=levels), Roles())[0]
+
+
+def _united(data: Data, second: Encoder, classes: Array | None) -> Encoder:
+    first = data.encoder
     if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")
     for encoder in (first, second):
         if any(column.fill is not None for column in encoder.numbers) or any(c.pooled for c in encoder.categorical):
             raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
-    categorical = []
-    for column in first.categorical:
-        levels = {*column.levels, *others[column.name].levels}
-        known = sorted(levels - {MISSING_LEVEL}, key=float if column.is_numeric else str)
-        categorical.append(column.changed(levels=(*known, *levels & {MISSING_LEVEL})))
+    if first.categorical:
+        first = _with_levels_of(first, second, data.columns or first.features)
     targets = first.targets
     if classes is not None:
         targets = (targets[0].changed(labels=tuple(sorted({*targets[0].labels, *second.targets[0].labels}))),)
-    return first.changed(categorical=tuple(categorical), targets=targets)
+    return first.changed(targets=targets)

@@ -11,9 +11,12 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 
 from linfold.core.model.predictor import Predictor
+from linfold.core.model.rules import Anomaly, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.solvers.discriminant import Discriminant
+from linfold.core.solvers.shrinkage import total_covariance
 from linfold.core.training import Fit
+from linfold.core.training.fit import assemble
 from linfold.core.types import Floats
 from linfold.errors import InputError
 from linfold.estimators import outputs
@@ -21,6 +24,7 @@ from linfold.estimators.base import Classifier
 from linfold.estimators.incremental import Incremental
 from linfold.estimators.inputs import Data, Inputs, Target
 from linfold.estimators.likelihood import class_totals
+from linfold.estimators.running import RunningMoments
 
 
 class _Scatter(Incremental):
@@ -30,7 +34,7 @@ class _Scatter(Incremental):
         return self._recipe(data)
 
     def _square(self, matrix: Floats) -> Floats:
-        terms = self.model_.predictor.layout.is_term
+        terms = self._model.predictor.layout.is_term
         return matrix[np.ix_(terms, terms)]
 
 
@@ -60,8 +64,9 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         return self._add(Inputs(X, y, sample_weight))
 
     def decision_function(self, X: Any) -> Any:
-        predictor = self._predictor
-        return self._apply(X, partial(outputs.decisions, replace(predictor, **getattr(self, "_uncentred", {}))))
+        model = self.model_
+        uncentred = getattr(self, "_uncentred", {}) if model is self._model else {}
+        return self._apply(X, partial(outputs.decisions, replace(model.predictor, **uncentred)))
 
     def transform(self, X: Any) -> Any:
         """The coordinates that maximise between- over within-class variance, each with unit variance within."""
@@ -89,6 +94,26 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
             return replace(recipe, priors=tuple(priors))
         totals = class_totals(data)  # the other solvers also pool the classes' covariances by their priors
         return replace(recipe, class_weight=tuple(priors * totals.sum() / totals))
+
+    def _train(self, data: Data, inputs: Inputs) -> Fit:
+        return self._by_convention(super()._train(data, inputs))
+
+    def _solve(self, running: RunningMoments) -> Fit:
+        return self._by_convention(super()._solve(running))
+
+    def _by_convention(self, fit: Fit) -> Fit:
+        """The eigen solver's scatter between classes is the total less that within, each shrunk on its own."""
+        found = fit.solution.discriminant
+        if self.solver != "eigen" or (not self.shrinkage and self.priors is None):
+            return fit
+        assert found is not None
+        total = total_covariance(fit.plan.rows, fit.recipe, fit.solution.totals[-1])
+        return assemble(fit.plan, replace(fit.solution, discriminant=replace(found, between=total - found.covariance)))
+
+    def _coefficients(self) -> tuple[Floats, Floats]:
+        if not (uncentred := getattr(self, "_uncentred", None)):
+            return super()._coefficients()
+        return uncentred["coef"][self._model.predictor.layout.is_term].T, uncentred["intercept"].copy()
 
     def _incremental_recipe(self, data: Data) -> Recipe:
         if self.priors is not None and self.solver != "svd":
@@ -118,11 +143,9 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         self.scalings_ = fit.predictor.projection[1:][terms]
         self.explained_variance_ratio_ = found.directions()[1][: self.n_components]
         self._n_features_out = len(self.explained_variance_ratio_)
+        is_centred = self.solver == "svd" or len(found.priors) == 2
+        self._uncentred: dict[str, Any] = {} if is_centred else _about_zero(found, fit.predictor)
         self.coef_, self.intercept_ = self._coefficients()
-        self._uncentred: dict[str, Any] = {}
-        if self.solver != "svd" and len(found.priors) > 2:
-            self._uncentred = _about_zero(found, fit.predictor)
-            self.coef_, self.intercept_ = self._uncentred["coef"][terms].T, self._uncentred["intercept"]
 
 
 def _about_zero(found: Discriminant, predictor: Predictor) -> dict[str, Floats]:
@@ -162,10 +185,22 @@ class GaussianAnomalyDetector(OutlierMixin, _Scatter):  # type: ignore[misc]
     def _recipe(self, data: Data) -> Recipe:
         return Recipe("anomaly", shrinkage=self.shrinkage, contamination=self.contamination)
 
+    @property
+    def offset_(self) -> float:
+        """scikit-learn's name for the cut-off, on the scale of `score_samples`."""
+        return -self.threshold_
+
+    @offset_.setter
+    def offset_(self, value: float) -> None:
+        self.threshold_ = -value
+
+    def _assigned_rule(self, fitted: Rule) -> Rule:
+        return Anomaly(float(self.threshold_))
+
     def _describe(self, data: Data, fit: Fit) -> None:
         moments, whitening = fit.solution.totals[-1].moments, fit.predictor.coef
         assert isinstance(fit.threshold, float)
         self.location_ = moments.mean[0, data.rows.layout.is_term]
         self.covariance_ = self._square(moments.scatter) / moments.total
         self.precision_ = self._square(whitening @ whitening.T)
-        self.threshold_, self.offset_ = fit.threshold, -fit.threshold
+        self.threshold_: float = fit.threshold

@@ -14,4 +14,4 @@ def refit_on_all_rows(loaded: Loaded, winner: Trial) -> tuple[Dataset, Fit]:
     """
     on_classes, past = winner.candidate.on_classes, loaded.memory.past
     dataset = prepare(loaded.profile, Split(), on_classes, loaded.test, past, trains_on_test=True)
-    return dataset, refit(dataset.rows, winner.fit)
+    return dataset, refit(dataset.rows, winner.fit).with_original_columns()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from linfold.core.selection.metrics import Scores
@@ -31,15 +31,10 @@ class Trial:
         return [*self.fit.plan.rebalanced.notes, *self.fit.notes]
 
     def described(self, fit: Fit) -> Fit:
-        """`fit` with the features' true means and variances, for drift: resampling and codes weigh classes anew."""
-        overview, trained = self.overview, self.fit.plan.rebalanced.before.sum()
-        is_reweighted = (
-            fit.recipe.rebalance.method != "none" or fit.recipe.class_weight or fit.predictor.code is not None
-        )
-        if not is_reweighted or overview is None or overview.columns is None or overview.training_rows != trained:
-            return fit
-        mean, variance = overview.columns.mean, overview.columns.variance
-        return replace(fit, predictor=replace(fit.predictor, feature_mean=mean, feature_variance=variance))
+        """`fit` with the features' true means and variances: from the scoring pass, where that read all the rows."""
+        overview, rows = self.overview, fit.plan.rebalanced.rows
+        is_whole = overview is not None and overview.training_rows >= rows.counts[: rows.split.folds].sum()
+        return fit.with_original_columns(overview.columns if overview and is_whole else None)
 
 
 @dataclass(frozen=True)

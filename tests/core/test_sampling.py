@@ -48,7 +48,7 @@ def brute_force(x, k, codes=None, mismatch=0.0):
 
 def neighbours(rows, metric, k):
     chunks = Chunks.of(with_positions(rows), np.ones(rows.counts.shape, bool)).cached()
-    return np.vstack([chunks.nearest(chunk, metric, k, own=index) for index, chunk in enumerate(chunks)])
+    return np.vstack([chunks.nearest(chunk, metric, k, own=index).rows for index, chunk in enumerate(chunks)])
 
 
 POINTS = {

@@ -34,7 +34,7 @@ ESTIMATORS = [
     lf.BorderlineSMOTE(),
     lf.SMOTENC([-1]),
 ]
-DRAWN_BY_ROW = "under-sampling draws rows, so a row of weight 2 is kept or dropped whole, unlike two copies of it"
+DRAWN_BY_ROW = "under-sampling draws by position, and these checks shuffle the weighted rows but not the repeated ones"
 EXPECTED_FAILURES = {
     lf.EasyEnsembleClassifier: {
         "check_sample_weight_equivalence_on_dense_data": DRAWN_BY_ROW,

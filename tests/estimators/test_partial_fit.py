@@ -77,3 +77,23 @@ def test_a_bad_batch_loses_nothing(data, close):
         with pytest.raises(lf.InputError):
             model.partial_fit(X, y)
     close(model.partial_fit(data.X[100:], data.y[100:]).coef_, linear_model.Ridge().fit(data.X, data.y).coef_)
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [["b", "a", "c"], pd.Categorical([True, False, True]), pd.Categorical([10, 9, -1]), ["(unseen)", "b", "(other)"]],
+    ids=str,
+)
+def test_levels_of_any_kind_beside_columns_named_like_terms(close, levels):
+    random = np.random.default_rng(0)
+    X = pd.DataFrame(random.normal(size=(90, 2)), columns=["g=b", "g=(unseen)"])
+    X["g"] = pd.Series(levels).repeat(30).reset_index(drop=True)
+    y = X["g=b"] + np.arange(90) // 30 + random.normal(size=90)
+    batches, whole = lf.LinearRegression(), lf.LinearRegression().fit(X, y)
+    for start, order in ((0, 1), (30, -1), (60, 1)):
+        batches.partial_fit(X.iloc[start : start + 30, ::order], y[start : start + 30])
+    assert batches.terms_.tolist() == whole.terms_.tolist()
+    close(batches.coef_, whole.coef_)
+    close(
+        batches.predict(X), pd.get_dummies(X, prefix="level").pipe(lambda d: d @ np.linalg.lstsq(d.astype(float), y)[0])
+    )

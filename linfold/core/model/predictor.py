@@ -50,8 +50,13 @@ class Predictor:
         """The intercept and the slopes by term, where there is one coefficient vector."""
         if len(self.intercept) != 1 or not isinstance(self.rule, Classification | Regression):
             return None
-        slots = np.flatnonzero(self.terms)
-        return float(self.intercept[0]), {self.layout.terms[slot]: float(self.coef[slot, 0]) for slot in slots}
+        slopes: dict[str, float] = {}
+        for slot in np.flatnonzero(self.terms):
+            name = self.layout.terms[slot]
+            while name in slopes:  # a column may be called as a level or a product is
+                name += "_"
+            slopes[name] = float(self.coef[slot, 0])
+        return float(self.intercept[0]), slopes
 
     def predict(self, block: Block, probabilities: bool = True) -> Prediction:
         pieces = [self.rule.apply(predictors, probabilities) for predictors in self.linear(block)]

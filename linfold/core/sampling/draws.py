@@ -28,12 +28,19 @@ class Draw:
 
     def multiplicity(self, cells: Ints, ordinal: Ints) -> Ints:
         """How often each row is taken, given its cell and its position in that cell."""
+        return _times_taken(cells, ordinal, *self._by_cell())
+
+    def copies_taken(self, cells: Ints, copies: Ints) -> Ints:
+        """The sum of `multiplicity` over each of the (n, 2) ranges of positions, however long they are."""
+        return _taken_between(cells, copies, *self._by_cell())
+
+    def _by_cell(self) -> tuple[Keys, Ints]:
         counts = np.maximum(self.counts.ravel(), 1)
         whole, extra = np.divmod(self.quotas.ravel(), counts)
         keys = mix(key_of("draw", self.seed, self.member), np.arange(len(counts)))
         # Windows differ in length by a row; turning them by a random amount evens out every row's chance.
         turn = (uniform(~keys, counts) * counts).astype(np.int64)
-        return _times_taken(cells, ordinal, keys, np.column_stack([counts, whole, extra, turn]))
+        return keys, np.column_stack([counts, whole, extra, turn])
 
 
 @kernel
@@ -44,4 +51,16 @@ def _times_taken(cells: Ints, ordinal: Ints, keys: Keys, by_cell: Ints) -> Ints:
         if extra:
             turned = ordinal[row] + turn
             times[row] += one_per_window(keys[cell], turned - count * (turned >= count), extra, count)[0]
+    return times
+
+
+@kernel
+def _taken_between(cells: Ints, copies: Ints, keys: Keys, by_cell: Ints) -> Ints:
+    times = np.zeros(len(cells), np.int64)
+    for row, cell in enumerate(cells):
+        count, whole, extra, turn = by_cell[cell, 0], by_cell[cell, 1], by_cell[cell, 2], by_cell[cell, 3]
+        for end in range(2):
+            laps, turned = divmod(copies[row, end] + turn, count)
+            earlier = whole * copies[row, end] + extra * laps + one_per_window(keys[cell], turned, extra, count)[1]
+            times[row] += earlier if end else -earlier
     return times

@@ -57,8 +57,10 @@ class Chunks:
         for partition in self.partitions:
             yield from engine.stream([partition], None)
 
-    def nearest(self, queries: Block, metric: Metric, k: int, own: int | None = None) -> Ints:
-        """(queries, k) ids. `own` is the index of the chunk that the queries are, if they are one."""
+    def nearest(self, queries: Block, metric: Metric, k: int, own: int | None = None) -> Nearest:
+        """(queries, k) distances and ids. `own` is the index of the chunk that the queries are, if they are one."""
+        if not k:
+            return Nearest(np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64))
         leaves = Leaves.of(queries, metric)
         others = [partition for index, partition in enumerate(self.partitions) if index != own]
         tasks: list[Partition[tuple[Block | None, int, int]]] = []
@@ -66,7 +68,7 @@ class Chunks:
         for stripe in range(most):
             tasks += [partition.map(partial(_task, stripe, most)) for partition in others]
             tasks += [] if own is None else [Partition.of(_task(stripe, most, None))]
-        return engine.fold(tasks, partial(_search, leaves, metric, k), None).rows
+        return engine.fold(tasks, partial(_search, leaves, metric, k), None)
 
     def fetch(self, ids: Ints, at_hand: Block) -> Block:
         """The rows with these sorted, distinct ids."""

@@ -1,17 +1,26 @@
-"""Decides how many rows each class should have in every training set, and by which means it gets them."""
+"""Decides how much weight each class should have in every training set, and by which means it gets it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
+from linfold.core.problems import Problems
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
+from linfold.core.sampling.frequencies import Frequencies, cell_weights
 from linfold.core.sampling.smote import synthesize
-from linfold.core.types import Floats, Ints, Mask
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.gathering import totals_of
+from linfold.core.summaries.pools import Pools
+from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
+
+MOST_SYNTHETIC = 1 << 20
+"""Rows that SMOTE makes for a class of weighted rows, unless the data has more. Past that, each one weighs more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,51 +35,99 @@ class Rebalanced:
     """One for each member of the ensemble."""
     factors: Floats
     """(sets, classes): how much each class's weight has grown."""
-    before: Ints
-    after: Ints
-    """The final set's rows of each class, counting repeats."""
+    before: Array
+    after: Array
+    """The final set's rows of each class, counting repeats. Resampling counts weighted rows by their weight."""
     notes: list[str] = field(default_factory=list)
+    measured_columns: list[Columns] | None = None
+    """`original_columns`, where resampling has measured them already."""
+
+    @cached_property
+    def original_columns(self) -> list[Columns]:
+        """Of each set's rows as they are, which a fit to rebalanced classes never sees. May take a pass."""
+        if self.measured_columns is not None:
+            return self.measured_columns
+        rows = self.rows
+        problems = Problems.join([Problems.single(np.sign(weights)) for weights in self.weights])
+        if rows.past.cell_moments:
+            found = list(totals_of(rows, problems))
+        else:
+            pools = Pools(problems, rows.layout, diagonal=True)
+            summary = problems.within(rows).fold(pools.summarize, "scales")
+            found = [pools.totals(summary, index) for index in range(len(problems))]
+        if None in found:
+            raise InputError("No training row has a weight above zero: check the weights and the split.")
+        return [totals.columns for totals in found if totals]
 
 
 def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
-    """Only SMOTE reads the rows. The other methods are weights."""
+    """Only SMOTE reads the features. The other methods are weights."""
     settings, split, counts = recipe.rebalance, rows.split, rows.counts
     trained = [folds for folds, _ in split.validations] + [tuple(range(split.folds))]
     sets: Mask = np.array([np.isin(np.arange(len(counts)), folds) for folds in trained])
-    before = sets.astype(np.int64) @ counts
     weights = np.repeat(sets[:, :, None], counts.shape[1], axis=2).astype(np.float64)
+    sizes = counts[sets[-1]].sum(axis=0)
+    untouched = Rebalanced(rows, weights, [None], np.ones((len(sets), len(sizes))), sizes, sizes)
     if settings.method == "none":
-        return Rebalanced(rows, weights, [None], np.ones(before.shape), before[-1], before[-1])
+        return untouched
     if len(rows.layout.classes) < 2 or recipe.model not in ("logistic", "lda", "linear"):
         raise InputError(f"Resampling ({settings.method}) needs one class target and a logistic or LDA model.")
-    present = np.maximum(before, 1)
-
     if settings.method == "weights":
-        factors = np.maximum(settings.ratio * before.max(axis=1, keepdims=True) / present, 1)
-        factors *= (before.sum(axis=1) / (before * factors).sum(axis=1))[:, None]
-        after = np.rint(before * factors).astype(np.int64)
-        return Rebalanced(rows, weights * factors[:, None], [None], factors, before[-1], after[-1])
+        return _reweighted(untouched, sets @ cell_weights(rows, recipe.model != "logistic"), settings.ratio)
+    method = _with_synthetic if settings.method in ("smote", "borderline-smote") else _drawn
+    return method(untouched, sets, Frequencies.of(rows), recipe)
 
-    if settings.method in ("smote", "borderline-smote"):
-        after = np.array([_goal(own, settings) for own in before])
-        if (after < before).any():
-            raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
-        extended, notes = synthesize(rows, sets, after - before, settings, recipe.seed)
-        own_part = np.eye(len(sets))[:, :, None] * np.ones(counts.shape[1])
-        weights = np.concatenate([weights, own_part], axis=1)
-        return Rebalanced(extended, weights, [None], after / present, before[-1], after[-1], notes)
 
+def _reweighted(untouched: Rebalanced, before: Floats, ratio: float) -> Rebalanced:
+    factors = np.maximum(_ratio(ratio * before.max(axis=1, keepdims=True), before), 1)
+    factors *= _ratio(before.sum(axis=1), (before * factors).sum(axis=1))[:, None]
+    return _grown(replace(untouched, weights=untouched.weights * factors[:, None]), before[-1], factors)
+
+
+def _drawn(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe) -> Rebalanced:
+    settings, training = recipe.rebalance, found.copies * sets[-1][:, None]
+    before, copies = sets[-1] @ found.weights, training.sum(axis=0)
     # Each fold takes its share of the quota, so that one set of weights serves every training set.
-    goal, training = _goal(before[-1], settings), counts * sets[-1][:, None]
-    quotas = np.diff(np.cumsum(training, axis=0) * goal // present[-1], axis=0, prepend=0)
+    through = np.cumsum(training, axis=0).astype(object) * _goal(before, copies, settings) // np.maximum(copies, 1)
+    quotas = np.diff(through.astype(np.int64), axis=0, prepend=0)
     members = settings.members if settings.method == "easy-ensemble" else 1
-    draws: list[Draw | None] = [Draw(counts, quotas, recipe.seed, member) for member in range(members)]
-    return Rebalanced(rows, weights, draws, sets.astype(np.int64) @ quotas / present, before[-1], goal)
+    draws: list[Draw | None] = [Draw(found.copies, quotas, recipe.seed, member) for member in range(members)]
+    factors = _ratio(sets @ quotas, sets @ found.copies)
+    return _grown(replace(untouched, rows=found.rows, draws=draws), before, factors)
 
 
-def _goal(counts: Ints, settings: Rebalance) -> Ints:
+def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe) -> Rebalanced:
+    rows, before, copies = untouched.rows, sets @ found.weights, sets @ found.copies
+    added = np.array([_goal(*own, recipe.rebalance) for own in zip(before, copies, strict=True)]) - copies
+    if (added < 0).any():
+        raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
+    made = np.minimum(added, max(MOST_SYNTHETIC, rows.counts.sum())) if rows.is_weighted else added
+    each = _ratio(added * _ratio(before, copies), made)
+    extended, notes, columns = synthesize(rows, found, sets, made, each, recipe.rebalance, recipe.seed)
+    own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.layout.strata)
+    weights = np.concatenate([untouched.weights, own_part], axis=1)
+    synthetic = replace(untouched, rows=extended, weights=weights, notes=notes, measured_columns=columns)
+    return _grown(synthetic, before[-1], _ratio(copies + added, copies))
+
+
+def _goal(weights: Floats, copies: Ints, settings: Rebalance) -> Ints:
+    """How many copies each class needs in order to have the weight that it should."""
     if settings.counts is not None:
-        return np.array(settings.counts)
-    if settings.method in ("under", "easy-ensemble"):
-        return np.minimum(counts, round(counts[counts > 0].min() / settings.ratio))  # type: ignore[no-any-return]
-    return np.where(counts > 0, np.maximum(counts, round(settings.ratio * counts.max())), 0)
+        goal = np.array(settings.counts, np.float64)
+    elif settings.method in ("under", "easy-ensemble"):
+        goal = np.minimum(weights, weights[weights > 0].min(initial=np.inf) / settings.ratio)
+    else:
+        goal = np.maximum(weights, settings.ratio * weights.max())
+    needed = np.rint(goal * _ratio(copies, weights)).clip((goal > 0) & (copies > 0), 2.0**53)
+    return needed.astype(np.int64)  # type: ignore[no-any-return]
+
+
+def _grown(rebalanced: Rebalanced, before: Floats, factors: Floats) -> Rebalanced:
+    sizes = np.array([before, before * factors[-1]])
+    if (before == np.rint(before)).all() and sizes.max() < 2**53:
+        sizes = np.rint(sizes).astype(np.int64)
+    return replace(rebalanced, factors=factors, before=sizes[0], after=sizes[1])
+
+
+def _ratio(part: Array, whole: Array) -> Floats:
+    return np.asarray(part / np.where(whole > 0, whole, 1))

@@ -1,6 +1,7 @@
 """SMOTE: new rows on the lines from a class's rows to their nearest neighbours in that class.
 
-Numbers, weights and offsets are interpolated. A level is the commonest among the neighbours (SMOTE-NC).
+Numbers and offsets are interpolated. A level is the commonest among the neighbours (SMOTE-NC). A weighted row
+counts as its copies, as a seed and as a neighbour, its own included.
 Rows are made only when they are read, and depend on the seed alone, not on the partitioning.
 """
 
@@ -22,9 +23,10 @@ from linfold.core.problems import Problems
 from linfold.core.recipe import Rebalance
 from linfold.core.rows import Rows
 from linfold.core.sampling.chance import Keys, key_of, uniform
+from linfold.core.sampling.frequencies import Frequencies, copies_of
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
-from linfold.core.summaries.moments import Moments
+from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
@@ -59,10 +61,17 @@ class _Batch:
     phase: int
     key: Keys
     part: int
+    scale: float
+    """A new row's weight over that of one copy of its seed."""
 
     def make(self, around: Neighbourhood) -> Block:
         numbers, rows = np.arange(self.numbers.start, self.numbers.stop), around.rows
         seed = (numbers * self.seeds + self.phase) // self.wanted - self.first_seed
+        weight = None
+        if rows.weight is not None:
+            copies = copies_of(rows)[around.seeds]
+            seed = np.searchsorted(np.cumsum(copies), seed, side="right")
+            weight = (self.scale * rows.weight[around.seeds] / copies)[seed]
         choice = (uniform(self.key, numbers) * around.neighbours.shape[1]).astype(np.int64)
         start, end, gap = around.seeds[seed], around.neighbours[seed, choice], uniform(~self.key, numbers)
 
@@ -83,7 +92,7 @@ class _Batch:
             codes=None if rows.codes is None else _commonest(rows.codes[used])[seed - seed[0]],
             sparse=sparse,
             labels=np.full(len(numbers), rows.labels[0], np.int32),
-            weight=None if rows.weight is None else between(rows.weight),
+            weight=weight,
             offset=None if rows.offset is None else between(rows.offset),
             part=np.full(len(numbers), self.part, np.int32),
         )
@@ -95,10 +104,13 @@ def _commonest(codes: Ints) -> Ints:
     return np.take_along_axis(codes, np.argmax(votes, axis=1)[:, None], axis=1)[:, 0]
 
 
-def synthesize(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance, seed: int) -> tuple[Rows, list[str]]:
-    """Add `wanted[s, c]` rows of class c for each training set s, as the new part `parts + s`.
+def synthesize(
+    rows: Rows, found: Frequencies, sets: Mask, wanted: Ints, weights: Floats, settings: Rebalance, seed: int
+) -> tuple[Rows, list[str], list[Columns]]:
+    """Add `wanted[s, c]` rows of class c and mean weight `weights[s, c]` for each set s, as the part `parts + s`.
 
-    `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours.
+    `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours. Also gives notes, and each set's
+    columns as they were before.
     """
     layout, parts, notes = rows.layout, sets.shape[1], {}
     if layout.sparse > WIDEST_SPARSE:
@@ -107,36 +119,43 @@ def synthesize(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance, seed: 
             f"{layout.sparse:,}: use over-sampling or class weights."
         )
     cells = sets.T @ (wanted > 0)
-    positioned = with_positions(rows.cached() if settings.method == "borderline-smote" else rows)
+    positioned = with_positions(found.rows.cached() if settings.method == "borderline-smote" else found.rows)
     minority = positioned.only(cells).cached()
     batches: list[tuple[Partition[Block], int, int, int]] = []
-    for (number, label), metric in _metrics(rows, sets, wanted, settings).items():
+    metrics, columns = _metrics(rows, sets, wanted, settings)
+    for (number, label), metric in metrics.items():
         own = sets[number][:, None] & (np.arange(layout.strata) == label)
-        count, name = int(rows.counts[own].sum()), repr(layout.classes[label])
+        count, name = int(found.copies[own].sum()), repr(layout.classes[label])
         if count < 2:
             raise InputError(f"Class {name} has {count} training row, and SMOTE needs at least 2: use over-sampling.")
         k = min(settings.neighbors, count - 1)
         if k < settings.neighbors:
             notes[label] = f"Class {name} has only {count} training rows, so SMOTE uses k = {k} neighbours for it."
         chunks = Chunks.of(minority, own).cached()
-        sizes: list[int] = []
-        nearest = partial(_nearest, rows.past, (number, label, k), chunks, metric, k)
+        sizes: list[tuple[int, float]] = []
+        distinct = min(k, int(positioned.counts[own].sum()) - 1)
+        nearest = partial(_nearest, rows.past, (number, label, distinct), chunks, metric, distinct)
         held = []
         if settings.method == "borderline-smote":
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
-            others = min(BORDER_NEIGHBOURS, int(rows.counts[sets[number]].sum()) - 1)
-            held = engine.keep(_neighbourhoods(chunks, nearest, sizes, partial(_on_border, everyone, metric, others)))
+            others = (min(BORDER_NEIGHBOURS, int(n[sets[number]].sum()) - 1) for n in (found.copies, positioned.counts))
+            held = engine.keep(
+                _neighbourhoods(chunks, nearest, k, sizes, partial(_on_border, everyone, metric, *others))
+            )
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
-        held = held or engine.keep(_neighbourhoods(chunks, nearest, sizes))
+        held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
         key = key_of("smote", seed, label)
-        for partition, size in _deal(held, sizes, int(wanted[number, label]), key, parts + number, layout):
+        dealt = _deal(held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, layout)
+        for partition, size in dealt:
             batches.append((partition, size, parts + number, label))
     past = replace(rows.past.after(repr(settings)), cell_moments=None)
-    return replace(_appended(rows, batches, len(sets)), past=past), list(notes.values())
+    return replace(_appended(rows, batches, len(sets)), past=past), list(notes.values()), columns
 
 
-def _metrics(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance) -> dict[tuple[int, int], Metric]:
+def _metrics(
+    rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance
+) -> tuple[dict[tuple[int, int], Metric], list[Columns]]:
     """One pass gives every set's scales and every class's spread."""
     layout = rows.layout
     numbers = np.r_[: len(layout.dense), layout.level_starts[-1] : layout.width]
@@ -146,40 +165,43 @@ def _metrics(rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance) -> dict[
     tables += [np.outer(sets[number], np.arange(layout.strata) == label) for number, label in growing]
     problems = Problems.join([Problems.single(table) for table in tables])
     pools = Pools(problems, layout, diagonal=True)
-    summary = problems.within(rows.map(partial(replace, weight=None))).fold(pools.summarize, "scales")
+    summary = problems.within(rows).fold(pools.summarize, "scales")
 
-    def spread(problem: int) -> tuple[Moments, Floats]:
-        totals = pools.totals(summary, problem)
-        if totals is None:
+    def columns_of(problem: int) -> Columns:
+        if (totals := pools.totals(summary, problem)) is None:
             raise InputError("A class has no training row in one of the folds, so SMOTE cannot add to it.")
-        # Rounded, so that the order of summing cannot move a tie between neighbours.
-        return totals.moments, np.sqrt(totals.moments.variance[numbers]).astype(np.float32).astype(np.float64)
+        return totals.columns
 
-    metrics = {}
+    def spread(columns: Columns) -> Floats:
+        # Rounded, so that the order of summing cannot move a tie between neighbours.
+        return np.sqrt(columns.variance[numbers]).astype(np.float32).astype(np.float64)
+
+    metrics, columns = {}, list(map(columns_of, range(len(problems))))
     for problem, (number, label) in enumerate(growing, len(sets)):
-        overall, (moments, within) = spread(number)[1], spread(problem)
+        overall, within = spread(columns[number]), spread(columns[problem])
         scale = np.where((overall > 0) & settings.standardize & layout.is_numeric[numbers], overall, 1)
         typical = float(np.median(within / scale)) if len(numbers) else 0
         levels = tuple(len(column.levels) + 1 for column in layout.categorical)
-        metrics[number, label] = Metric(moments.mean[0, numbers], scale, typical**2 or 1.0, levels)
-    return metrics
+        metrics[number, label] = Metric(columns[problem].mean[numbers], scale, typical**2 or 1.0, levels)
+    return metrics, columns[: len(sets)]
 
 
 def _nearest(past: Past, key: object, chunks: Chunks, metric: Metric, k: int, index: int, chunk: Block) -> Ints:
     """The search is the one quadratic step, so a run that is killed keeps what it has found."""
     assert chunk.ordinal is not None
     key = key, past.lineage, metric.scale, chunk.ordinal[[0, -1]]
-    found = past.unfinished.remembered("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, own=index)})
+    found = past.unfinished.remembered("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, index).rows})
     return np.asarray(found["ids"])
 
 
 def _neighbourhoods(
     chunks: Chunks,
     nearest: Callable[[int, Block], Ints],
-    sizes: list[int],
+    k: int,
+    sizes: list[tuple[int, float]],
     is_seed: Callable[[Block], Mask] | None = None,
 ) -> Iterator[Neighbourhood]:
-    """One for each chunk, noting its number of seeds in `sizes`."""
+    """One for each chunk, noting the copies and the weight of its seeds in `sizes`."""
     for index, chunk in enumerate(chunks):
         assert chunk.ordinal is not None
         seeds, neighbours = chunk.ordinal, nearest(index, chunk)
@@ -188,30 +210,56 @@ def _neighbourhoods(
             seeds, neighbours = seeds[chosen], neighbours[chosen]
         if len(seeds):
             ids = np.union1d(seeds, neighbours)
-            sizes.append(len(seeds))
-            yield Neighbourhood(chunks.fetch(ids, chunk), np.searchsorted(ids, seeds), np.searchsorted(ids, neighbours))
+            rows, seeds, neighbours = chunks.fetch(ids, chunk), *(np.searchsorted(ids, n) for n in (seeds, neighbours))
+            if rows.weight is None:
+                sizes.append((len(seeds), len(seeds)))
+            else:
+                copies = copies_of(rows)
+                sizes.append((int(copies[seeds].sum()), rows.weight[seeds].sum()))
+                counts = np.column_stack([copies[seeds] - 1, copies[neighbours]])
+                neighbours = _first_copies(np.column_stack([seeds, neighbours]), counts, k)
+            yield Neighbourhood(rows, seeds, neighbours)
 
 
-def _on_border(everyone: Chunks, metric: Metric, k: int, chunk: Block) -> Mask:
+def _first_copies(values: Ints, counts: Ints, k: int) -> Ints:
+    """The first k of each row's `values`, when each is repeated by its count."""
+    taken = np.diff(np.minimum(np.cumsum(counts, axis=1), k), axis=1, prepend=0)
+    return np.repeat(values.ravel(), taken.ravel()).reshape(len(values), k)
+
+
+def _on_border(everyone: Chunks, metric: Metric, k: int, distinct: int, chunk: Block) -> Mask:
     """Han, Wang and Mao's rows in danger: at least half of their neighbours, but not all, are of other classes."""
-    ids, places = np.unique(everyone.nearest(chunk, metric, k), return_inverse=True)
-    labels = everyone.fetch(ids, chunk).labels
-    assert labels is not None and chunk.labels is not None
-    strangers = np.sum(labels[places] != chunk.labels[:, None], axis=1)
+    nearest = everyone.nearest(chunk, metric, distinct)
+    ids, places = np.unique(nearest.rows, return_inverse=True)
+    rows = everyone.fetch(ids, chunk)
+    assert rows.labels is not None and chunk.labels is not None and chunk.ordinal is not None
+    labels = rows.labels[places]
+    if chunk.copies is not None:
+        # A row's own copies come after those of an earlier row with the same features, since ties go to the earlier.
+        order = np.lexsort([np.c_[chunk.ordinal, nearest.rows], np.c_[np.zeros(len(chunk)), nearest.distances]])
+        labels, counts = np.c_[chunk.labels, labels], np.c_[copies_of(chunk) - 1, copies_of(rows)[places]]
+        labels = _first_copies(np.take_along_axis(labels, order, 1), np.take_along_axis(counts, order, 1), k)
+    strangers = np.sum(labels != chunk.labels[:, None], axis=1)
     return (strangers >= k / 2) & (strangers < k)  # type: ignore[no-any-return]
 
 
 def _deal(
-    held: list[Partition[Neighbourhood]], sizes: list[int], wanted: int, key: Keys, part: int, layout: Layout
+    held: list[Partition[Neighbourhood]],
+    sizes: list[tuple[int, float]],
+    wanted: int,
+    weight: float,
+    key: Keys,
+    part: int,
+    layout: Layout,
 ) -> Iterator[tuple[Partition[Block], int]]:
     """Lazy blocks of synthetic rows, with their lengths."""
-    seeds, first = sum(sizes), 0
-    phase = int(key[0] % np.uint64(seeds))
-    for partition, size in zip(held, sizes, strict=True):
+    seeds, first = sum(size for size, _ in sizes), 0
+    phase, scale = int(key[0] % np.uint64(seeds)), weight * seeds / sum(own for _, own in sizes)
+    for partition, (size, _) in zip(held, sizes, strict=True):
         start, end = (max(-((phase - seed * wanted) // seeds), 0) for seed in (first, first + size))
         for at in range(start, end, _block_rows(layout)):
             numbers = range(at, min(at + _block_rows(layout), end))
-            yield partition.map(_Batch(numbers, wanted, seeds, first, phase, key, part).make), len(numbers)
+            yield partition.map(_Batch(numbers, wanted, seeds, first, phase, key, part, scale).make), len(numbers)
         first += size
 
 

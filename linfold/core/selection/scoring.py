@@ -72,12 +72,13 @@ def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam
     return [Exam(key, predictor, (fold,)) for fold, predictor in validators.items()]
 
 
-def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None) -> Keyed[Any, Any]:
+def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None, pooled: int = 0) -> Keyed[Any, Any]:
+    """Where the caller will add up the scores of several keys, `pooled` bounds the rows in such a sum."""
     sizes, layout = dict.fromkeys((exam.key for exam in exams), 0), rows.layout
     for exam in exams:
         sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
     columns = len(layout.classes) if len(layout.classes) > 2 else max(len(layout.targets), 1)
-    rankings = {key: ranking_for(size * columns) for key, size in sizes.items()}
+    rankings = {key: ranking_for((pooled or size) * columns) for key, size in sizes.items()}
     return rows.fold(partial(_examine, exams, rankings, onlooker), "scores")
 
 

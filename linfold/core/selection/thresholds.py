@@ -1,7 +1,9 @@
 """Where to cut probabilities and distances."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import chain
+from operator import add
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from linfold.core.problems import Problems
 from linfold.core.rows import Rows
 from linfold.core.selection.metrics import ClassScores
 from linfold.core.selection.ranking import Curve, Ranking, ranking_for
+from linfold.core.selection.scoring import Exam, examine
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.types import Floats
 
@@ -22,7 +25,27 @@ TUNABLE: dict[str, Callable[[Curve], Floats]] = {
 """Each rises and falls with its metric."""
 
 
-def tuned_thresholds(scores: ClassScores, metric: str) -> Floats:
+def tuned_thresholds(rows: Rows, validators: Sequence[Sequence[Predictor]], metric: str) -> list[Floats]:
+    """For each validation, then for the final fit, from one pass. `validators[i]` are those at fit i's penalty.
+
+    A fit's threshold is tuned on the held-out predictions of the folds that it trained on, or if none of them
+    validates, on its own predictions for them. So no row scores a threshold that it tuned.
+    """
+    split = rows.split
+    trained = [folds for folds, _ in split.validations] + [tuple(range(split.folds))]
+    tuning = []
+    for index, (folds, fits) in enumerate(zip(trained, validators, strict=True)):
+        held_out = [(fit, (fold,)) for fit, (_, fold) in zip(fits, split.validations, strict=True) if fold in folds]
+        tuning.append(held_out or [(fits[index], folds)])
+    distinct = {pair: key for key, pair in enumerate(dict.fromkeys(chain(*tuning)))}
+    pooled = int(rows.counts[: split.folds].sum()) if len(split.validations) > 1 else 0
+    found = examine(rows, [Exam(key, *pair) for pair, key in distinct.items()], pooled=pooled)
+    scores = ([found[distinct[pair]] for pair in pairs if distinct[pair] in found] for pairs in tuning)
+    questions = len(validators[0][0].intercept)
+    return [_best_thresholds(reduce(add, own), metric) if own else np.full(questions, 0.5) for own in scores]
+
+
+def _best_thresholds(scores: ClassScores, metric: str) -> Floats:
     """The best threshold for each question; ½ where the validation rows have only one answer."""
     curves = scores.ranked()
     best = {question: curve.thresholds[TUNABLE[metric](curve).argmax()] for question, curve in curves.items()}

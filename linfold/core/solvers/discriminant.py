@@ -33,6 +33,8 @@ class Discriminant:
     priors: Floats
     separating: Mask
     """The columns that made the floor necessary."""
+    between: Floats | None = None
+    """The covariance between classes that `directions` take, if not that of their means."""
 
     @staticmethod
     def of(moments: Moments, covariance: Floats, free: Mask, rows: int, priors: Floats | None) -> Discriminant:
@@ -71,12 +73,17 @@ class Discriminant:
 
     def directions(self) -> tuple[Floats, Floats]:
         """The directions that maximise between- over within-class variance, and each one's share of the former."""
-        whitened = np.sqrt(self.priors)[:, None] * _deviations(self.moments, self.priors) @ self.whitening
-        _, values, vectors = np.linalg.svd(whitened, full_matrices=False)
-        count = min(int(np.sum(values > NEGLIGIBLE_DIRECTION * values.max(initial=0))), len(self.priors) - 1)
+        if self.between is None:
+            whitened = np.sqrt(self.priors)[:, None] * _deviations(self.moments, self.priors) @ self.whitening
+            _, roots, vectors = np.linalg.svd(whitened, full_matrices=False)
+            values, count = roots**2, int(np.sum(roots > NEGLIGIBLE_DIRECTION * roots.max(initial=0)))
+        else:
+            ascending, columns = np.linalg.eigh(self.whitening.T @ self.between @ self.whitening)
+            values, vectors, count = ascending[::-1], columns.T[::-1], len(ascending)
+        count = min(count, len(self.priors) - 1)
         directions = self.whitening @ vectors[:count].T
         directions *= np.sign(directions[np.abs(directions).argmax(axis=0), np.arange(count)])
-        return directions, values[:count] ** 2 / np.sum(values**2)
+        return directions, values[:count] / values.sum()
 
 
 def _deviations(moments: Moments, priors: Floats) -> Floats:

@@ -1,6 +1,7 @@
 """Within-class covariances, shrunk by a fixed amount or by Ledoit and Wolf's estimate."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,8 +10,9 @@ from linfold.core.block import Block
 from linfold.core.layout import Layout
 from linfold.core.linalg.tile import tiles
 from linfold.core.problems import Problems
+from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
-from linfold.core.solvers.solution import Request
+from linfold.core.solvers.solution import Request, Shape, require_rows
 from linfold.core.summaries.gathering import totals_of
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
@@ -32,6 +34,16 @@ def shrunk_covariances(rows: Rows, request: Request, totals: list[Totals]) -> It
             level = np.mean((scatter.diagonal() / squares)[layout.is_term])
             scatter = (1 - shrinkage) * scatter + np.diag(shrinkage * level * squares)
         yield scatter / moments.total
+
+
+def total_covariance(rows: Rows, recipe: Recipe, totals: Totals) -> Floats:
+    """Of all the rows as one class, shrunk likewise. Only class weights and Ledoit and Wolf's estimate take passes."""
+    layout, census = replace(rows.layout, classes=(), targets=()), rows.census.sum(axis=2, keepdims=True)
+    rows = replace(rows.map(partial(replace, labels=None)), layout=layout, census=census)
+    problems = Problems.single(np.ones(rows.counts.shape))
+    pooled = replace(totals, moments=totals.moments.pooled(), class_weight=np.array([totals.moments.total]))
+    found = [pooled] if recipe.class_weight is None else require_rows(totals_of(rows, problems), problems, layout)
+    return next(shrunk_covariances(rows, Request(recipe, problems, Shape(1, 1, 1)), found))
 
 
 def _ledoit_wolf(rows: Rows, columns: Problems) -> dict[int, Floats]:

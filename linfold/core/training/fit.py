@@ -14,7 +14,6 @@ from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Classification, MultiLabel, Regression, Rule
 from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
-from linfold.core.selection.scoring import examine, validation_exams
 from linfold.core.selection.thresholds import distance_thresholds, tuned_thresholds
 from linfold.core.solvers.curvature import WIDEST_HESSIAN
 from linfold.core.solvers.solution import Solution
@@ -47,7 +46,25 @@ class Fit:
     solution: Solution
     predictor: Predictor
     validators: dict[int, Predictor]
-    """For each validation fold, the same model fitted without it."""
+    """For each validation fold, the same model fitted without it, at the penalty that the other folds choose."""
+
+    def at_penalty(self, at: int) -> Fit:
+        """With the penalty at this place in the path, for the validators too."""
+        solution = replace(self.solution)
+        solution.best = at
+        return assemble(self.plan, solution, [at] * self.plan.request.shape.sets)
+
+    def with_original_columns(self, columns: Columns | None = None) -> Fit:
+        """With the exact means and variances of the features, where the fit saw only reweighted classes.
+
+        They fill gaps in new rows, and measure drift. Unless they are given, this may take a pass.
+        """
+        if not self.plan.reweights_classes:
+            return self
+        columns = columns or self.plan.rebalanced.original_columns[-1]
+        return replace(
+            self, predictor=replace(self.predictor, feature_mean=columns.mean, feature_variance=columns.variance)
+        )
 
     @property
     def recipe(self) -> Recipe:
@@ -103,11 +120,15 @@ class Fit:
         return likelihood and untouched and narrow and self.alpha == 0
 
 
-def assemble(plan: Plan, solution: Solution) -> Fit:
-    """Reads the rows only for a log-linear model's smearing, an anomaly cut-off or a tuned threshold."""
+def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None) -> Fit:
+    """`penalties` are each training set's place in the path; by default, validation chooses.
+
+    Reads the rows only for a log-linear model's smearing, an anomaly cut-off or a tuned threshold.
+    """
     recipe, rows = plan.recipe, plan.rebalanced.rows
     sets, per_set = plan.request.shape.sets, plan.request.shape.per_set
-    predictors = [_predictor(plan, solution, own) for own in range(sets)]
+    penalties = penalties or [*_chosen_by_other_folds(solution, sets - 1), solution.best]
+    predictors = [_predictor(plan, solution, own, at) for own, at in enumerate(penalties)]
     firsts = plan.request.problems[::per_set]
     rules: list[Rule] = [predictor.rule for predictor in predictors]
     folds = [fold for _, fold in rows.split.validations]
@@ -118,11 +139,20 @@ def assemble(plan: Plan, solution: Solution) -> Fit:
         cuts = distance_thresholds(rows, firsts, predictors, recipe.contamination)
         rules = [Anomaly(cut, recipe.normal) for cut in cuts]
     elif isinstance(recipe.threshold, str) and recipe.threshold != "prior" and solution.failure is None:
-        exams = validation_exams("cv", dict(zip(folds, predictors, strict=False)))
-        thresholds = tuned_thresholds(examine(rows, exams)["cv"], recipe.threshold)
-        rules = [with_thresholds(rule, thresholds) for rule in rules]
+        validators = {at: [_predictor(plan, solution, own, at) for own in range(sets - 1)] for at in set(penalties)}
+        thresholds = tuned_thresholds(rows, [validators[at] for at in penalties], recipe.threshold)
+        rules = list(map(with_thresholds, rules, thresholds))
     predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
     return Fit(plan, solution, predictors[-1], dict(zip(folds, predictors, strict=False)))
+
+
+def _chosen_by_other_folds(solution: Solution, folds: int) -> list[int]:
+    """A fold that helped to choose its penalty would flatter it."""
+    if solution.validation_loss is None or folds < 2:
+        return [solution.best] * folds
+    losses = solution.validation_loss.reshape(folds, -1, len(solution.alphas)).mean(axis=1)
+    losses = np.where(np.isfinite(losses).all(axis=0), losses, np.inf)
+    return [int(np.delete(losses, fold, axis=0).mean(axis=0).argmin()) for fold in range(folds)]
 
 
 def with_thresholds(rule: Rule, thresholds: Floats | None) -> Rule:
@@ -136,9 +166,9 @@ def _coefficients(plan: Plan, solution: Solution, own: int, at: int) -> Floats:
     return by_member[own].mean(axis=0).T  # type: ignore[no-any-return]
 
 
-def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
+def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
     recipe, layout, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.layout, plan.request.shape
-    coef = _coefficients(plan, solution, own, solution.best)
+    coef = _coefficients(plan, solution, own, at)
     totals = solution.totals[own * members * per_fit :][:per_fit]
     trained = np.max([total.class_weight for total in totals], axis=0)
     columns = _original_columns(plan, totals, own)
@@ -156,7 +186,7 @@ def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
     else:
         rule = Regression(link="log" if recipe.model == "log-linear" else "identity")
 
-    penalised = solution.alphas[solution.best] > 0 or bool(recipe.shrinkage)
+    penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
     terms = columns.free(layout, recipe.intercept, penalised) | layout.is_numeric
     terms[: len(layout.dense)] = True
     projection = None
@@ -169,17 +199,17 @@ def _predictor(plan: Plan, solution: Solution, own: int) -> Predictor:
 
 
 def _original_columns(plan: Plan, totals: list[Totals], own: int) -> Columns:
-    """The training rows' columns, with the means that they had before any rebalancing."""
+    """The training rows' columns, with the means that they had before any rebalancing or class weights."""
     layout, factors = plan.rebalanced.rows.layout, plan.rebalanced.factors[own]
     columns = Columns.mixture([total.columns for total in totals])
     if not layout.classes or plan.recipe.model == "anomaly":
         return columns
     weight, sums = np.zeros(layout.strata), np.zeros((layout.strata, layout.width))
-    for total in totals:
-        weight[total.classes] = total.class_weight[total.classes]
-        sums[total.classes] = total.class_sums
-    undo = 1 / np.where(factors > 0, factors, 1)
-    return replace(columns, mean=undo @ sums / (undo @ weight))
+    growth = np.broadcast_to(factors * np.array(plan.recipe.class_weight or 1), (len(totals), layout.strata))
+    for total, grown in zip(totals, np.where(growth > 0, growth, 1), strict=True):
+        weight[total.classes] = (total.class_weight / grown)[total.classes]
+        sums[total.classes] = total.class_sums / grown[total.classes, None]
+    return replace(columns, mean=sums.sum(axis=0) / weight.sum())
 
 
 def _classification(plan: Plan, trained: Floats, factors: Floats) -> tuple[Classification, Floats]:

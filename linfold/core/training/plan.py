@@ -69,7 +69,17 @@ class Plan:
             folds = np.eye(len(rows.counts))[[fold for _, fold in rows.split.validations]]
             validation = table(folds[:, :, None] * rebalanced.factors[:-1, None], [None] * shape.members)
         problems = table(rebalanced.weights, list(rebalanced.draws))
-        return Plan(rebalanced, Request(recipe, problems, shape, validation), code, loss)
+        request = Request(recipe, problems, shape, validation)
+        plan = Plan(rebalanced, request, code, loss)
+        if recipe.penalty.standardize and recipe.penalty.alphas != (0,) and plan.reweights_classes:
+            return replace(plan, request=replace(request, original_columns=rebalanced.original_columns))
+        return plan
+
+    @property
+    def reweights_classes(self) -> bool:
+        """Whether the problems, taken together, have the classes in other shares than the rows do."""
+        is_uneven = self.code is not None and np.ptp(np.count_nonzero(self.code, axis=1)) > 0
+        return self.recipe.rebalance.method != "none" or self.recipe.class_weight is not None or bool(is_uneven)
 
     @property
     def recipe(self) -> Recipe:

@@ -26,6 +26,7 @@ from linfold.core.types import Array, Ints
 from linfold.datasets.arrays import array_rows, chunks_like, delayed_rows, is_lazy, row_chunks
 from linfold.errors import InputError
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
+from linfold.estimators.messages import keywords_for
 from linfold.estimators.outputs import delayed_each
 from linfold.estimators.parameters import check_parameters, seed_of
 from linfold.estimators.resampling.columns import Columns, categorical_positions
@@ -47,7 +48,8 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
 
     def fit_resample(self, X: Any, y: Any = None) -> tuple[Any, Any]:
         """The resampled X and y. `linfold.read(...)` gives a Dask frame of its encoded columns, and a series."""
-        new_X, new_y = self._resample(*self._accept(X, y))
+        with keywords_for(self, X).in_errors():
+            new_X, new_y = self._resample(*self._accept(X, y))
         return as_given(new_X, X), as_given(new_y, y)
 
     def _resample(self, X: Any, y: Any) -> tuple[Any, Any]:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from linfold.core.types import Array, Ints, Mask
+from linfold.core.types import Array, Mask
 from linfold.errors import InputError
 
 
-def rows_wanted(strategy: Any, classes: Array, counts: Ints, grow: bool) -> Ints:
-    """The rows of each class after over-sampling (`grow`) or under-sampling."""
+def rows_wanted(strategy: Any, classes: Array, counts: Array, grow: bool) -> Array:
+    """The rows, or the weight, of each class after over-sampling (`grow`) or under-sampling."""
     if len(classes) < 2:
         raise InputError(f"The target y needs more than 1 class to be resampled, and has {len(classes)} class.")
     wanted, chosen = counts.copy(), targeted(strategy, classes, counts, grow)
@@ -19,8 +19,9 @@ def rows_wanted(strategy: Any, classes: Array, counts: Ints, grow: bool) -> Ints
     elif isinstance(strategy, str):
         wanted[chosen] = counts.max() if grow else counts.min()
     else:
-        # Rounded down as imbalanced-learn does, but 0.29 × 100 is 29.
-        wanted[chosen] = int(round(counts.max() * strategy if grow else counts.min() / strategy, 6))
+        goal = counts.max() * strategy if grow else counts.min() / strategy
+        # Rows are rounded down as imbalanced-learn does, but 0.29 × 100 is 29.
+        wanted[chosen] = goal if counts.dtype.kind == "f" else int(round(goal, 6))
     for index in np.flatnonzero(wanted < counts if grow else wanted > counts)[:1]:
         raise InputError(
             f"sampling_strategy asks for {wanted[index]} rows of class {classes.tolist()[index]!r}, which has "
@@ -29,7 +30,7 @@ def rows_wanted(strategy: Any, classes: Array, counts: Ints, grow: bool) -> Ints
     return wanted
 
 
-def targeted(strategy: Any, classes: Array, counts: Ints, grow: bool) -> Mask:
+def targeted(strategy: Any, classes: Array, counts: Array, grow: bool) -> Mask:
     """Which classes the strategy names."""
     is_most, is_least = (np.arange(len(counts)) == index for index in (counts.argmax(), counts.argmin()))
     named = {"auto": ~is_most if grow else ~is_least, "not majority": ~is_most, "not minority": ~is_least}

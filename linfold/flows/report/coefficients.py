@@ -31,6 +31,36 @@ def predictor_names(predictor: Predictor) -> list[str]:
     return [named(index, column) for index, column in enumerate(code.T)]
 
 
+def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
+    """The name of the link's ratio, and its value for the intercept and then each slot, for one coefficient vector.
+
+    A penalty spreads a column's effect over all its levels, so a level's ratio is against the base level, and the
+    intercept's is the odds or the rate with every column at its base.
+    """
+    rule = predictor.rule
+    if len(predictor.intercept) > 1 or not isinstance(rule, Classification | Regression) or rule.link not in RATIOS:
+        return None
+    coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
+    for slots, base in zip(predictor.layout.level_slots, _base_levels(predictor), strict=True):
+        coef[0] += coef[1 + base]
+        coef[1:][slots] -= coef[1 + base]
+    with np.errstate(over="ignore"):
+        return RATIOS[rule.link], np.exp(coef)
+
+
+def _base_levels(predictor: Predictor) -> list[int]:
+    """The slot of each column's first level with training rows, as in a fit without a penalty."""
+    return [own.start + int((predictor.feature_mean[own] > 0).argmax()) for own in predictor.layout.level_slots]
+
+
+def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
+    """The slots, with a column's base level before the first of its others; and those base levels."""
+    spans = zip(predictor.layout.level_slots, _base_levels(predictor), strict=True)
+    base_of = {slot: base for own, base in spans for slot in shown.tolist() if own.start <= slot < own.stop}
+    slots = dict.fromkeys(own for slot in shown.tolist() for own in (base_of.get(slot, slot), slot))
+    return np.array(list(slots), np.int64), list(base_of.values())
+
+
 def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iterator[Html]:
     if isinstance(predictor.rule, Anomaly):
         return
@@ -46,8 +76,9 @@ def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iter
 
 
 def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, caption: str) -> Html:
-    rule, layout = predictor.rule, predictor.layout
-    assert isinstance(rule, Classification | Regression)
+    layout = predictor.layout
+    ratio = ratios(predictor)
+    shown, bases = _with_base_levels(predictor, shown) if ratio else (shown, [])
     coef = np.r_[predictor.coef[shown, 0], predictor.intercept]
     low, high, p_values = _intervals(predictor, inference, shown)
     effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
@@ -59,11 +90,15 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     }
     if inference is not None:
         columns |= {"95% interval": list(map(_range, low, high)), "p": [number(p, 2) for p in p_values]}
-    if ratio := RATIOS.get(rule.link or ""):
-        with np.errstate(over="ignore"):
-            columns[ratio] = [number(own, 5) for own in np.exp(coef)]
-            if inference is not None:
-                columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
+    if ratio:
+        title, values = ratio
+        columns[title] = [number(own, 5) for own in values[[*(1 + shown), 0]]]
+        if inference is not None:
+            # Without an intercept, one column's levels have no base of 0, and their intervals are not of a ratio.
+            with np.errstate(over="ignore"):
+                is_own = values[[*(1 + shown), 0]] == np.exp(coef)
+                columns["its interval"] = list(map(_range, np.exp(np.where(is_own, low, np.nan)), np.exp(high)))
+        caption += " A level's ratio is against the base level of its column, whose ratio is 1." * bool(bases)
     if layout.classes:
         caption += f" A positive one favours the class {layout.classes[layout.positive]}."
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
