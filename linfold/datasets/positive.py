@@ -45,4 +45,4 @@ def _label_weights(found: Survey, target: TargetColumn) -> Floats:
 
 def _weigh(column: int, target: TargetColumn, batches: Iterable[Values]) -> Iterator[Floats]:
     sums = (np.bincount(label_indices(target, values.targets[column]), values.weight, 2) for values in batches)
-    yield sum(sums, np.zeros(2))
+    yield np.sum([np.zeros(2), *sums], axis=0)

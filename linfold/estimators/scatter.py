@@ -203,4 +203,4 @@ class GaussianAnomalyDetector(OutlierMixin, _Scatter):  # type: ignore[misc]
         self.location_ = moments.mean[0, data.rows.layout.is_term]
         self.covariance_ = self._square(moments.scatter) / moments.total
         self.precision_ = self._square(whitening @ whitening.T)
-        self.threshold_: float = fit.threshold
+        self.threshold_ = fit.threshold

@@ -24,7 +24,7 @@ def assert_alike(ours, theirs, X, path):
                 getattr(theirs, method)(X).ravel().tolist()
             )
     ours.save(path)
-    assert lf.load(path).predict(X).tolist() == pytest.approx(ours.predict(X).tolist())
+    assert lf.load(path).predict(X).ravel().tolist() == pytest.approx(ours.predict(X).ravel().tolist())
 
 
 @pytest.mark.parametrize("how", ["assigned", "in place", "never fitted"])

@@ -119,7 +119,7 @@ def _goal(weights: Floats, copies: Ints, settings: Rebalance) -> Ints:
     else:
         goal = np.maximum(weights, settings.ratio * weights.max())
     needed = np.rint(goal * _ratio(copies, weights)).clip((goal > 0) & (copies > 0), 2.0**53)
-    return needed.astype(np.int64)  # type: ignore[no-any-return]
+    return needed.astype(np.int64)
 
 
 def _grown(rebalanced: Rebalanced, before: Floats, factors: Floats) -> Rebalanced:

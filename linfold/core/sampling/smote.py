@@ -138,10 +138,10 @@ def synthesize(
         held = []
         if settings.method == "borderline-smote":
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
-            others = (min(BORDER_NEIGHBOURS, int(n[sets[number]].sum()) - 1) for n in (found.copies, positioned.counts))
-            held = engine.keep(
-                _neighbourhoods(chunks, nearest, k, sizes, partial(_on_border, everyone, metric, *others))
-            )
+            sizes_of_set = (int(counts[sets[number]].sum()) for counts in (found.copies, positioned.counts))
+            judges, distinct_judges = (min(BORDER_NEIGHBOURS, size - 1) for size in sizes_of_set)
+            is_seed = partial(_on_border, everyone, metric, judges, distinct_judges)
+            held = engine.keep(_neighbourhoods(chunks, nearest, k, sizes, is_seed))
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))

@@ -33,10 +33,10 @@ def tuned_thresholds(rows: Rows, validators: Sequence[Sequence[Predictor]], metr
     """
     split = rows.split
     trained = [folds for folds, _ in split.validations] + [tuple(range(split.folds))]
-    tuning = []
+    tuning: list[Sequence[tuple[Predictor, tuple[int, ...]]]] = []
     for index, (folds, fits) in enumerate(zip(trained, validators, strict=True)):
         held_out = [(fit, (fold,)) for fit, (_, fold) in zip(fits, split.validations, strict=True) if fold in folds]
-        tuning.append(held_out or [(fits[index], folds)])
+        tuning.append(held_out if held_out else [(fits[index], folds)])
     distinct = {pair: key for key, pair in enumerate(dict.fromkeys(chain(*tuning)))}
     pooled = int(rows.counts[: split.folds].sum()) if len(split.validations) > 1 else 0
     found = examine(rows, [Exam(key, *pair) for pair, key in distinct.items()], pooled=pooled)
