@@ -23,7 +23,7 @@ class Overview:
     sample: Block
     """For plots. It is even, except that a rare class gets enough rows to be seen."""
     columns: Columns | None
-    """Of the training rows as they are, which a fit to rebalanced classes never sees; if none train, of the rest."""
+    """Of the training rows as they are, which a reweighted fit never sees; if none train, of the rest."""
     training_rows: int
 
 
@@ -38,11 +38,11 @@ class Onlooker:
         trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
         self.training_rows = int(np.sum(counts * trains))
         described = Problems.single(trains if self.training_rows else 1 - trains)
-        self.pools = Pools(described, layout, diagonal=True) if layout.classes or not self.training_rows else None
+        is_needed = layout.classes or rows.has_exposure or not self.training_rows
+        self.pools = Pools(described, layout, diagonal=True) if is_needed else None
 
     def summarize(self, block: Block) -> Keyed[Any, Any]:
-        # Weighted as a fit of rates weights them, or a change of mean would show where there is none.
-        moments = {"moments": self.pools.summarize(block.as_rates())} if self.pools else {}
+        moments = {"moments": self.pools.summarize(block)} if self.pools else {}
         return Keyed({"sample": Sample.of(block, self.rates), **moments})
 
     def overview(self, found: Keyed[Any, Any]) -> Overview:

@@ -55,11 +55,11 @@ class Fit:
         return assemble(self.plan, solution, [at] * self.plan.request.shape.sets)
 
     def with_original_columns(self, columns: Columns | None = None) -> Fit:
-        """With the exact means and variances of the features, where the fit saw only reweighted classes.
+        """With the exact means and variances of the features, where the fit reweighted classes or took rates.
 
         They fill gaps in new rows, and measure drift. Unless they are given, this may take a pass.
         """
-        if not self.plan.reweights_classes:
+        if not (self.plan.reweights_classes or self.plan.fits_rates):
             return self
         columns = columns or self.plan.rebalanced.original_columns[-1]
         return replace(
