@@ -18,16 +18,21 @@ from linfold.core.jit import kernel
 from linfold.core.layout import Layout
 from linfold.core.rows import Rows
 from linfold.core.types import Array, Ints, Mask
+from linfold.datasets.lazy import (
+    as_partitions,
+    check_length,
+    check_paired,
+    chunks_like,
+    delayed_rows,
+    is_lazy,
+    row_chunks,
+)
 from linfold.errors import InputError
 
 WIDEST_LABEL_RANGE = 1 << 16
 """Integer labels that span no more than this are encoded by a table."""
 DENSE_VALUES = 1 << 21
 """Sparse rows are expanded, and dense ones compressed, this many values at a time."""
-
-
-def is_lazy(values: object) -> bool:
-    return hasattr(values, "__dask_graph__")
 
 
 def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tuple[Rows, Array | None]:
@@ -53,6 +58,7 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
 
 def array_blocks(X: Any, offset: Any, layout: Layout) -> list[Partition[Block]]:
     """Rows to predict, dense or sparse as `layout` is. A lazy array has one partition for each chunk of rows."""
+    check_paired(X, offset=offset)
     if is_lazy(X) and offset is None and np.isnan(X.shape[0]):  # counting the rows would compute them
         read = partial(_read, None, (False, False, False), 0)
         partitions: Sequence[Partition[Block]] = [Partition(read, (chunk,)) for chunk in delayed_rows(X)]
@@ -121,50 +127,9 @@ def _whole_numbers(y: Array) -> Ints:
     return whole
 
 
-def row_chunks(X: Any) -> tuple[list[Any], tuple[int, ...]]:
-    """The delayed row chunks of a Dask array or frame, and their lengths, which may take a pass."""
-    chunks = delayed_rows(X)
-    if hasattr(X, "chunks") and not np.isnan(X.shape[0]):
-        return chunks, X.chunks[0]
-    lengths = engine.each([Partition(_alone, (chunk,)) for chunk in chunks], _length, "lengths")
-    return chunks, tuple(lengths)
-
-
-def chunks_like(name: str, values: Any, lengths: tuple[int, ...]) -> list[Any]:
-    """Delayed NumPy chunks of these lengths, however `values` is chunked; none for None."""
-    if values is None:
-        return []
-    import dask.array
-
-    if not is_lazy(values):
-        values = dask.array.from_array(_column(name, values, sum(lengths)), chunks=-1, name=False)
-    elif not isinstance(values, dask.array.Array):
-        values = values.to_dask_array(lengths=True).map_blocks(np.asarray)
-    elif np.isnan(values.shape[0]):
-        values = values.copy().compute_chunk_sizes()
-    check_length(name, values.shape[0], sum(lengths))
-    return delayed_rows(values.rechunk({0: lengths}))
-
-
-def delayed_rows(values: Any) -> list[Any]:
-    if not hasattr(values, "chunks"):
-        return list(values.to_delayed())
-    whole_rows = values if values.numblocks[1:] in ((), (1,)) else values.rechunk({1: -1})
-    # Fusing would compute twice what X and y have in common.
-    return list(whole_rows.to_delayed(optimize_graph=False).ravel())
-
-
-def _alone(chunk: Any) -> list[Any]:
-    return [chunk]
-
-
-def _length(chunks: Iterable[Any]) -> int:
-    return sum(chunk.shape[0] for chunk in chunks)
-
-
 def _count_labels(chunks: list[Any]) -> tuple[Array, Ints]:
     """The classes, and (chunks, classes) counts, from a pass over the labels alone."""
-    found = engine.each([Partition(_alone, (chunk,)) for chunk in chunks], _tally, "labels")
+    found = engine.each(as_partitions(chunks), _tally, "labels")
     classes, _ = encode_labels(np.concatenate([own for own, _ in found if len(own)] or [found[0][0]]))
     counts = np.zeros((len(chunks), len(classes)), np.int64)
     for row, (own, sizes) in zip(counts, found, strict=True):
@@ -205,11 +170,6 @@ def _column(name: str, values: Any, rows: int) -> Any:
     values = np.asarray(values)
     check_length(name, len(values), rows)
     return values
-
-
-def check_length(name: str, length: int, rows: int) -> None:
-    if length != rows:
-        raise InputError(f"Found inconsistent numbers of samples: {name} has {length} rows and X has {rows}.")
 
 
 def _block(X: Any, target: Any, weight: Any, offset: Any, start: int = 0) -> Block:

@@ -92,7 +92,7 @@ class Dealer:
     def blocks(self, encode: Encode) -> list[Partition[Block]]:
         firsts = self._earlier(np.array([extent.scanned for extent in self.survey.tally.extents]))
         starts = zip(self.dealt(self.survey.values()[1]), self.survey.sources, firsts, strict=True)
-        return [p.then(partial(_encoded, encode, source.name, first)) for p, source, first in starts]
+        return [p.then(partial(_encoded, encode, source.location, first)) for p, source, first in starts]
 
     def _earlier(self, counts: Ints) -> Ints:
         """For each partition, the sum of the `counts` of those before it in its file."""

@@ -11,9 +11,12 @@ from linfold.core.jit import kernel
 from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.types import Floats, Ints
-from linfold.datasets.cells import Coded
+from linfold.datasets.levels import Coded
 from linfold.datasets.values import Values
 from linfold.errors import InputError
+
+_FALSE, _TRUE = ("false", "False", "FALSE", "0"), ("true", "True", "TRUE", "1")
+_SPELLINGS = {"false": _FALSE, "0": _FALSE, "true": _TRUE, "1": _TRUE}
 
 
 class Encode:
@@ -23,6 +26,7 @@ class Encode:
         fills = np.array([np.nan if column.fill is None else column.fill for column in encoder.numbers])
         self.fills = fills if means is None else np.where(np.isnan(fills), means[: len(fills)], fills)
         self.flagged = [index for index, column in enumerate(encoder.numbers) if column.indicator]
+        self.sparse_numbers = np.array(encoder.sparse_numbers, np.int32)
         self.lookups = {column.name: _Lookup(column) for column in encoder.categorical}
 
     @staticmethod
@@ -81,10 +85,14 @@ class Encode:
             raise InputError(f"The model takes sparse rows, which {source} does not hold. Give a LIBSVM file.")
         if sparse.indices.min(initial=start) < start:
             raise InputError(f"{source} has feature index 0, but the training data counts from 1. Renumber it.")
-        is_known = sparse.indices < start + self.encoder.sparse
+        slots = sparse.indices - start
+        if len(used := self.sparse_numbers):
+            slots, numbers = np.searchsorted(used, slots).astype(slots.dtype), slots
+            is_known = used.take(slots, mode="clip") == numbers
+        else:
+            is_known = slots < self.encoder.sparse
         ends = np.append(0, np.cumsum(is_known))[sparse.indptr].astype(sparse.indptr.dtype)
-        shape = (sparse.shape[0], self.encoder.sparse)
-        return csr_array((sparse.data[is_known], sparse.indices[is_known] - start, ends), shape)
+        return csr_array((sparse.data[is_known], slots[is_known], ends), (sparse.shape[0], self.encoder.sparse))
 
 
 class _Lookup:
@@ -93,9 +101,14 @@ class _Lookup:
     def __init__(self, column: LevelColumn) -> None:
         known = (*column.levels, *column.pooled)
         pool = column.levels.index(POOLED_LEVEL) if column.pooled else 0
-        self.known = pa.array(known, pa.string())
+        codes = [*range(len(column.levels)), *[pool] * len(column.pooled)]
+        # Booleans are True, true or 1 as a format has it.
+        booleans = [(_SPELLINGS.get(level.lower()), code) for level, code in zip(known[:3], codes, strict=False)]
+        is_boolean = all(level.lower() in _SPELLINGS or level == MISSING_LEVEL for level in known[:4])
+        aliases = {alias: code for spellings, code in booleans * is_boolean for alias in spellings or ()}
+        self.known = pa.array([*known, *aliases], pa.string())
         self.missing = known.index(MISSING_LEVEL) if MISSING_LEVEL in known else -1
-        self.codes = np.r_[: len(column.levels), [pool] * len(column.pooled), len(column.levels)].astype(np.int32)
+        self.codes = np.array([*codes, *aliases.values(), len(column.levels)], np.int32)
 
     def fill(self, cells: Coded, out: Ints) -> None:
         cells.recoded(self.codes[cells.places(self.known, unknown=-1, missing=self.missing)], out)

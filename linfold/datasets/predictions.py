@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +19,12 @@ from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
+from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.types import Array
 from linfold.datasets.encode import Encode
 from linfold.datasets.output import format_of, replacing
-from linfold.datasets.prepare import unseen_notes
+from linfold.datasets.prepare import header_notes, unseen_notes
 from linfold.datasets.source import Batch, Piece, batch_rows
 from linfold.datasets.table import Table, frame_table
 from linfold.datasets.values import Extractor
@@ -49,6 +52,7 @@ class _Predicted:
     rows: int
     unseen: Counter[str]
     holes: frozenset[str]
+    headers: int
     escaped: int = 0
 
 
@@ -57,12 +61,26 @@ class _Features:
 
     def __init__(self, model: Model, table: Table) -> None:
         encoder = model.encoder
-        na_values = table.options.na_values or encoder.options.na_values or ()
-        self.extract = Extractor(encoder.changed(targets=(), weight=None), na_values, keeps_rows=True)
+        self.extract = Extractor.for_new_rows(encoder.changed(targets=(), weight=None), table.options, keeps_rows=True)
         self.encode = Encode.like(model)
 
     def __call__(self, batch: Batch) -> Block:
-        return self.encode(self.extract(batch), batch.location, batch.start)
+        block = self.encode(self.extract(batch), batch.location, batch.start)
+        warn_of_unseen(_unseen(self.encode.encoder, block))
+        return block
+
+
+def _unseen(encoder: Encoder, block: Block) -> Counter[str]:
+    columns = zip(encoder.categorical, () if block.codes is None else block.codes.T, strict=True)
+    return +Counter({column.name: int((codes == len(column.levels)).sum()) for column, codes in columns})
+
+
+def warn_of_unseen(columns: Iterable[str]) -> None:
+    warn: Callable[..., None] = warnings.warn
+    if "distributed" in sys.modules:  # this may be a worker, whose own warnings nobody sees
+        from distributed import warn
+    for name in columns:
+        warn(f"Column {name!r} has levels unseen in training. Those rows get its mean effect.", UserWarning)
 
 
 class _Predict:
@@ -72,7 +90,7 @@ class _Predict:
         table.require([*model.encoder.inputs, *keep])
         self.model, self.project, self.features = model, project, _Features(model, table)
         self.kept = pa.schema([(name, _common_type(table.types[name])) for name in keep])
-        results = self._results(_no_rows(model))
+        results = _results(model, project, _no_rows(model))
         if twice := [name for name, count in Counter([*keep, *results]).items() if count > 1]:
             raise InputError(f"The output would have two columns named {twice[0]!r}. Change --keep.")
         self.schema = pa.schema([*self.kept, *((name, cells.type) for name, cells in results.items())])
@@ -82,38 +100,38 @@ class _Predict:
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[_Predicted]:
         encoder = self.model.encoder
-        step, categorical = batch_rows(len(self.schema) + len(encoder.products)), encoder.categorical
+        step = batch_rows(len(self.schema) + len(encoder.products))
         for batch in batches:
             values = self.features.extract(batch)
             kept = [batch[field.name].cast(field.type) for field in self.kept]
             for start in range(0, len(batch), step):
                 block = self.features.encode(values[start : start + step], batch.location, batch.start)
                 try:
-                    results = self._results(block)
+                    results = _results(self.model, self.project, block)
                 except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
                     first = batch.rows_before() + batch.start + start
-                    results = self._results(replace(block, records=first + np.arange(len(block))))
+                    results = _results(self.model, self.project, replace(block, records=first + np.arange(len(block))))
                 columns = [*(cells[start : start + step] for cells in kept), *results.values()]
-                codes = () if block.codes is None else block.codes.T
-                unseen = {c.name: int((at == len(c.levels)).sum()) for c, at in zip(categorical, codes, strict=True)}
-                yield _Predicted(pa.record_batch(columns, self.schema), len(block), Counter(unseen), values.holes)
+                unseen, headers = _unseen(encoder, block), 0 if start else batch.headers
+                yield _Predicted(pa.record_batch(columns, self.schema), len(block), unseen, values.holes, headers)
 
-    def _results(self, block: Block) -> dict[str, pa.Array]:
-        predictor, targets = self.model.predictor, self.model.encoder.targets
-        value, probabilities, score = predictor.predict(block)
-        results: dict[str, Array | pa.Array] = {}
-        if score is not None:
-            results = {"prediction": value, "score": score}
-        else:
-            for target, cells in zip(targets, value.reshape(len(block), len(targets)).T, strict=True):
-                name = "prediction" if len(targets) == 1 else f"prediction_{target.name}"
-                results[name] = pa.array(target.labels).take(cells.astype(np.int32)) if target.labels else cells
-        if probabilities is not None:
-            names = targets[0].labels if len(targets) == 1 else [target.name for target in targets]
-            results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
-        if self.project:
-            results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
-        return {name: pa.array(cells) for name, cells in results.items()}
+
+def _results(model: Model, project: bool, block: Block) -> dict[str, pa.Array]:
+    predictor, targets = model.predictor, model.encoder.targets
+    value, probabilities, score = predictor.predict(block)
+    results: dict[str, Array | pa.Array] = {}
+    if score is not None:
+        results = {"prediction": value, "score": score}
+    else:
+        for target, cells in zip(targets, value.reshape(len(block), len(targets)).T, strict=True):
+            name = "prediction" if len(targets) == 1 else f"prediction_{target.name}"
+            results[name] = pa.array(target.labels).take(cells.astype(np.int32)) if target.labels else cells
+    if probabilities is not None:
+        names = targets[0].labels if len(targets) == 1 else [target.name for target in targets]
+        results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
+    if project:
+        results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
+    return {name: pa.array(cells) for name, cells in results.items()}
 
 
 def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
@@ -129,11 +147,18 @@ def predict_table(
 
 
 def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: bool = False) -> Any:
-    """A pandas frame, which has the index of `frame` if that is one."""
-    table = frame_table(frame)
+    """A pandas frame, which has the index of `frame` if that is one. `frame` may also be a `Table`."""
+    table = frame if isinstance(frame, Table) else frame_table(frame)
     predict = _Predict(model, table, keep, project)
-    results = pa.Table.from_batches(_in_order(predict, table, _columns), predict.schema).to_pandas()
+    predicted = list(_in_order(predict, table, lambda own: own))
+    warn_of_unseen(sum((own.unseen for own in predicted), Counter[str]()))
+    results = pa.Table.from_batches(map(_columns, predicted), predict.schema).to_pandas()
     return results.set_axis(frame.index) if isinstance(frame, type(results)) else results
+
+
+def prediction_schema(model: Model) -> pa.Schema:
+    """The columns that a model adds to its rows."""
+    return pa.schema((name, cells.type) for name, cells in _results(model, False, _no_rows(model)).items())
 
 
 def write_predictions(
@@ -143,13 +168,13 @@ def write_predictions(
     output, predict = format_of(out), _Predict(model, table, keep, project)
     if any(file.is_local and Path(file.path).resolve() == Path(out).resolve() for file in table.files):
         raise InputError(f"{out} is also the input, which the predictions would replace. Choose another --out.")
-    rows, escaped, unseen, holes = 0, 0, Counter[str](), frozenset[str]()
+    rows, escaped, headers, unseen, holes = 0, 0, 0, Counter[str](), frozenset[str]()
     with replacing(out) as file, output.writer(file, predict.schema) as write:
         for predicted in _in_order(predict, table, partial(_rendered, output.render)):
             write(predicted.columns)
             rows, escaped, holes = rows + predicted.rows, escaped + predicted.escaped, holes | predicted.holes
-            unseen += predicted.unseen
-    notes = [*table.sources[0].notes, *unseen_notes(unseen)]
+            unseen, headers = unseen + predicted.unseen, headers + predicted.headers
+    notes = [*table.notes, *header_notes(headers), *unseen_notes(unseen)]
     if holes:
         notes.append(f"Filled missing values of {listed(sorted(holes))} with the training mean.")
     if escaped:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.engine import Partition
 from linfold.core.journal import Past
+from linfold.core.layout import MANY_LEVELS
 from linfold.core.model.encoder import Encoder, TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
@@ -22,6 +24,7 @@ from linfold.core.types import Ints
 from linfold.datasets.carrying import Carrier
 from linfold.datasets.dealing import Dealer, Rule
 from linfold.datasets.encode import Encode
+from linfold.datasets.identifiers import UNIQUE_SHARE, is_entity
 from linfold.datasets.learning import learn, summarize_training
 from linfold.datasets.positive import positive_label
 from linfold.datasets.profile import Profile
@@ -33,6 +36,8 @@ from linfold.errors import InputError
 from linfold.wording import counted, listed
 
 MOST_SPARSE_COLUMNS = 50_000_000
+FEW_SPARSE_COLUMNS = 1 << 16
+"""Up to this, a sparse column that no row uses costs little, and keeps its place among the coefficients."""
 SMALL_SHARE = 0.15
 """Data within this share of the memory limit may be kept twice: as parsed, and encoded."""
 
@@ -44,6 +49,8 @@ class Dataset:
     counts: dict[str, int]
     """The rows that were read, that train, that test and that were dropped."""
     notes: tuple[str, ...]
+    unseen: Counter[str]
+    """For each column, the rows with a level that training did not have."""
 
 
 def prepare(
@@ -95,12 +102,11 @@ def prepare(
 
 def labelled_rows(table: Table, model: Model) -> Dataset:
     """New rows, encoded as the model's were, all in the test part."""
-    encoder, notes = model.encoder, []
-    if encoder.weight is not None and encoder.weight not in table.types:
+    encoder, notes = model.encoder, [*table.notes]
+    if is_weightless := encoder.weight is not None and encoder.weight not in table.types:
         notes.append(f"There is no column {encoder.weight!r}, so every row has weight 1.")
-    reading = encoder.changed(weight=None) if notes else encoder
-    na_values = table.options.na_values or encoder.options.na_values or ()
-    found = survey(table, Extractor(reading, na_values), thorough=encoder.missing == "drop")
+    reading = encoder.changed(weight=None) if is_weightless else encoder
+    found = survey(table, Extractor.for_new_rows(reading, table.options), thorough=encoder.missing == "drop")
     found = replace(found, extractor=replace(found.extractor, unprofiled=frozenset()))  # the model has every mean
     _check_labels(found, encoder)
     dealer = Dealer(found, Rule(Split(), _classes(encoder), is_test=True))
@@ -113,6 +119,26 @@ def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
         for name, rows in unseen.items()
         if rows
     ]
+
+
+def header_notes(count: int) -> list[str]:
+    return [f"Skipped {counted(count, 'repeat')} of the header."] if count else []
+
+
+def level_notes(profile: Profile, dataset: Dataset) -> list[str]:
+    """How many levels each column has, and which entities the split has on both sides."""
+    tally, split, roles = profile.survey.tally, dataset.rows.split, profile.roles
+    sizes = {column.name: len(column.levels) for column in dataset.encoder.categorical}
+    notes = [f"Levels: {listed(list(sizes), 50, lambda name: f'{name!r} {sizes[name]:,}')}."] if sizes else []
+    if roles.group is None and roles.time is None and (split.test_size or split.folds > 1):
+        counts = {name: (len(levels), levels.total()) for name, levels in tally.levels.items()} | dict(profile.distinct)
+        notes += [
+            f"Rows with the same {name!r} are on both sides of the split. If the model will meet new ones, give "
+            f"--group {shlex.quote(name)} for honest scores."
+            for name, (distinct, rows) in counts.items()
+            if distinct < UNIQUE_SHARE * rows and (is_entity(name) or distinct > MANY_LEVELS) and distinct > 2
+        ]
+    return notes
 
 
 def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Sequence[str]) -> Dataset:
@@ -139,7 +165,8 @@ def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Seq
         "dropped": unlabelled + incomplete,
     }
     drops = [f"Dropped {counted(count, 'row')} {why}." for why, count in dropped.items() if count]
-    return Dataset(rows, encoder, counts, (*notes, *drops, *unseen_notes(unseen)))
+    headers = header_notes(sum(tally.headers for tally in tallies))
+    return Dataset(rows, encoder, counts, (*notes, *headers, *drops, *unseen_notes(unseen)), +unseen)
 
 
 def _classes(encoder: Encoder) -> TargetColumn | None:
@@ -183,10 +210,13 @@ def _one_of_several(profile: Profile, target: TargetColumn) -> TargetColumn:
 def _with_sparse(encoder: Encoder, found: Survey) -> Encoder:
     if not found.table.sources[0].is_sparse:
         return encoder
-    first, last = found.tally.sparse
-    if last - first >= MOST_SPARSE_COLUMNS:
-        raise InputError(f"The data has feature index {last:,}; the limit is {MOST_SPARSE_COLUMNS:,}. Renumber them.")
-    return encoder.changed(sparse=max(last - first + 1, 1), sparse_start=first)
+    (first, last), used = found.tally.sparse, found.tally.sparse_indices
+    width, numbers = max(last - first + 1, 1), []
+    if used is not None and width > max(FEW_SPARSE_COLUMNS, 2 * len(used)):
+        width, numbers = len(used), (used - first).tolist()
+    if width > MOST_SPARSE_COLUMNS:
+        raise InputError(f"The data has {width:,} sparse columns; the limit is {MOST_SPARSE_COLUMNS:,}. Drop some.")
+    return encoder.changed(sparse=width, sparse_start=first, sparse_numbers=numbers)
 
 
 def _with_every_class(dealer: Dealer) -> Dealer:

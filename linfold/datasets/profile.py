@@ -11,17 +11,21 @@ import pyarrow as pa
 from linfold.core import engine
 from linfold.core.model.encoder import MISSING_LEVEL, Encoder, NumberColumn, TargetColumn
 from linfold.core.types import Label
-from linfold.datasets.cells import ANY_NUMBER, matches
+from linfold.datasets.cells import WORD_MARKERS, matches
+from linfold.datasets.draft import Draft, Findings, check_features, draft
+from linfold.datasets.identifiers import why_not_levels
+from linfold.datasets.kinds import FEW_LEVELS
 from linfold.datasets.ledger import Ledger
-from linfold.datasets.roles import Roles, draft
+from linfold.datasets.notation import ANY_NUMBER
+from linfold.datasets.roles import Roles
 from linfold.datasets.survey import Survey, survey
 from linfold.datasets.table import Table
-from linfold.datasets.tally import Counts
+from linfold.datasets.tally import MOST_LEVELS, Counts, LevelLimitError
 from linfold.datasets.values import CellError, Extractor, HiddenMissing
 
 T = TypeVar("T")
 
-FEW_LEVELS = 20
+_ALL_DIFFER = MOST_LEVELS, MOST_LEVELS
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,8 @@ class Profile:
     targets: tuple[TargetColumn, ...]
     """Each with its distinct values as labels, or none if there are more than `MOST_CLASSES`."""
     notes: tuple[str, ...]
+    distinct: Mapping[str, tuple[int, int]]
+    """For each column that was left out as an identifier: how many values it has, in how many rows."""
 
 
 def retrying(work: Callable[[bool], T]) -> T:
@@ -42,22 +48,54 @@ def retrying(work: Callable[[bool], T]) -> T:
 
 
 def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger | None = None) -> Profile:
-    """One pass. Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls."""
+    """One pass, or another where it shows that the first rows misled.
+
+    Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls.
+    """
     roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
-    table = table.by_name()
-    plan = draft(table, roles)
-    try:
-        found = survey(table, plan.extractor, thorough, ledger)
-    except CellError as error:
-        if error.column not in plan.unsure or any(map(str.isdigit, error.cell)):
-            raise
-        return profile(table, replace(roles, categorical=[*roles.categorical, error.column]), thorough, ledger)
+    table, findings = table.by_name(), Findings()
+    while True:
+        plan = draft(table, roles, findings)
+        check_features(table, roles, plan)
+        try:
+            found = survey(table, plan.extractor, thorough, ledger)
+        except CellError as error:
+            if error.column not in plan.unsure or any(map(str.isdigit, error.cell)):
+                raise
+            roles = replace(roles, categorical=[*roles.categorical, error.column])
+        except LevelLimitError as error:
+            if not plan.doubted.get(error.column):
+                raise
+            findings = replace(findings, distinct={**findings.distinct, error.column: _ALL_DIFFER})
+        else:
+            if findings == (findings := _revised(findings, plan, found)):
+                break
+    check_features(table, roles, replace(plan, extractor=found.extractor))
     _refuse_numbers_among_words(found, roles)
     counted = zip(plan.extractor.encoder.targets, found.tally.total.labels, strict=True)
-    notes = (*(note for source in table.sources[:1] for note in source.notes), *plan.notes)
+    notes = (*table.notes, *plan.notes)
     targets = tuple(_described(target, counts) for target, counts in counted)
     spellings = {**found.tally.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
-    return Profile(found, roles, targets, (*notes, *_case_notes(spellings)))
+    distinct = plan.identifiers | {name: (own.count, own.rows) for name, own in found.tally.distinct.items()}
+    return Profile(found, roles, targets, (*notes, *_case_notes(spellings)), distinct)
+
+
+def _revised(findings: Findings, plan: Draft, found: Survey) -> Findings:
+    """The findings, with any that all the rows add."""
+    tally, distinct, literals = found.tally, dict(findings.distinct), dict(findings.literals)
+    for name in plan.doubted.keys() - distinct.keys():
+        if name in tally.distinct:
+            counts = tally.distinct[name].count, tally.distinct[name].rows
+            if why_not_levels(plan.doubted[name], *counts) != why_not_levels(plan.doubted[name], *_ALL_DIFFER):
+                distinct[name] = counts
+        elif levels := tally.levels.get(name):
+            counts = len(levels) - (MISSING_LEVEL in levels), levels.total() - levels[MISSING_LEVEL]
+            if why_not_levels(plan.doubted[name], *counts):
+                distinct[name] = counts
+    for name, spelling in sorted(tally.markers):
+        if spelling in WORD_MARKERS and spelling not in found.extractor.na_values and (name, "") in tally.markers:
+            literals[name] = (*literals.get(name, ()), spelling)
+    return Findings(distinct, literals)
 
 
 def _refuse_numbers_among_words(found: Survey, roles: Roles) -> None:

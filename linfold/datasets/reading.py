@@ -9,6 +9,7 @@ from typing import Any
 from linfold.core.model.encoder import ReadOptions
 from linfold.datasets.roles import Roles
 from linfold.datasets.table import Table, open_table
+from linfold.keywords import Keywords
 
 _LISTS = ("target", "features", "drop", "categorical", "columns", "na_values")
 
@@ -34,9 +35,15 @@ def read(
 
     The options are those of a job's data: `features`, `drop`, `categorical`, `ordinal`, `min_level_count`,
     `max_levels`, `weight`, `offset`, `exposure`, `missing`, `degree`, `columns`, `delimiter`, `decimal`,
-    `encoding`, `skip_rows` and `na_values`.
+    `quote`, `encoding`, `skip_rows`, `sheet` and `na_values`.
     """
-    given = {name: value for name, value in {"target": target, **options}.items() if value is not None}
+    paths = [*(data if isinstance(data, list | tuple) else [data]), target_file]
+    with Keywords(paths=[os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]).in_errors():
+        return _read(data, target_file, {"target": target, **options})
+
+
+def _read(data: Any, target_file: str | os.PathLike[str] | None, options: dict[str, Any]) -> Reading:
+    given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() & _LISTS:
         given[name] = tuple(map(str, [given[name]] if isinstance(given[name], str | int | float) else given[name]))
     text = ReadOptions(**{name: given.pop(name) for name in given.keys() & ReadOptions.model_fields})

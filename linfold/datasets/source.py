@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import pyarrow as pa
 from scipy.sparse import csr_array
@@ -16,8 +16,10 @@ from linfold.core.block import BLOCK_BYTES
 from linfold.core.engine import Partition
 from linfold.core.rows import PARTITIONS_PER_THREAD, SMALLEST_PARTITION_BYTES
 from linfold.core.types import Array
-from linfold.datasets.cells import Notation
 from linfold.datasets.files import File
+from linfold.datasets.notation import Notation
+
+T = TypeVar("T", pa.Table, pa.RecordBatch)
 
 PARTITION_BYTES = 4 * BLOCK_BYTES
 BOUNDED_BYTES = 2 * PARTITION_BYTES
@@ -34,9 +36,14 @@ class Batch:
     matrix: Array | None = None
     """The columns x0, x1, ... of an array, which Arrow would have to transpose."""
     sparse: csr_array | None = None
-    notation: Notation = Notation()  # noqa: RUF009
+    notation: Notation | None = None
+    """That of a delimited file."""
     has_blank_rows: bool = False
     """It may hold rows of delimiters alone, as spreadsheets save them."""
+    headers: int = 0
+    """How many repeats of the header were skipped in it."""
+    keys: frozenset[str] = frozenset()
+    """The columns that stand for folders."""
     location: str = ""
     start: int = 0
     """How many rows of its partition come before this batch."""
@@ -85,7 +92,8 @@ class Source(ABC):
 
     def __init__(self, name: str, schema: pa.Schema, nbytes: int) -> None:
         self.name = self.location = name
-        self.schema, self.nbytes = schema, nbytes
+        self.schema, self.nbytes = plain_schema(schema), nbytes
+        self.has_views = self.schema != schema
         self.row_bytes = 8 * max(len(schema), 1)
         """About how many of `nbytes` a row takes."""
         self.keys: dict[str, str] = {}
@@ -93,6 +101,10 @@ class Source(ABC):
         self.label: tuple[str, ...] = ()
         """The target, in formats that set it apart."""
         self.notes: list[str] = []
+        self.index = stored_index(schema)
+        self.notation: Notation | None = None
+        self.delimiter: str | None = None
+        self.legacy_encoding: str | None = None
 
     @abstractmethod
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
@@ -129,14 +141,36 @@ class FileSource(Source):
         stored = [name for name in columns if name not in self.keys or name in self.schema.names]
         keys = {name: self.keys[name] for name in self.keys.keys() & set(columns).difference(stored)}
         for batch in self.read(stored, span):
-            table = batch.columns
+            table = without_views(batch.columns) if self.has_views else batch.columns
             for name, value in keys.items():
                 table = table.append_column(name, pa.repeat(value, len(batch)))
-            yield replace(batch, columns=table, location=self.location, start=start, rows_before=rows_before)
+            batch = replace(batch, columns=table, keys=frozenset(keys))
+            yield replace(batch, location=self.location, start=start, rows_before=rows_before)
             start += len(batch)
 
     def _count(self, span: range) -> int:
         return sum(map(len, self.read([], span))) if span else 0
+
+
+def stored_index(schema: pa.Schema) -> frozenset[str]:
+    """The columns that pandas or Dask wrote for a frame's index."""
+    return frozenset(name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str))
+
+
+def plain_schema(schema: pa.Schema) -> pa.Schema:
+    """Few of Arrow's functions take the string views that Polars writes."""
+    return pa.schema((field.with_type(_plain_type(field.type)) for field in schema), schema.metadata)
+
+
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _plain_type(kind.value_type), kind.ordered)
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
+
+
+def without_views(rows: T) -> T:
+    plain = plain_schema(rows.schema)
+    return rows if plain == rows.schema else rows.cast(plain)
 
 
 def partition_bytes(total: int) -> int:

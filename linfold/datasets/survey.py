@@ -50,14 +50,14 @@ def survey(table: Table, extractor: Extractor, thorough: bool, ledger: Ledger | 
             plain = {c.name for c in extractor.encoder.numbers if not c.order and table.is_numeric(c.name)}
             wanted = numbers - plain.difference(*(source.incomplete() for source in table.sources))
         reader = extractor.only(wanted)
-        pieces = table.scan(reader.columns)
+        pieces = table.scan(reader.scanned)
         partitions, sources = tuple(piece.batches.map(reader) for piece in pieces), [p.source for p in pieces]
         extractor = replace(extractor, unprofiled=numbers - wanted)
     tallies = [partition.then(tally_partition) for partition in partitions]
     tally = ledger.fold(_step(extractor), table, sources, tallies) if tallies else Tally()
     if not tally.total.kept:
         raise InputError(_why_no_rows(table, tally))
-    return Survey(table, extractor, tally, tuple(sources), kept, ledger)
+    return Survey(table, replace(extractor, identifiers=()), tally, tuple(sources), kept, ledger)
 
 
 def _step(extractor: Extractor) -> Step[Tally]:
@@ -68,12 +68,12 @@ def _step(extractor: Extractor) -> Step[Tally]:
 def reading_key(extractor: Extractor) -> str:
     """Changes with anything that changes which values are read."""
     columns = (extractor.encoder, extractor.group, extractor.time)
-    described = [column and column.model_dump(mode="json", exclude_defaults=True) for column in columns]
-    return digest([described, extractor.na_values, sorted(extractor.unprofiled)])
+    described = [c and c.model_dump(mode="json", exclude_defaults=True, exclude={"dialect"}) for c in columns]
+    return digest([described, extractor.na_values, sorted(extractor.unprofiled), *extractor.identifiers])
 
 
 def _kept(table: Table, extractor: Extractor, ledger: Ledger) -> tuple[tuple[Partition[Values], ...], list[Source]]:
-    pieces = table.scan(extractor.columns)
+    pieces = table.scan(extractor.scanned)
     is_shared = len(pieces) >= engine.parallelism() or all(piece.is_bounded for piece in pieces)
     if is_shared or ledger.by_file or engine.cluster() is not None:
         sources, values = [p.source for p in pieces], [p.batches.map(extractor) for p in pieces]

@@ -16,8 +16,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from linfold.core.model.encoder import Encoder, ReadOptions
-from linfold.datasets.files import File, by_name, find_files
+from linfold.core.model.encoder import Dialect, Encoder, ReadOptions
+from linfold.datasets.files import REQUEST_THREADS, File
 from linfold.datasets.formats.delimited import Delimited
 from linfold.datasets.formats.frames import frame_source, is_frame
 from linfold.datasets.formats.ipc import Ipc
@@ -26,14 +26,15 @@ from linfold.datasets.formats.libsvm import Libsvm, is_libsvm
 from linfold.datasets.formats.lines import Text
 from linfold.datasets.formats.ndarray import Labels, Matrix, Npy, Stored, Zarr
 from linfold.datasets.formats.parquet import Parquet
+from linfold.datasets.listing import by_name, find_files, find_files_and_links
 from linfold.datasets.sample import PREFIX, load_sample
 from linfold.datasets.source import Piece, Source, partition_bytes
 from linfold.errors import InputError
+from linfold.wording import counted, listed
 
 DEFAULT_LABEL = "y"
-OPENING_THREADS = 16
 MAGIC_BYTES = 8
-_DETECT = ReadOptions()
+_DETECT, _UNKNOWN = ReadOptions(), Dialect()
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +46,30 @@ class Table:
     options: ReadOptions = field(default_factory=ReadOptions)
     cut_at: int | None = None
     """The bytes of a partition, where that must not depend on the table's size."""
+    links: tuple[File, ...] = ()
+    """Those that were left out, because they lead to one of the files again."""
+
+    @property
+    def notes(self) -> list[str]:
+        links = f"Left out {counted(len(self.links), 'link')} to a file that is read anyway, such as"
+        return [*self.sources[0].notes, *(f"{links} {link.location}." for link in self.links[:1])]
+
+    @cached_property
+    def index(self) -> frozenset[str]:
+        """The columns that were the index of a data frame."""
+        return frozenset().union(*(source.index for source in self.sources))
+
+    @cached_property
+    def _holders(self) -> Counter[str]:
+        return Counter(name for source in self.sources for name in {*source.schema.names, *source.keys})
+
+    def is_in_all(self, column: str) -> bool:
+        return self._holders[column] == len(self.sources)
+
+    def is_further(self, column: str) -> bool:
+        """Whether some files have added it, as opposed to having lost it: the first lacks it, or most do."""
+        first = self.sources[0]
+        return column not in (*first.schema.names, *first.keys) or 2 * self._holders[column] < len(self.sources)
 
     @cached_property
     def types(self) -> dict[str, list[pa.DataType]]:
@@ -101,7 +126,7 @@ class Table:
         elif isinstance(source, Matrix) and not source.label:
             remedy = "An array's columns are x0, x1, ...; give its labels with --target-file."
         else:
-            remedy = f"Its columns are {', '.join(held[:20])}{', ...' if len(held) > 20 else '.'}"
+            remedy = f"Its columns are {listed(held, 20)}."
         return f"{source.location} has no column {name!r}. {remedy}"
 
     def scan(self, columns: Sequence[str]) -> list[Piece]:
@@ -121,6 +146,7 @@ def open_table(
     target: Sequence[str] = (),
     target_file: str | os.PathLike[str] | None = None,
     features: Sequence[str] = (),
+    trained: Dialect = _UNKNOWN,
 ) -> Table:
     """Open a frame, or paths, folders, globs and URLs, reading only headers.
 
@@ -138,9 +164,10 @@ def open_table(
 
     label_files = [] if target_file is None else find_files([os.fspath(target_file)])
     label_paths = {file.path for file in label_files}
-    files = [file for file in find_files(patterns) if file.path not in label_paths]
-    opening = partial(_open, options=options, target=target, features=features)
-    with ThreadPoolExecutor(1 if all(file.is_local for file in files) else OPENING_THREADS) as pool:
+    files, links = find_files_and_links(patterns)
+    files = [file for file in files if file.path not in label_paths]
+    opening = partial(_open, options=options, target=target, features=features, trained=trained)
+    with ThreadPoolExecutor(1 if all(file.is_local for file in files) else REQUEST_THREADS) as pool:
         opened = [source for source in pool.map(opening, files) if source is not None]
     if not opened:
         raise InputError(f"{files[0].location if files else 'The data'} is empty. Give a file with rows.")
@@ -151,19 +178,32 @@ def open_table(
         raise InputError("--target-file is for .npy and Zarr data. Name a table's label column with --target.")
     if not arrays:
         sources = tuple(item for item in opened if isinstance(item, Source))
-        return Table(sources, tuple(sorted(files, key=by_name)), options)
+        return Table(sources, tuple(sorted(files, key=by_name)), options, links=tuple(links))
     labels = _labels([opening(file) for file in label_files], arrays, target) if label_files else None
     firsts = accumulate((array.rows for array in arrays), initial=0)
-    return Table(tuple(map(Matrix, arrays, repeat(labels), firsts)), (*files, *label_files), options)
+    return Table(
+        tuple(map(Matrix, arrays, repeat(labels), firsts)), (*files, *label_files), options, links=tuple(links)
+    )
 
 
 def open_for(
     encoder: Encoder, data: Any, options: ReadOptions = _DETECT, target_file: str | os.PathLike[str] | None = None
 ) -> Table:
-    """Open new data for a model. It lends its column names and missing values; the rest is each file's own."""
-    lent = {"columns": encoder.options.columns, "na_values": encoder.options.na_values}
-    options = ReadOptions(**{**lent, **options.model_dump(exclude_none=True)})
-    return open_table(data, options, [target.name for target in encoder.targets], target_file, encoder.inputs)
+    """Open new data for a model, which lends its column names and settles what a file leaves open."""
+    target = [target.name for target in encoder.targets]
+    return open_table(data, _lent(encoder, options), target, target_file, encoder.inputs, encoder.dialect)
+
+
+def open_text_for(encoder: Encoder, content: bytes, name: str) -> Table:
+    """The same for delimited UTF-8 text in memory."""
+    text, options = Text(File(name, name, len(content), "", None, ""), "utf-8", content), _lent(encoder, _DETECT)
+    target = [target.name for target in encoder.targets]
+    source = Delimited(text, text.head(), options, [*target, *encoder.inputs], target, encoder.dialect)
+    return Table((source,), options=options)
+
+
+def _lent(encoder: Encoder, options: ReadOptions) -> ReadOptions:
+    return options.changed(columns=options.columns or encoder.options.columns)
 
 
 def frame_table(frame: Any, extra: Mapping[str, Any] | None = None) -> Table:
@@ -171,7 +211,9 @@ def frame_table(frame: Any, extra: Mapping[str, Any] | None = None) -> Table:
     return Table((frame_source(frame, extra or {}),))
 
 
-def _open(file: File, options: ReadOptions, target: Sequence[str], features: Sequence[str]) -> Source | Stored | None:
+def _open(
+    file: File, options: ReadOptions, target: Sequence[str], features: Sequence[str], trained: Dialect
+) -> Source | Stored | None:
     """A file's first bytes give its format, whatever it is called. An empty file has none."""
     if file.is_folder:
         return Zarr(file)
@@ -184,9 +226,11 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
     if start.startswith(b"\x1f\x8b"):
         raise InputError(f"{file.location} is compressed with gzip. End its name with .gz.")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InputError(f"{file.location} is a workbook or an archive. Save its table as CSV or Parquet.")
+        from linfold.datasets.formats.workbook import open_sheet
 
-    text = Text.of(file, options.encoding)
+        return open_sheet(file, options, features, target)
+
+    text = Text.of(file, options.encoding, trained.encoding)
     head = text.head()
     words = head.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not words:
@@ -197,7 +241,7 @@ def _open(file: File, options: ReadOptions, target: Sequence[str], features: Seq
         return JsonLines(text, head)
     if is_libsvm(head):
         return Libsvm(text, head, target[0] if target else DEFAULT_LABEL)
-    return Delimited(text, head, options, [*target, *features], target)
+    return Delimited(text, head, options, [*target, *features], target, trained)
 
 
 def _labels(opened: Sequence[Source | Stored | None], arrays: Sequence[Stored], names: Sequence[str]) -> Labels:

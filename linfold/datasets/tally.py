@@ -12,8 +12,9 @@ import numpy as np
 
 from linfold.core.model.encoder import MISSING_LEVEL
 from linfold.core.records import Record
-from linfold.core.types import Floats, Label
-from linfold.datasets.cells import Coded
+from linfold.core.types import Floats, Ints, Label
+from linfold.datasets.distinct import Distinct
+from linfold.datasets.levels import Coded
 from linfold.datasets.timeline import Timeline
 from linfold.datasets.values import Values
 from linfold.errors import InputError
@@ -22,6 +23,10 @@ MOST_CLASSES = 1_000
 MOST_LEVELS = 1_000_000
 Counts = Counter[Label] | None
 """The rows of each label; None where there are more labels than `MOST_CLASSES`."""
+
+
+class LevelLimitError(InputError):
+    column: str
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,20 @@ class Tally:
     """The lowest and highest sparse index; the lowest is 0 or 1."""
     timeline: Timeline = field(default_factory=Timeline)
     nbytes: int = 0
+    sparse_indices: Ints | None = field(default_factory=lambda: np.empty(0, np.int32))
+    """Those in use; None where a record of format 1 did not keep them."""
+    distinct: dict[str, Distinct] = field(default_factory=dict)
+    markers: frozenset[tuple[str, str]] = frozenset()
+    """Each column of levels with each spelling of a missing value in it."""
+    headers: int = 0
 
     def __add__(self, other: Tally) -> Tally:
         levels = add_levels(self.levels, other.levels)
         if crowded := [name for name, counts in levels.items() if len(counts) > MOST_LEVELS]:
-            raise InputError(f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Use --drop.")
+            error = LevelLimitError(f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Use --drop.")
+            error.column = crowded[0]
+            raise error
+        ours, theirs, none = self.sparse_indices, other.sparse_indices, Distinct()
         return Tally(
             self.extents + other.extents,
             self.unlabelled + other.unlabelled,
@@ -64,6 +78,10 @@ class Tally:
             (min(self.sparse[0], other.sparse[0]), max(self.sparse[1], other.sparse[1])),
             self.timeline + other.timeline,
             self.nbytes + other.nbytes,
+            None if ours is None or theirs is None else np.union1d(ours, theirs),
+            {n: self.distinct.get(n, none) + other.distinct.get(n, none) for n in {**self.distinct, **other.distinct}},
+            self.markers | other.markers,
+            self.headers + other.headers,
         )
 
     @property
@@ -72,7 +90,10 @@ class Tally:
 
     def pack(self) -> Record:
         extents = [(e.scanned, e.kept, e.counted, [c and list(c.items()) for c in e.labels]) for e in self.extents]
-        plain = {name: getattr(self, name) for name in ("unlabelled", "incomplete", "levels", "sparse", "nbytes")}
+        names = ("unlabelled", "incomplete", "levels", "sparse", "nbytes", "sparse_indices", "headers")
+        plain = {name: getattr(self, name) for name in names} | {"markers": sorted(self.markers)}
+        plain |= {f"hashes {index}": own.hashes for index, own in enumerate(self.distinct.values())}
+        plain["distinct"] = [(name, own.rows) for name, own in self.distinct.items()]
         timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=True))
         return {**plain, **timeline, "extents": extents, "holes": sorted(self.holes)}
 
@@ -91,6 +112,10 @@ class Tally:
             tuple(record["sparse"]),
             Timeline(record["times"], record["rows"], record["step"]),
             record["nbytes"],
+            record.get("sparse_indices"),
+            {n: Distinct(record[f"hashes {i}"], rows) for i, (n, rows) in enumerate(record.get("distinct", ()))},
+            frozenset(map(tuple, record.get("markers", ()))),
+            record.get("headers", 0),
         )
 
 
@@ -100,7 +125,7 @@ def tally_partition(batches: Iterable[Values]) -> Iterator[Tally]:
 
 
 def _tally(values: Values) -> Tally:
-    indices = np.empty(0, int) if values.sparse is None else values.sparse.indices
+    indices = np.empty(0, np.int32) if values.sparse is None else np.unique(values.sparse.indices)
     counted = len(values) + values.unlabelled + values.incomplete
     return Tally(
         (Extent(values.scanned, len(values), counted, tuple(map(_count_labels, values.targets))),),
@@ -111,6 +136,10 @@ def _tally(values: Values) -> Tally:
         (int(indices.min(initial=1)), int(indices.max(initial=0))),
         Timeline() if values.time is None else Timeline.of(values.time),
         values.nbytes,
+        indices,
+        values.distinct,
+        values.markers,
+        values.headers,
     )
 
 

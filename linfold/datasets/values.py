@@ -4,22 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from linfold.core.block import nbytes_of
-from linfold.core.model.encoder import Encoder, LevelColumn, NumberColumn, TargetColumn
+from linfold.core.model.encoder import Encoder, LevelColumn, NumberColumn, ReadOptions, TargetColumn
 from linfold.core.sampling.chance import Keys
 from linfold.core.types import Array, Floats, Ints, Mask
-from linfold.datasets.cells import MARKERS, BadCell, Coded, Notation, to_days, to_levels, to_numbers
+from linfold.datasets.cells import DOT_MARKERS, MARKERS, BadCell, is_text, tidy
+from linfold.datasets.distinct import Distinct
+from linfold.datasets.levels import Coded, to_levels
+from linfold.datasets.notation import Notation, notation_of
+from linfold.datasets.numbers import are_numbers, to_numbers
 from linfold.datasets.source import Batch, matrix_names
+from linfold.datasets.times import to_days
 from linfold.errors import InputError
 
+EVIDENCE_CELLS = 2_000
 _ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "exposure", "group", "time", "records", "labels", "part")
 
 
@@ -54,6 +61,10 @@ class Values:
     unlabelled: int = 0
     incomplete: int = 0
     exposure: Floats | None = None
+    distinct: dict[str, Distinct] = field(default_factory=dict)
+    markers: frozenset[tuple[str, str]] = frozenset()
+    """Each column of levels with each spelling of a missing value in it."""
+    headers: int = 0
     labels: Ints | None = None
     part: Ints | None = None
 
@@ -85,11 +96,27 @@ class Extractor:
     """For predictions, which need one row out for each row in."""
     unprofiled: frozenset[str] = frozenset()
     """Numeric columns that are believed to have no missing value."""
+    identifiers: tuple[str, ...] = ()
+    """Columns of which only the distinct values are counted."""
+    needs_units: bool = False
+    """In training, a number without its column's unit may be in another."""
+
+    @staticmethod
+    def for_new_rows(encoder: Encoder, options: ReadOptions, keeps_rows: bool = False) -> Extractor:
+        """What the model's options say holds too, unless the new data's say otherwise."""
+        if options.decimal:
+            encoder = encoder.changed(dialect=encoder.dialect.changed(decimal=options.decimal, grouped=True))
+        na_values = tuple(dict.fromkeys([*(encoder.options.na_values or ()), *(options.na_values or ())]))
+        return Extractor(encoder, na_values, keeps_rows=keeps_rows)
 
     @cached_property
     def columns(self) -> list[str]:
         others = [column.name for column in (*self.encoder.targets, self.group, self.time) if column is not None]
         return [*self.encoder.inputs, *others, *filter(None, [self.encoder.weight])]
+
+    @property
+    def scanned(self) -> list[str]:
+        return [*self.columns, *self.identifiers]
 
     def only(self, numbers: frozenset[str]) -> Extractor:
         """Without the other numeric features."""
@@ -120,7 +147,9 @@ class Extractor:
         holes = frozenset(c.name for c in encoder.numbers if c.name in gaps and (gaps[c.name] & kept).any())
         records = np.arange(len(batch))
         values = Values(numbers, holes, levels, targets, batch.sparse, weight, offset, group, time, records, len(batch))
-        values = replace(values, exposure=exposure)
+        distinct = {name: Distinct.of(tidy(batch[name], MARKERS).drop_null()) for name in self.identifiers}
+        markers = frozenset() if self.keeps_rows else self._markers_in(gaps, ~blank)
+        values = replace(values, exposure=exposure, distinct=distinct, markers=markers, headers=batch.headers)
         if kept.all():
             return values
         return replace(values[kept], unlabelled=int(unlabelled.sum()), incomplete=int(incomplete.sum()))
@@ -132,6 +161,8 @@ class Extractor:
         blank = np.zeros(len(batch), bool)
         if batch.has_blank_rows and not self.keeps_rows:
             blank = gaps.in_all(self.columns)
+            for name in set(batch.columns.schema.names) - batch.keys if blank.any() else ():  # NA is not blank
+                blank &= tidy(batch[name], ()).is_null().to_numpy(zero_copy_only=False)
         unlabelled = gaps.in_any(targets) & ~blank
         usable = ~(blank | unlabelled)
         drops = encoder.missing == "drop" and not self.keeps_rows
@@ -145,6 +176,13 @@ class Extractor:
                 remedy = "Fill it in" + ("" if self.keeps_rows else ", or drop such rows with --missing drop")
                 _refuse(batch, name, gaps[name] & usable, f"is missing, and only features are imputed. {remedy}")
         return blank, unlabelled, usable & gaps.in_any(self.columns if drops else ())
+
+    def _markers_in(self, gaps: _Gaps, rows: Mask) -> frozenset[tuple[str, str]]:
+        words: list[LevelColumn | TargetColumn] = [target for target in self.encoder.targets if target.kind == "text"]
+        words += [column for column in self.encoder.categorical if not (column.is_numeric or column.is_time)]
+        names = [column.name for column in words if column.name in gaps and not column.is_literal]
+        spellings = {name: tidy(pc.unique(gaps.batch[name].filter(gaps[name] & rows)), ()) for name in names}
+        return frozenset((name, cell or "") for name, cells in spellings.items() for cell in cells.to_pylist())
 
     @cached_property
     def _plain_names(self) -> list[str] | None:
@@ -183,10 +221,11 @@ class Extractor:
             if column.is_time:
                 return to_days(cells, self.na_values)
             if not column.order:
-                return to_numbers(cells, batch.notation, self.na_values)
+                unit = self.encoder.units.get(column.name, "")
+                return to_numbers(cells, self._notation(batch, cells), self.na_values, unit, self.needs_units)
             order = to_levels(pa.array(column.order), (), Notation()).values
-            markers = [marker for marker in (*MARKERS, *self.na_values) if marker not in column.order]
-            levels = to_levels(cells, markers, batch.notation)
+            markers = [marker for marker in (*MARKERS, *DOT_MARKERS, *self.na_values) if marker not in column.order]
+            levels = to_levels(cells, markers, self._notation(batch, cells))
             ranks = levels.recoded(levels.places(order, unknown=-2, missing=-1))
             if (ranks == -2).any():
                 known = ", ".join(column.order)
@@ -197,15 +236,39 @@ class Extractor:
         cells = self._numbers(batch, column)
         return gaps.floats(column.name, cells.to_numpy(zero_copy_only=False, writable=True))
 
+    def _notation(self, batch: Batch, cells: pa.Array) -> Notation:
+        """Text in a format with types has only its own column for evidence."""
+        trained, own = self.encoder.dialect, batch.notation
+        if own is None:
+            if not is_text(cells.type) or (trained.decimal != "," and are_numbers(cells[:EVIDENCE_CELLS])):
+                return Notation(grouped=trained.grouped and trained.decimal == ".")
+            own = notation_of(cells[:EVIDENCE_CELLS])
+        return own.or_else(trained)
+
     def _levels(self, batch: Batch, column: LevelColumn) -> Coded:
-        markers = self.na_values if column.is_literal else (*MARKERS, *self.na_values)
+        markers, cells = self.na_values, batch[column.name]
+        # A model from a format with nulls may meet text, where NA is missing unless it is one of the levels.
+        if not column.is_literal or (batch.notation is not None and column.levels):
+            markers += self._markers.get(column.name) or _markers_of(column)
         with _reading(batch, column.name):
-            return to_levels(batch[column.name], markers, batch.notation if column.is_numeric else None)
+            return to_levels(
+                cells, markers, self._notation(batch, cells) if column.is_numeric else None, column.is_time
+            )
+
+    @cached_property
+    def _markers(self) -> dict[str, tuple[str, ...]]:
+        return {column.name: _markers_of(column) for column in self.encoder.categorical}
 
     def _target(self, batch: Batch, target: TargetColumn, gaps: _Gaps) -> Coded | Floats:
         if target.kind != "text":
             return self._floats(batch, NumberColumn(name=target.name), gaps)
-        return gaps.coded(target.name, self._levels(batch, LevelColumn(name=target.name, is_literal=target.is_literal)))
+        column = LevelColumn(name=target.name, is_literal=target.is_literal, literals=target.literals)
+        return gaps.coded(target.name, self._levels(batch, column))
+
+
+def _markers_of(column: LevelColumn) -> tuple[str, ...]:
+    markers = {*MARKERS, *(DOT_MARKERS if column.is_numeric else ())}
+    return tuple(markers.difference(column.literals, column.levels, column.pooled))
 
 
 class _Gaps(dict[str, Mask]):

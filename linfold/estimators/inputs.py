@@ -17,7 +17,8 @@ from linfold.core.engine import Partition
 from linfold.core.model.encoder import Encoder
 from linfold.core.rows import Rows
 from linfold.core.types import Array
-from linfold.datasets.arrays import array_rows, is_lazy
+from linfold.datasets.arrays import array_rows
+from linfold.datasets.lazy import as_array, check_paired, is_lazy
 from linfold.errors import InputError
 
 T = TypeVar("T")
@@ -48,6 +49,8 @@ class Data:
     is_flat: bool
     """The target came as one vector."""
     notes: Sequence[str] = ()
+    is_numbered: bool = False
+    """The features came as a frame whose columns are 0, 1, 2, ..."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +63,28 @@ class Features:
 
 
 def is_table(X: Any) -> bool:
-    """`linfold.read(...)`, or a data frame of any library unless it is just numbers in numbered columns."""
+    """`linfold.read(...)`, or a data frame of any library unless it is just numbers in columns 0, 1, 2, ..."""
     if not hasattr(type(X), "columns"):
         return is_reading(X)
-    is_numbered = hasattr(X, "iloc") and not is_lazy(X) and X.columns.dtype.kind == "i"
-    return not (is_numbered and all(kind.kind in "biuf" for kind in X.dtypes))
+    return not (_labels(X) == list(range(len(X.columns))) and all(kind.kind in "biuf" for kind in X.dtypes))
+
+
+def _labels(X: Any) -> list[int] | None:
+    """Those of a pandas frame's columns, if they are integers."""
+    is_pandas = hasattr(type(X), "columns") and hasattr(X, "iloc") and not is_lazy(X)
+    return X.columns.tolist() if is_pandas and X.columns.dtype.kind in "iu" else None
+
+
+def arranged(X: Any, encoder: Encoder, is_numbered: bool) -> Any:
+    """Rows to predict, with the columns of training in their order wherever names will not match them."""
+    if (labels := _labels(X)) is not None:
+        if is_numbered and sorted(labels) == list(range(len(labels))):
+            return X.sort_index(axis=1)
+        if {*map(str, labels)}.isdisjoint(encoder.features):
+            return X.set_axis(range(len(labels)), axis=1)
+    elif encoder.sparse_numbers and issparse(X) and X.shape[1] > encoder.sparse_numbers[-1]:
+        return X.tocsr()[:, list(encoder.sparse_numbers)]
+    return X
 
 
 def is_reading(X: Any) -> bool:
@@ -80,8 +100,10 @@ def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
     weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
     y = None if y is None else as_target(y, target)
+    check_paired(X, y=y, sample_weight=weight, offset=offset)
     if not is_table(X):
-        return work(_array_data(Inputs(X, y, weight, offset), target, None))
+        data = _array_data(Inputs(X, y, weight, offset), target, None)
+        return work(replace(data, is_numbered=_labels(inputs.X) is not None))
     if (numbers := _as_numbers(X)) is not None:
         return work(_array_data(Inputs(numbers, y, weight, offset), target, tuple(X.columns)))
     from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
@@ -94,7 +116,7 @@ def _array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -
     y, is_flat = inputs.y, inputs.y is not None and inputs.y.ndim == 1
     given = list(getattr(y, "columns", [y.name] if hasattr(y, "to_frame") else []))
     if hasattr(y, "columns"):
-        y = y.to_dask_array() if is_lazy(y) else np.asarray(y)
+        y = as_array(y) if is_lazy(y) else np.asarray(y)
     rows, classes = array_rows(inputs.X, y, inputs.weight, inputs.offset, target.startswith("class") and is_flat)
     if names is not None:
         targets = tuple(free_name(own, names) for own in given or rows.layout.targets)
@@ -128,7 +150,7 @@ def _as_numbers(frame: Any) -> Array | None:
 def as_matrix(X: Any) -> Any:
     """A 2-D array of real numbers. Its values are not read: the solvers report those that are not finite."""
     if is_lazy(X):
-        X = X.to_dask_array() if hasattr(X, "to_dask_array") else X
+        X = as_array(X) if hasattr(X, "to_dask_array") else X
         if X.ndim != 2 or X.dtype.kind == "c":
             raise InputError(f"X must be a 2-D array of real numbers, not a {X.ndim}-D array of {X.dtype}.")
         return X.copy().compute_chunk_sizes() if np.isnan(X.shape[1]) else X

@@ -15,12 +15,14 @@ from linfold.core.model.model import Model
 from linfold.core.selection.scoring import Exam, examine, tested
 from linfold.core.selection.split import Split
 from linfold.core.types import Array
-from linfold.datasets.arrays import class_codes, is_lazy, with_classes
-from linfold.datasets.predictions import feature_blocks
+from linfold.datasets.arrays import class_codes, with_classes
+from linfold.datasets.lazy import check_paired, computed, is_lazy
+from linfold.datasets.predictions import feature_blocks, warn_of_unseen
 from linfold.datasets.prepare import labelled_rows, prepare
 from linfold.datasets.profile import profile, retrying
 from linfold.datasets.reading import Reading
 from linfold.datasets.roles import Roles
+from linfold.datasets.source import stored_index
 from linfold.datasets.table import Table, frame_table
 from linfold.errors import InputError
 from linfold.estimators.inputs import (
@@ -84,7 +86,7 @@ def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | Non
 
     def add(name: object, values: Any) -> str:
         own = free_name(name, [*features, *extra])
-        extra[own] = values if is_lazy(inputs.X) or not is_lazy(values) else values.compute()
+        extra[own] = values if is_lazy(inputs.X) else computed(values)
         return own
 
     if y is None:
@@ -103,7 +105,10 @@ def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | Non
 
 
 def _names(frame: Any) -> list[str]:
-    return [str(name) for name in (frame.column_names if hasattr(frame, "column_names") else frame.columns)]
+    if hasattr(frame, "column_names"):
+        index = stored_index(frame.schema)
+        return [name for name in frame.column_names if name not in index]
+    return [str(name) for name in frame.columns]
 
 
 def table_features(model: Model, X: Any, offset: Any, columns: tuple[str, ...] | None) -> Features:
@@ -116,6 +121,7 @@ def table_features(model: Model, X: Any, offset: Any, columns: tuple[str, ...] |
     else:
         X = X if is_table(X) else _named(X, columns or ())
         names = _names(X)
+        check_paired(X, offset=offset)
         if offset is not None:
             encoder = encoder.changed(offset=free_name(OFFSET, names))
         elif (encoder.offset or "").rstrip("_") == OFFSET and encoder.offset not in names:
@@ -137,5 +143,7 @@ def _named(X: Any, columns: tuple[str, ...]) -> Any:
 
 
 def score_reading(model: Model, reading: Reading) -> dict[str, float]:
-    rows = labelled_rows(reading.table, model).rows
+    dataset = labelled_rows(reading.table, model)
+    warn_of_unseen(dataset.unseen)
+    rows = dataset.rows
     return tested(examine(rows, [Exam("test", model.predictor, (rows.split.test,), probabilities=False)])).metrics()

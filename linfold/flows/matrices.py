@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from linfold.core.recipe import Matrix
 from linfold.core.types import Label
-from linfold.datasets.cells import BadCell, Notation, to_numbers
-from linfold.datasets.files import find_files
-from linfold.datasets.formats.header import notation_of
+from linfold.datasets.cells import BadCell
 from linfold.datasets.formats.lines import Text
 from linfold.datasets.learning import find_label
+from linfold.datasets.listing import find_files
+from linfold.datasets.notation import Notation, notation_of
+from linfold.datasets.numbers import to_numbers
 from linfold.errors import InputError
 
 Cells = list[list[str]]
@@ -93,7 +94,7 @@ def _by_label(location: str, rows: Cells, classes: Sequence[Label]) -> Cells:
 
 
 def _numbers(location: str, rows: Cells, delimiter: str) -> Matrix:
-    notation = notation_of(rows, len(rows[0]), delimiter)
+    notation = notation_of(pa.array([cell for row in rows for cell in row]), len(rows[0]), delimiter)
     return tuple(tuple(_number(location, cell, notation) for cell in row) for row in rows)
 
 

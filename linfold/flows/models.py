@@ -10,13 +10,14 @@ import pandas as pd
 
 from linfold.core.model.encoder import ReadOptions
 from linfold.core.model.model import Model
-from linfold.core.types import Array, Label
+from linfold.core.types import Array
 from linfold.datasets.predictions import Written, predict_frame, write_predictions
 from linfold.datasets.table import Table, open_for
 from linfold.errors import InputError
 from linfold.flows.cluster import require_visible, resources, watching
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job
+from linfold.keywords import Keywords
 
 
 def open_model(location: str | Path) -> Model:
@@ -46,7 +47,8 @@ def predict(location: str, job: Job, out: str, keep: tuple[str, ...], project: b
 
 def load(location: str | Path) -> "TrainedModel":
     """The model in a file that `--save` wrote, or behind an MLflow URI such as `models:/name@champion`."""
-    return TrainedModel(open_model(location))
+    with Keywords(paths=[str(location)]).in_errors():
+        return TrainedModel(open_model(location))
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,15 @@ class TrainedModel:
     model: Model
 
     @property
-    def classes_(self) -> tuple[Label, ...]:
-        return self.model.encoder.layout.classes
+    def classes_(self) -> Array:
+        classes = self.model.encoder.layout.classes
+        return np.array(classes, object if classes and isinstance(classes[0], str) else None)
 
     def predict_frame(self, rows: Any, project: bool = False) -> pd.DataFrame:
         """The columns that `linfold predict` writes."""
         frame = pd.DataFrame(rows).add_prefix("x") if isinstance(rows, np.ndarray) else rows
-        return predict_frame(self.model, frame, project=project)
+        with Keywords().in_errors():
+            return predict_frame(self.model, frame, project=project)
 
     def predict(self, rows: Any) -> Array:
         """One label or number for each row, or a column of them for each target."""

@@ -33,9 +33,22 @@ class ReadOptions(_Value):
     columns: tuple[str, ...] | None = None
     delimiter: str | None = None
     decimal: str | None = None
+    quote: str | None = None
     encoding: str | None = None
     skip_rows: int | None = None
+    sheet: str | None = None
     na_values: tuple[str, ...] | None = None
+
+
+class Dialect(_Value):
+    """How the training text was written. It settles what a new file leaves open. What is None was not shown."""
+
+    delimiter: str | None = None
+    quote: str | None = None
+    encoding: str | None = None
+    """A legacy one, which a few accents are too little to detect."""
+    decimal: str | None = None
+    grouped: bool = False
 
 
 class NumberColumn(_Value):
@@ -56,8 +69,12 @@ class LevelColumn(_Value):
     """Rare values that share `POOLED_LEVEL`."""
     is_numeric: bool = False
     """Values match as numbers, so that 7, 7.0 and 007 are one level."""
+    is_time: bool = False
+    """Values match as dates and times, whatever their precision."""
     is_literal: bool = False
     """NA and the like are values, as they are in a format that has nulls of its own."""
+    literals: tuple[str, ...] = ()
+    """Those of them that are values all the same, since blanks stood beside them."""
 
 
 class TargetColumn(_Value):
@@ -66,6 +83,7 @@ class TargetColumn(_Value):
     labels: tuple[Label, ...] = ()
     """The sorted classes of a lone target; the labels for 0 and 1 of one among several; none for numbers."""
     is_literal: bool = False
+    literals: tuple[str, ...] = ()
 
 
 class Encoder(_Value):
@@ -74,6 +92,8 @@ class Encoder(_Value):
     sparse: int = 0
     sparse_start: int = 0
     """The index that the source gives to the first sparse column."""
+    sparse_numbers: tuple[int, ...] = ()
+    """The sparse columns in use, counted from that index, where they are few among many."""
     degree: int = 1
     missing: Missing = "impute"
     targets: tuple[TargetColumn, ...] = ()
@@ -82,6 +102,9 @@ class Encoder(_Value):
     offset: str | None = None
     exposure: str | None = None
     options: ReadOptions = ReadOptions()
+    dialect: Dialect = Dialect()
+    units: dict[str, str] = {}
+    """By column, the sign or unit that its numbers were written with."""
 
     @staticmethod
     def plain(layout: Layout) -> Encoder:
@@ -130,6 +153,7 @@ class Encoder(_Value):
             indicators=len(indicators),
             categorical=tuple(Categorical(column.name, column.levels) for column in self.categorical),
             sparse=self.sparse,
+            sparse_numbers=self.sparse_numbers,
             targets=tuple(target.name for target in self.targets),
             classes=self.targets[0].labels if len(self.targets) == 1 else (),
             positive=self.positive,

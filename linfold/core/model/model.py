@@ -13,7 +13,7 @@ from linfold.core.model.rules import Anomaly, Classification, MultiLabel, Regres
 from linfold.core.records import read_record, write_record
 from linfold.errors import InputError, LinfoldError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RULES = {"regression": Regression, "classification": Classification, "multi-label": MultiLabel, "anomaly": Anomaly}
 
 
@@ -53,6 +53,12 @@ class Model:
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has model format {version}, which needs a newer linfold.")
         settings = {name.removeprefix("rule."): values.pop(name) for name in list(values) if name.startswith("rule.")}
-        encoder = Encoder.model_validate(encoding)
+        encoder = Encoder.model_validate(encoding if version > 1 else _with_dialect(encoding))
         predictor = Predictor(layout=encoder.layout, rule=_RULES[rule](**settings), **values)
         return Model(encoder, predictor, about)
+
+
+def _with_dialect(encoding: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 knew of the training text only what the options said."""
+    given = {name: encoding["options"][name] for name in ("delimiter", "encoding", "decimal")}
+    return encoding | {"dialect": given | {"grouped": given["decimal"] is not None}}

@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.engine import Partition
-from linfold.datasets.arrays import check_length, chunks_like, is_lazy
-from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, no_columns
+from linfold.datasets.lazy import check_length, chunks_like, delayed_rows, is_lazy, lengths_of
+from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, no_columns, without_views
 from linfold.errors import InputError
 
 NAME = "the data frame"
@@ -55,12 +55,13 @@ class DaskFrame(Source):
     is_costly = True
 
     def __init__(self, frame: Any, extra: Mapping[str, Any]) -> None:
-        lengths = tuple(frame.map_partitions(len).compute()) if extra else ()
+        partitions = delayed_rows(frame)
+        lengths = lengths_of(partitions, None) if extra else ()
         chunked = {name: _chunked(name, values, lengths) for name, values in extra.items()}
         examples = {name: example for name, (_, example) in chunked.items()}
         super().__init__(NAME, _to_table(frame._meta, examples).schema, nbytes=0)  # it has partitions of its own
         self.extra = list(extra)
-        self.chunks = list(zip(frame.to_delayed(), *(chunks for chunks, _ in chunked.values()), strict=True))
+        self.chunks = list(zip(partitions, *(chunks for chunks, _ in chunked.values()), strict=True))
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         return [
@@ -100,18 +101,7 @@ def _to_table(frame: Any, extra: Mapping[str, Any]) -> pa.Table:
     for name, values in extra.items():
         check_length(name, len(values), table.num_rows)
         table = table.append_column(name, _to_array(values))
-    # Few of Arrow's functions take the string views that Polars exports.
-    return table.cast(pa.schema(f.with_type(_plain(f.type)) for f in table.schema)) if _has_views(table) else table
-
-
-def _has_views(table: pa.Table) -> bool:
-    return any(kind != _plain(kind) for kind in table.schema.types)
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _plain(kind.value_type), kind.ordered)
-    return pa.large_string() if pa.types.is_string_view(kind) else kind
+    return without_views(table)
 
 
 def _to_array(values: Any) -> Any:

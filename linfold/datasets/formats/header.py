@@ -8,14 +8,15 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
 from statistics import mode
+from typing import Any
 
 import pyarrow as pa
 
-from linfold.core.model.encoder import ReadOptions
-from linfold.datasets.cells import ANY_NUMBER, Notation, matches, tidy
+from linfold.core.model.encoder import Dialect, ReadOptions
+from linfold.datasets.notation import ANY_NUMBER, Notation, notation_of
 from linfold.errors import InputError
 
 HEADER_ROWS = 100
@@ -23,6 +24,8 @@ NOTATION_CELLS = 50_000
 
 _DELIMITERS = ",;\t| "
 _NUMBER = re.compile(ANY_NUMBER)
+_FRACTION = re.compile(r"(?m)(?:^|,) *[+-]?(?:(?:0|\d{4,})?\.\d+|\d+\.(?:\d\d?|\d{4,})) *(?:,|\r?$)")
+_UNKNOWN = Dialect()
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Header:
     """How many of the wanted names it holds."""
     fits: bool
     """It is as wide as the rows below it."""
+    quote: str | None = '"'
+    is_first: bool = True
+    """Only titles come before it."""
+    written: tuple[str, ...] = ()
+    """Its cells as the file has them, if it has any."""
+    numeric: tuple[int, ...] = ()
+    """The columns in which most of the first rows have numbers."""
+    is_quote_named: bool = False
 
 
 def is_unnamed(name: str) -> bool:
@@ -42,14 +53,25 @@ def is_unnamed(name: str) -> bool:
 
 
 def find_header(
-    lines: Sequence[str], options: ReadOptions, wanted: Collection[str], target: Collection[str], location: str
+    lines: Sequence[str],
+    options: ReadOptions,
+    wanted: Collection[str],
+    target: Collection[str],
+    location: str,
+    trained: Dialect = _UNKNOWN,
 ) -> Header:
     given = {"\\t": "\t", "tab": "\t", "space": " "}.get(options.delimiter or "", options.delimiter)
     if given is not None and len(given.encode()) != 1:
         raise InputError(f"--delimiter takes one character, such as ';' or tab, not {given!r}.")
+    if options.quote not in (None, "none") and (len(str(options.quote).encode()) != 1 or options.quote == given):
+        raise InputError(f"--quote takes none, or one character that is not the delimiter, not {options.quote!r}.")
     names, text = {*wanted, *(options.columns or ())}, "".join(lines)
     delimiters = given or [mark for mark in _DELIMITERS if mark == "," or mark in text]
-    headers = [_read_as(delimiter, lines, options, names, target) for delimiter in delimiters]
+    quotes = {mark: options.quote or (trained.quote if mark == trained.delimiter else None) for mark in delimiters}
+    headers = [
+        _read_as(mark, None if quote == "none" else quote or '"', lines, options, names, target)
+        for mark, quote in quotes.items()
+    ]
     # Spaces also lie between the words of titles and names, so they must do better than any other.
     header = max(
         (h for h in headers if given or h.delimiter != " " or h.fits),
@@ -63,21 +85,28 @@ def find_header(
     if not header.named and not options.columns and any(map(_NUMBER.fullmatch, header.names)):
         missing = f" that names {next(iter(wanted))!r}" if wanted else ""
         raise InputError(
-            f"{location} has no header{missing}; its first row is {', '.join(header.names)[:200]}. Check the "
+            f"{location} has no header{missing}; its first row is {', '.join(header.names)[:200]!r}. Check the "
             "name, or name the columns of a file without a header with --columns."
         )
-    return header
+    return replace(header, is_quote_named=bool(quotes[header.delimiter]))
 
 
 def _read_as(
-    delimiter: str, lines: Sequence[str], options: ReadOptions, wanted: set[str], target: Collection[str]
+    delimiter: str,
+    quote: str | None,
+    lines: Sequence[str],
+    options: ReadOptions,
+    wanted: set[str],
+    target: Collection[str],
 ) -> Header:
     skipped = options.skip_rows or 0
-    rows = [(cells, skipped + end) for cells, end in _rows(lines[skipped:], delimiter, HEADER_ROWS)]
+    rows = [(cells, skipped + end) for cells, end in _rows(lines[skipped:], delimiter, quote, HEADER_ROWS)]
     if not rows:
-        return Header((), delimiter, len(lines), 0, True)
+        return Header((), delimiter, len(lines), 0, True, quote)
     body = [cells for cells, _ in rows[len(rows) // 2 :]]
     width, filled = mode(map(len, body)), mode(map(_filled, body))
+    if (above := _above_row_names([cells for cells, _ in rows], width, wanted)) is not None:
+        rows = [(["", *rows[above][0]], rows[above][1]), *rows[above + 1 :]]
 
     # Titles and notes above the header are narrower than the table, and records below it hold numbers.
     first = next(row for row in rows if _filled(row[0]) >= filled) if options.skip_rows is None else rows[0]
@@ -101,7 +130,23 @@ def _read_as(
     if fits:
         cells = (cells + [""] * width)[:width]
     names = tuple(cell or f"(column {index + 1})" for index, cell in enumerate(cells))
-    return Header(names, delimiter, end, named, fits)
+    written = next((tuple(row) for row, last in rows if last == end and _filled(row) >= filled), ())
+    records = [row for row, last in rows if last > end and len(row) == len(names)]
+    counts = [sum(map(bool, map(_NUMBER.fullmatch, column))) for column in zip(*records[:10], strict=True)]
+    numeric = tuple(index for index, count in enumerate(counts) if 2 * count > len(records[:10]))
+    return Header(names, delimiter, end, named, fits, quote, end <= first[1], written, numeric)
+
+
+def _above_row_names(rows: Sequence[Sequence[str]], width: int, wanted: set[str]) -> int | None:
+    """R writes a header one field short, over rows that begin with their distinct names."""
+    folded = set(map(str.casefold, wanted))
+    above = next((index for index, row in enumerate(rows) if not folded.isdisjoint(map(str.casefold, row))), None)
+    if above is None or len(rows[above]) != width - 1:
+        return None
+    records = list(takewhile(lambda row: len(row) == width, rows[above + 1 :]))
+    names = {row[0] for row in records if not re.fullmatch(r"|[+-]?\d*[.,]\d+|-\d+", row[0])}
+    is_title = not records or not folded.isdisjoint(map(str.casefold, records[0]))
+    return above if not is_title and len(names) == len(records) and any(row[-1] for row in records) else None
 
 
 def _respelled(cells: Sequence[str], wanted: set[str]) -> list[str]:
@@ -111,11 +156,12 @@ def _respelled(cells: Sequence[str], wanted: set[str]) -> list[str]:
     return [absent.get(c.casefold(), c) if folded[c.casefold()] == 1 and c not in wanted else c for c in cells]
 
 
-def _rows(lines: Sequence[str], delimiter: str, limit: int) -> list[tuple[list[str], int]]:
+def _rows(lines: Sequence[str], delimiter: str, quote: str | None, limit: int) -> list[tuple[list[str], int]]:
     """The first rows that are not blank, each with the number of its last line."""
     composed = (unicodedata.normalize("NFC", line) for line in lines)
     trimmed = map(str.strip, composed) if delimiter == " " else composed
-    reader, rows = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True), []
+    quoting: dict[str, Any] = {"quotechar": quote} if quote and quote != delimiter else {"quoting": csv.QUOTE_NONE}
+    reader, rows = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True, **quoting), []
     with suppress(csv.Error):  # the parser proper will name the line
         for row in islice((row for row in reader if any(map(str.strip, row))), limit):
             rows.append((list(map(str.strip, row)), reader.line_num))
@@ -130,27 +176,13 @@ def _filled(cells: Sequence[str]) -> int:
 def find_notation(lines: Sequence[str], header: Header, decimal: str | None) -> Notation:
     """The notation that most of the first numbers agree with."""
     if decimal is not None:
-        if decimal not in (".", ","):
-            raise InputError(f"--decimal takes '.' or ',', not {decimal!r}.")
-        return Notation(decimal, grouped=True)
+        return Notation.named(decimal)
     body, width = lines[header.lines :], max(len(header.names), 1)
-    if header.delimiter == "," and '"' not in "".join(body):
-        return Notation()
-    rows = [row for row, _ in _rows(body, header.delimiter, NOTATION_CELLS // width + 1) if len(row) == width]
-    return notation_of(rows, width, header.delimiter)
-
-
-def notation_of(rows: Sequence[Sequence[str]], width: int, delimiter: str) -> Notation:
-    cells = tidy(pa.array([cell for row in rows for cell in row], pa.string()), ())
-    point, comma, grouped_point, grouped_comma = (
-        matches(cells, Notation(mark, grouped).pattern).reshape(-1, width) for grouped in (False, True) for mark in ".,"
-    )
-    points, commas = (grouped_point & ~grouped_comma).sum(), (grouped_comma & ~grouped_point).sum()
-    if not points and not commas:
-        # 1,234 may always be a thousand. So may 1.234 beside whole numbers, where semicolons are the custom.
-        has_whole, has_point = (point & comma).any(axis=0), (point & ~comma).any(axis=0)
-        is_doubtful = (comma & ~point).any() or (delimiter == ";" and (has_whole & has_point).any())
-        return Notation(is_doubtful=bool(is_doubtful))
-    mark, plain, grouped = (",", comma, grouped_comma) if commas > points else (".", point, grouped_point)
-    # A few such numbers are more likely to be pasted from elsewhere than to be the file's style.
-    return Notation(mark, grouped=bool(((grouped & ~plain).sum(axis=0) > plain.sum(axis=0)).any()))
+    if header.delimiter == "," and width > 1 and (header.quote or '"') not in (text := "".join(body)):
+        if _FRACTION.search(text[:NOTATION_CELLS]):  # spares most files the rest
+            return Notation(is_shown=True, delimiter=",")
+        if "." not in text:
+            return Notation(delimiter=",")
+    rows = _rows(body, header.delimiter, header.quote, NOTATION_CELLS // width + 1)
+    cells = pa.array([cell for row, _ in rows if len(row) == width for cell in row], pa.string())
+    return notation_of(cells, width, header.delimiter)

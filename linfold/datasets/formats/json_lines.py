@@ -50,6 +50,6 @@ def _records(chunk: memoryview, schema: pa.Schema | None, place: Callable[[int],
         starts = [record.start() for record in re.finditer(rb"\S.*", chunk)]
         where = place(starts[int(row)]) if row.isdecimal() and int(row) < len(starts) else f"{place(0)} or later"
         raise InputError(
-            f"{where} is not valid JSON Lines: {reason.rstrip('.')}. Write one object a line, with one type for "
+            f"{where} is not valid JSON Lines: {reason.rstrip('.')!r}. Write one object a line, with one type for "
             "each key."
         ) from None

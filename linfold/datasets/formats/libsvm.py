@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from linfold.datasets.cells import Notation, matches
+from linfold.datasets.cells import matches
 from linfold.datasets.formats.lines import Text, TextSource
+from linfold.datasets.notation import Notation
 from linfold.datasets.source import Batch
 from linfold.errors import InputError
 

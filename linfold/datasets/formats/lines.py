@@ -8,7 +8,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any
@@ -32,7 +32,7 @@ CHUNK_BYTES = BLOCK_BYTES // 2
 # With rarer ones on offer, a few accents among many digits are often put down to the wrong one.
 _ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 gb18030 cp932 cp949"
 _LINE_END = re.compile(rb"[\r\n]+")
-_QUOTE, _SPACE, _LF, _CR = b'" \n\r'
+_SPACE, _LF, _CR = b" \n\r"
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,16 @@ class Text:
 
     file: File
     encoding: str
+    content: bytes | None = field(default=None, repr=False)
+    """In place of the file's own."""
 
     @staticmethod
-    def of(file: File, encoding: str | None = None) -> Text:
+    def of(file: File, encoding: str | None = None, legacy: str | None = None) -> Text:
+        """`legacy` is the encoding of similar files, for one that proves not to be Unicode."""
         detect = partial(chardet.detect, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS.split())
         name = encoding or detect(file.start(HEAD_BYTES))["encoding"]
+        if legacy and not encoding and not (name or "").lower().startswith(("ascii", "utf")):
+            name = legacy
         if name is None:
             raise InputError(f"{file.location} is not text, Parquet, Arrow or .npy. Save it as one of these.")
         try:
@@ -55,11 +60,12 @@ class Text:
 
     @property
     def is_seekable(self) -> bool:
-        return self.encoding == "utf-8" and self.file.size > 0 and not (self.file.is_compressed or self.file.is_web)
+        is_stream = self.content is not None or self.file.is_compressed or self.file.is_web
+        return self.encoding == "utf-8" and self.file.size > 0 and not is_stream
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        with self.file.open(in_order=True) as raw:
+        with self.file.open(in_order=True) if self.content is None else io.BytesIO(self.content) as raw:
             try:
                 yield raw if self.encoding == "utf-8" else _Recoded(raw, self.encoding)
             except UnicodeError:
@@ -115,18 +121,24 @@ class TextSource(FileSource):
     is_costly = True
     is_text = True
 
-    def __init__(self, text: Text, head: bytes, schema: pa.Schema, body: int, delimiter: str | None) -> None:
-        """Records start at byte `body`. With a `delimiter`, quoted fields may hold line breaks."""
+    def __init__(
+        self, text: Text, head: bytes, schema: pa.Schema, body: int, delimiter: str | None, quote: str | None = None
+    ) -> None:
+        """Records start at byte `body`. With a `quote`, fields may hold line breaks."""
         super().__init__(text.file, schema, text.file.size)
-        self.text, self.body, self.delimiter = text, body, delimiter
+        self.text, self.body, self.delimiter, self.quote = text, body, delimiter, quote
         self.row_bytes = len(head) // (int(_line_ends(head).max()) + 1) + 1
         self.chunk_bytes = min(max(self.row_bytes * batch_rows(len(schema)), HEAD_BYTES), CHUNK_BYTES)
         if not text.encoding.startswith("utf"):
+            self.legacy_encoding = text.encoding
             self.notes.append(f"Read {self.location} as {text.encoding}; --encoding names another.")
 
     @abstractmethod
     def parse(self, chunk: memoryview, columns: Sequence[str], place: Callable[[int], str]) -> Batch:
         """The records in `chunk`; `place` turns an offset within it into a file and line."""
+
+    def check_quoted(self, lines: bytes, place: Callable[[], str]) -> None:
+        """Sees the lines of a quoted field that has delimiters enough to be several records."""
 
     def spans(self, size: int) -> list[tuple[range, float]]:
         if not self.text.is_seekable:
@@ -181,15 +193,23 @@ class TextSource(FileSource):
 
     def _whole_records(self, buffer: bytearray, offset: int, is_last: bool) -> int:
         """How many bytes of `buffer`, which starts at a record, are whole records."""
-        if self.delimiter is None or _QUOTE not in buffer:
+        if self.quote is None or self.quote.encode() not in buffer:
             return len(buffer) if is_last else buffer.rfind(_LF) + 1 or buffer.rfind(_CR) + 1
-        ends, opened, is_broken = _scan(np.frombuffer(buffer, np.uint8), ord(self.delimiter), False, is_last)
+        ends, crowded, opened, is_broken = self._scan(buffer, False, is_last)
+        for record in crowded.tolist():
+            start, stop = int(ends[record - 1]) if record else 0, ends[record] if record < len(ends) else len(buffer)
+            if record < len(ends) or (is_last and not is_broken):
+                self.check_quoted(bytes(buffer[start:stop]), partial(self.text.place, offset + start))
         if is_broken:
             raise InputError(
-                f"{self.text.place(offset + opened)}: a quote is not closed, or its field is longer than "
-                '1 MB. Close it; a quote inside a quoted field is written twice ("").'
+                f"{self.text.place(offset + opened)}: a quote is not closed, or its field is longer than 1 MB. Close "
+                "it, and write a quote within a quoted field twice. If quotes are ordinary text, give --quote none."
             )
         return len(buffer) if is_last else int(ends[-1]) if len(ends) else 0
+
+    def _scan(self, text: bytearray, is_quoted: bool, is_last: bool) -> tuple[Ints, Ints, int, bool]:
+        marks = map(ord, (self.delimiter or "", self.quote or ""))
+        return _scan(np.frombuffer(text, np.uint8), next(marks), next(marks), len(self.schema), is_quoted, is_last)
 
     def _boundary(self, stream: Any, offset: int) -> int:
         """The start of a record soon after `offset`, found without reading what comes before it.
@@ -211,13 +231,12 @@ class TextSource(FileSource):
         return self.nbytes
 
     def _record_start(self, lines: bytes, is_last: bool) -> int | None:
-        if self.delimiter is None:
+        if self.quote is None:
             return 0
-        if _QUOTE not in lines:
+        if self.quote.encode() not in lines:
             return 0 if is_last or len(lines) > LONGEST_QUOTE else None
-        (outside, _, is_inside), (inside, _, is_outside) = (
-            _scan(np.frombuffer(bytearray(lines), np.uint8), ord(self.delimiter), is_quoted, is_last)
-            for is_quoted in (False, True)
+        (outside, _, _, is_inside), (inside, _, _, is_outside) = (
+            self._scan(bytearray(lines), is_quoted, is_last) for is_quoted in (False, True)
         )
         if len(agreed := np.intersect1d(outside, inside, assume_unique=True)):
             return int(agreed[0])
@@ -225,39 +244,46 @@ class TextSource(FileSource):
 
 
 @kernel
-def _scan(text: Array, delimiter: int, is_quoted: bool, is_last: bool) -> tuple[Ints, int, bool]:
-    """Where records end; where a quote that is still open began, or −1; and whether that quote is broken.
+def _scan(
+    text: Array, delimiter: int, quote: int, width: int, is_quoted: bool, is_last: bool
+) -> tuple[Ints, Ints, int, bool]:
+    """Where records end; which of them quote lines with a record's delimiters; where a quote that is still open
+    began, or −1; and whether that quote is broken.
 
     A quote is broken when it runs too far, or to the end of the last text, or over a line break to one that
     no delimiter follows, since that one opens a later field. Quotes that follow padding are moved to the
     front of their field, where Arrow needs them.
     """
-    ends = np.empty(len(text), np.int64)
-    found, field, opened, has_break = 0, 0, 0 if is_quoted else -1, is_quoted
-    at = 0
+    ends, crowded = np.empty(len(text), np.int64), np.empty(len(text) // 3 + 1, np.int64)
+    found, field, opened, breaks = 0, 0, 0 if is_quoted else -1, int(is_quoted)
+    at = crowds = delimiters = 0
     while at < len(text):
         byte = text[at]
         if opened >= 0:
             following = text[at + 1] if at + 1 < len(text) else _LF
             if at - opened >= LONGEST_QUOTE:
-                return ends[:found], opened, True
-            if byte != _QUOTE:
-                has_break |= byte in (_LF, _CR)
-            elif following == _QUOTE:
+                return ends[:found], crowded[:crowds], opened, True
+            if byte != quote:
+                breaks += byte in (_LF, _CR) and following not in (_LF, _CR)
+                delimiters += byte == delimiter
+            elif following == quote:
                 at += 1
-            elif has_break and following != delimiter and following > _SPACE:
-                return ends[:found], opened, True
+            elif breaks and following != delimiter and following > _SPACE:
+                return ends[:found], crowded[:crowds], opened, True
             else:
+                if breaks and delimiters >= breaks * (width - 1):
+                    crowded[crowds] = found
+                    crowds += 1
                 opened, field = -1, -1
         elif byte == delimiter:
             field = at + 1
         elif byte in (_LF, _CR):
             ends[found] = field = at + 1
             found += 1
-        elif byte == _QUOTE and field >= 0:
+        elif byte == quote and field >= 0:
             text[at], text[field] = text[field], byte
-            opened, has_break = field, False
+            opened, breaks, delimiters = field, 0, 0
         elif byte != _SPACE:
             field = -1
         at += 1
-    return ends[:found], opened, is_last and opened >= 0
+    return ends[:found], crowded[:crowds], opened, is_last and opened >= 0

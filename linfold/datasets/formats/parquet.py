@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import ceil
 
 import pyarrow as pa
@@ -19,6 +19,9 @@ BATCHES_PER_BLOCK = 2
 FEWEST_ROWS = 2048
 """While they fit in two blocks. A shorter, wide batch costs more for its columns and its summary than for its rows."""
 
+# In nanoseconds, Spark's and Hive's times would wrap around outside the years 1677 to 2262.
+_reader = partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
+
 
 @lru_cache(maxsize=4)
 def _footer(file: File) -> pq.FileMetaData:
@@ -30,10 +33,7 @@ def _footer(file: File) -> pq.FileMetaData:
 class Parquet(FileSource):
     def __init__(self, file: File) -> None:
         footer = _footer(file)
-        stored = footer.schema.to_arrow_schema()
-        index = (stored.pandas_metadata or {}).get("index_columns", ())
-        unnamed = [name for name in index if isinstance(name, str) and name.startswith("__index_level_")]
-        schema = pa.schema(field for field in stored if field.name not in unnamed)
+        schema = _reader(pa.BufferReader(b""), metadata=footer).schema_arrow
         super().__init__(file, schema, 8 * footer.num_rows * len(schema))
         groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
@@ -53,7 +53,7 @@ class Parquet(FileSource):
             return
         is_bounded = 8 * rows * len(columns) <= BOUNDED_BYTES
         with self.file.open() as raw:
-            reader = pq.ParquetFile(
+            reader = _reader(
                 raw,
                 metadata=_footer(self.file),
                 pre_buffer=is_bounded and not self.file.is_local,  # few requests, where each is slow

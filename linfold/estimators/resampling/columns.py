@@ -13,7 +13,7 @@ from dask.base import compute
 from linfold.core.block import Block
 from linfold.core.layout import Categorical, Layout
 from linfold.core.types import Array
-from linfold.datasets.arrays import is_lazy
+from linfold.datasets.lazy import is_lazy
 from linfold.errors import InputError
 from linfold.estimators.resampling.pieces import known_type
 
