@@ -160,7 +160,7 @@ def test_arrays_that_cannot_be_used(tmp_path):
     x, y = tmp_path / "x.npy", tmp_path / "y.npy"
     np.save(x, np.ones((5, 2)))
     np.save(y, np.ones(4))
-    with pytest.raises(InputError, match="--target-file"):
+    with pytest.raises(InputError, match="target_file="):
         load(x)
     with pytest.raises(InputError, match="4 labels for 5 rows"):
         load(x, target_file=y)
@@ -193,7 +193,7 @@ def test_hive_keys_are_columns_and_markers_are_ignored(tmp_path, write):
     for data in (tmp_path, tmp_path / "*/*/*.parquet", sorted(tmp_path.glob("*/*/*.parquet"), reverse=True)):
         loaded = load(data)
         assert_same_rows(loaded, by_city)
-        assert loaded.blocks[1].source.startswith("day=2026-01-01/city=New%20York/")
+        assert "/day=2026-01-01/city=New%20York/" in loaded.blocks[1].source
     assert set(load(tmp_path, categorical="day").frame.day) == {"2026-01-01"}
 
 
@@ -290,7 +290,7 @@ def test_a_web_server_without_ranges(write, tmp_path, cut_into):
         finally:
             server.shutdown()
     assert_same_rows(loaded, PEOPLE)
-    assert loaded.block.source == "data.csv"
+    assert loaded.block.source.endswith("/data.csv?***")
 
 
 @pytest.fixture
@@ -322,7 +322,7 @@ def test_s3_with_credentials_that_never_show(bucket, cut_into):
     arrays = load(url.replace("all", "x.zarr"), target_file=url.replace("all", "y.npy"))
     assert_same_rows(arrays, pd.DataFrame({"x0": PEOPLE.income, "y": PEOPLE.age}))
     parquet = load(f"{url}/*.parquet")
-    assert [block.source for block in parquet.blocks[:1]] == ["a.parquet"]
+    assert [block.source for block in parquet.blocks[:1]] == ["s3://***@loans/all/a.parquet"]
 
     bucket.pipe("loans/all/a.parquet", PEOPLE[:21].to_parquet())
     shown = [repr(open_table(url).files)]

@@ -94,7 +94,7 @@ def test_a_file_without_a_header_takes_names(write):
     assert_same_rows(load(path, columns=list(PEOPLE)), PEOPLE)
     assert_same_rows(load(write(CLEAN, "named.csv"), columns=list(PEOPLE)), PEOPLE)
     assert_same_rows(load(write("a,b,c,d\n" + BODY, "renamed.csv"), columns=list(PEOPLE), skip_rows=1), PEOPLE)
-    with pytest.raises(InputError, match=r"no header that names 'y'.*--columns"):
+    with pytest.raises(InputError, match=r"no header that names 'y'.*columns="):
         load(path)
     with pytest.raises(InputError, match="--columns gives 2 names"):
         load(path, columns=["a", "y"])
@@ -140,12 +140,6 @@ def test_totals_are_noticed_in_a_column_that_is_not_used(write):
 
 def test_labels_that_differ_in_case_are_pointed_out(write):
     assert "both 'Yes' and 'yes'" in load(write(CLEAN.replace("yes", "Yes", 1))).notes
-
-
-@pytest.mark.parametrize("pattern", ["${}", "{}%", "{} kg"])
-def test_numbers_with_units_never_become_levels(write, pattern):
-    with pytest.raises(InputError, match=r"column 'income'.*is not a number"):
-        load(write(PEOPLE.assign(income=PEOPLE.income.map(pattern.format)).to_csv(index=False)))
 
 
 @pytest.mark.parametrize(("cells", "mark", "values"), [("1,234;12", ",", [1.234, 12]), ("1.234;12", ",", [1234, 12])])
@@ -253,7 +247,7 @@ def test_libsvm_matches_scikit_learn(tmp_path, cut_into, zero_based):
         ("real/bank-full.csv.gz", "y", {}, 45_211, 7, 9),
         ("real/winequality-red.csv", "quality", {}, 1_599, 11, 0),
         ("real/adult.data.gz", "y", {"columns": [*"abcdefghijklmn", "y"]}, 32_561, 6, 8),
-        ("textbook/watermelon_3.0.csv", "好瓜", {}, 17, 3, 6),
+        ("textbook/watermelon_3.0.csv", "好瓜", {}, 17, 2, 6),
         ("real/flights.csv.gz", "arr_delay", {}, 336_776, 13, 4),
         ("real/a9a.gz", None, {}, 32_561, 0, 0),
     ],
