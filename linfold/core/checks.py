@@ -20,7 +20,7 @@ def refuse(block: Block, column: str, values: Array, bad: Mask, remedy: str) -> 
 def _complaint(block: Block, column: str, row: int, value: float, remedy: str) -> InputError:
     record = row if block.records is None else int(block.records[row])
     place = f"row {record + 1} of {block.source}" if block.source else f"the row with index {record}"
-    shown = "NaN" if np.isnan(value) else f"{value:g}"
+    shown = repr(f"{value:g}") if np.isfinite(value) else "NaN" if np.isnan(value) else f"{value:g}"
     return InputError(f"Column {column!r} is {shown} in {place}: {remedy}.")
 
 
@@ -51,5 +51,11 @@ def check_features(block: Block, layout: Layout, computed: Array) -> None:
     if block.sparse is not None:
         entries = block.sparse.tocoo()
         for at in np.flatnonzero(~(np.abs(entries.data, dtype=np.float64) < 1e150))[:1]:
-            raise _complaint(block, f"x{entries.col[at]}", entries.row[at], entries.data[at], remedy)
+            raise _complaint(
+                block,
+                layout.terms[layout.level_starts[-1] + entries.col[at]],
+                entries.row[at],
+                entries.data[at],
+                remedy,
+            )
     raise InputError("The values are too large to compute with: rescale the largest columns.")

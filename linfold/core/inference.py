@@ -1,7 +1,8 @@
 """Standard errors, tests and intervals of an unpenalised fit, as statsmodels defines them.
 
-Weights are precisions: the degrees of freedom count rows. Robust errors are the HC0 sandwich. Plain least
-squares needs no further pass; the rest take one, and a few more for a dispersion or a null model with offsets.
+Weights are precisions: the degrees of freedom count the rows that have any. Robust errors are the HC0
+sandwich. Least squares needs no further pass; the rest take one, and a few more for a dispersion, a null model with
+offsets or ill-conditioned columns.
 """
 
 from __future__ import annotations
@@ -11,21 +12,22 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
+from scipy.special import gammaln, ndtr, ndtri, stdtr, stdtrit
 
 from linfold.core.block import Block
 from linfold.core.journal import Past
 from linfold.core.layout import Layout
 from linfold.core.linalg.factor import Factor
+from linfold.core.linalg.hessian import Hessian
 from linfold.core.linalg.tile import Grams, symmetric, tiles
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
-from linfold.core.solvers.refinement import residuals_of
+from linfold.core.solvers.refinement import TSQR_ABOVE, can_take_root, residuals_of
 from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.training import Fit, train
-from linfold.core.types import Floats
+from linfold.core.types import Floats, Mask
 from linfold.errors import InputError
 
 if TYPE_CHECKING:
@@ -47,57 +49,86 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
             "Standard errors need a converged, unpenalised fit (alpha 0) of one target or two classes, "
             "without resampling, on fewer than 3,000 terms."
         )
-    layout, recipe, predictor = fit.predictor.layout, fit.recipe, fit.predictor
-    problem, rows, totals = fit.plan.request.problems[-1:], fit.plan.rows, fit.solution.totals[-1]
-    columns, count = totals.columns, int(problem.sizes(rows)[0])
+    layout, recipe, predictor, solution = fit.predictor.layout, fit.recipe, fit.predictor, fit.solution
+    problem, rows, columns = fit.plan.request.problems[-1:], fit.plan.rows, solution.totals[-1].columns
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
-    centre = np.where(np.arange(layout.width) < len(layout.dense), columns.mean, 0) * recipe.intercept
-    if fit.solution.centre is not None:
-        centre[: len(layout.dense)] = fit.solution.centre
+    centre = columns.centre(layout) * recipe.intercept if solution.centre is None else solution.centre
     free = np.r_[recipe.intercept, columns.free(layout, recipe.intercept, penalised=False)]
-    is_linear = recipe.model in ("linear", "log-linear")
     loss = fit.plan.loss if isinstance(fit.plan.loss, GLMLoss) else GLMLoss("gaussian", "identity")
     loss = GLMLoss("binomial", "logit") if recipe.model == "logistic" else loss
 
-    # Weights enter only the log-likelihood, which is not worth reading an incremental fit's old files for.
-    is_weighted = totals.moments.total != count
-    sums: dict[str, Any] = {"log_weights": np.nan if is_weighted else 0.0}
-    if fit.solution.factor is None or robust or (is_weighted and not rows.past.cell_moments):
-        summarize = partial(_sums, layout, problem, loss, coef, centre, _null_intercept(fit, loss), robust)
-        sums = problem.within(rows).fold(summarize, "inference")
-    if fit.solution.factor is None:
-        factor = Factor.of_gram(sums["information"].columns[0] - sums["concave"].columns.sum(axis=0), free)
+    def read(with_roots: bool = False) -> dict[str, Any]:
+        summarize = partial(_sums, layout, problem, loss, coef, centre, null_intercept, robust, with_roots)
+        return problem.within(rows).fold(summarize, "inference")
+
+    sums = _row_sums(fit, int(problem.sizes(rows)[0]))
+    if solution.factor is None or robust or np.isnan(sums["count"]):
+        null_intercept = _null_intercept(fit, loss)
+        sums = read()
+    if solution.factor is None:
+        factor = _information_factor(sums["information"], free, centre)
+        if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(layout):
+            sums = read(with_roots=True)
+            factor = _information_factor(sums["information"], free, centre)
         root, aliased = factor.inverse_root(), factor.null_space()[1:].any(axis=1)
     else:
-        root, aliased = _least_squares_root(fit.solution.factor, columns, centre, recipe.intercept)
+        root, aliased = _least_squares_root(solution.factor, columns, centre, recipe.intercept)
         sums |= _least_squares_sums(fit, rows, problem, coef)
-    degrees = count - root.shape[1]
+    count, rank = int(sums["count"]), root.shape[1] if solution.rank is None else solution.rank + recipe.intercept
+    degrees = count - rank
     dispersion = (sums["pearson"] / degrees if degrees > 0 else np.nan) if loss.family.has_dispersion else 1.0
 
     raw_root = np.vstack([root[0] - centre @ root[1:], root[1:]])
     if robust:
-        influence = raw_root @ root.T
-        variance = np.sum(influence @ symmetric(sums["meat"].columns[0]) * influence, axis=1)
+        if solution.factor is not None and solution.factor.condition > TSQR_ABOVE and can_take_root(layout):
+            sums["meat"] = read(with_roots=True)["meat"]
+        variance = _sandwich(raw_root, root, sums["meat"])
     else:
         variance = dispersion * np.sum(raw_root**2, axis=1)
-    errors = np.where(free & ~np.r_[False, aliased], np.sqrt(np.maximum(variance, 0)), np.nan)
+    has_error = free & ~np.r_[False, aliased] & (True if solution.separated is None else ~solution.separated)
+    errors = np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan)
     shown = np.flatnonzero(np.r_[recipe.intercept, predictor.terms])
     names = [("intercept", *layout.terms)[slot] for slot in shown]
     ratio = {"logit": "odds_ratio", "log": "rate_ratio"}.get("log" if recipe.model == "log-linear" else loss.link)
-    table = _table(names, coef[shown], errors[shown], degrees if is_linear and not robust else None, level, ratio)
+    is_student = recipe.model in ("linear", "log-linear") and not robust
+    table = _table(names, coef[shown], errors[shown], degrees if is_student else None, level, ratio)
 
     log_likelihood = _log_likelihood(rows, problem, loss, sums, dispersion, count)
     statistics = {
         "rows": count,
-        "rank": root.shape[1],
+        "rank": rank,
         "residual_degrees_of_freedom": degrees,
         "deviance": sums["deviance"],
         "null_deviance": sums["null_deviance"],
         "dispersion": dispersion,
         "log_likelihood": log_likelihood,
-        "aic": 2 * root.shape[1] - 2 * log_likelihood,
+        "aic": 2 * rank - 2 * log_likelihood,
     }
     return Inference(table, {name: float(value) for name, value in statistics.items() if np.isfinite(value)})
+
+
+def _row_sums(fit: Fit, rows: int) -> dict[str, Any]:
+    """What the moments know. Those that the first release stored lack both, which unit weights imply."""
+    moments = fit.solution.totals[-1].moments
+    if np.isnan(moments.count) and moments.total == rows:
+        return {"count": rows, "log_weights": 0.0}
+    return {"count": moments.count, "log_weights": moments.log_weight}
+
+
+def _information_factor(information: Grams, free: Mask, centre: Floats) -> Factor:
+    """From the positive and the negative curvature of the rows. Only the first alone has a root."""
+    positive, negative = information.columns
+    root = None if information.roots is None or negative.any() else information.roots[0]
+    hessian = Hessian(symmetric(positive - negative), np.zeros(len(free)), root)
+    return hessian.factor(free, positive[0, 0] * np.r_[0, centre] ** 2)
+
+
+def _sandwich(raw_root: Floats, root: Floats, meat: Grams) -> Floats:
+    """The diagonal of bread · meat · bread, where the bread is `raw_root` · `root`ᵀ."""
+    if meat.roots is not None:
+        return np.asarray(np.sum((meat.roots[0] @ root @ raw_root.T) ** 2, axis=0))
+    bread = raw_root @ root.T
+    return np.asarray(np.sum(bread @ symmetric(meat.columns[0]) * bread, axis=1))
 
 
 def _table(
@@ -162,33 +193,48 @@ def _sums(
     centre: Floats,
     null_intercept: float,
     robust: bool,
+    with_roots: bool,
     block: Block,
 ) -> Keyed[str, Any]:
     weights, targets, width = problem.row_weights(0, block), _target(block, problem), len(coef)
     theta = np.r_[coef[0] + centre @ coef[1:], coef[1:]][:, None]
     informer = replace(loss, information="observed" if robust else "expected")
-    information, concave, meat = (Grams.zeros(count, width, width) for count in (1, int(robust), int(robust)))
-    total: Keyed[str, Any] = Keyed(information=information, concave=concave, meat=meat)
-    for tile in tiles(block, layout, np.flatnonzero(weights), 1, centre[None, : len(layout.dense)]):
+    information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(robust)))
+    total: Keyed[str, Any] = Keyed(information=information, meat=meat)
+    for tile in tiles(block, layout, np.flatnonzero(weights), 1, centre[None]):
         tile.dense[:, 0] = 1
         weight, target = weights[tile.rows, None], targets[tile.rows]
         offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]
+        exposure = 1.0 if block.exposure is None else block.exposure[tile.rows, None]
         predictor = tile.times(theta) + offset
         terms, mean = informer.terms(predictor, target, weight), loss.mean(predictor)
-        tile.add_grams(np.maximum(terms.curvature, 0), information)
+        tile.add_grams(np.maximum(terms.curvature, 0), information[:1])
+        if (terms.curvature < 0).any():
+            tile.add_grams(np.maximum(-terms.curvature, 0), information[1:])
         if robust:
-            tile.add_grams(np.maximum(-terms.curvature, 0), concave)
             tile.add_grams(terms.slope**2, meat)
         total += Keyed(
             deviance=2 * terms.value.sum(),
             null_deviance=2 * loss.terms(offset + null_intercept, target, weight).value.sum(),
             pearson=np.sum(weight * (target - mean.value) ** 2 / np.maximum(loss.family.variance(mean)[0], 1e-300)),
-            saturated=0
-            if loss.family.has_dispersion
-            else np.sum(weight * loss.family.saturated_log_likelihood(target, 1)),
+            saturated=0 if loss.family.has_dispersion else _saturated_counts(loss, target, weight, exposure),
+            count=len(weight),
             log_weights=np.log(weight).sum(),
         )
     return total
+
+
+def _saturated_counts(loss: GLMLoss, target: Floats, weight: Floats, exposure: Floats | float) -> float:
+    """The log-likelihood of a perfect fit. It is that of the counts, where the target is a share or a Poisson rate."""
+    if loss.name == "poisson":
+        target, weight = target * exposure, weight / exposure
+    saturated = weight * loss.family.saturated_log_likelihood(target, 1)
+    if loss.name == "binomial":
+        # With an exposure, it is the trials, and the rest of the weight repeats the row.
+        trials = weight if np.isscalar(exposure) else exposure
+        choices = gammaln(trials + 1) - gammaln(trials * target + 1) - gammaln(trials * (1 - target) + 1)
+        saturated += weight / trials * choices
+    return float(saturated.sum())
 
 
 def _log_likelihood(
@@ -200,12 +246,12 @@ def _log_likelihood(
     if not loss.family.has_dispersion:
         return float(sums["saturated"] - sums["deviance"] / 2)
     saturated = problem.within(rows).fold(partial(_saturated, problem, loss, dispersion), "likelihood")
-    return float(saturated - sums["deviance"] / dispersion / 2)
+    return float(saturated - sums["deviance"] / dispersion / 2) if dispersion > 0 else np.nan
 
 
 def _saturated(problem: Problems, loss: GLMLoss, dispersion: float, block: Block) -> float:
     weights = problem.row_weights(0, block)
     rows = np.flatnonzero(weights)
-    return float(
-        loss.family.saturated_log_likelihood(_target(block, problem)[rows, 0], dispersion / weights[rows]).sum()
-    )
+    with np.errstate(all="ignore"):  # a perfect fit has no dispersion, and so no likelihood to report
+        saturated = loss.family.saturated_log_likelihood(_target(block, problem)[rows, 0], dispersion / weights[rows])
+        return float(saturated.sum())

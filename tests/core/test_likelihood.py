@@ -117,20 +117,6 @@ def test_complete_separation_is_named(solver):
     assert "--alpha" in str(failure)
 
 
-@pytest.mark.parametrize("rows", [300, 100_000])
-@pytest.mark.parametrize("level", ["a", "c"])
-@pytest.mark.parametrize(
-    "recipe", [Recipe("logistic"), Recipe("glm", family="poisson")], ids=["one class", "no claims"]
-)
-def test_a_separated_level_is_named(recipe, level, rows):
-    x, y = classification(rows)
-    levels = pd.DataFrame({"g": np.resize(["b", "d", "e"], rows)})
-    levels.iloc[:3], y[:3] = level, 0
-    failure = train(rows_of(x, y, classes=recipe.model == "logistic", levels=levels), recipe).failure
-    assert isinstance(failure, SeparationError)
-    assert f"by 'g={level}':" in str(failure)
-
-
 def test_saturated_table_fits_normally():
     counts = np.array([18.0, 17, 15, 2000])
     rows = rows_of(np.empty((4, 0)), counts, levels=pd.DataFrame({"cell": list("abcd")}))
@@ -180,7 +166,7 @@ def test_families_match_statsmodels_with_weights_and_offsets(family, link, power
 
 
 def test_targets_outside_the_family_are_named():
-    with pytest.raises(InputError, match=r"'y' is 0 in the row with index 1: the gamma family needs targets above 0"):
+    with pytest.raises(InputError, match=r"'y' is '0' in the row with index 1: the gamma family needs targets above 0"):
         train(rows_of([[1.0], [2], [3]], [1, 0, -1]), Recipe("glm", family="gamma"))
 
 

@@ -36,7 +36,7 @@ def test_slope_and_curvature_are_the_derivatives(loss):
 def test_softmax_gradient_and_hessian_are_the_derivatives():
     x, y = classification(80, 2, classes=5)
     block, layout = block_of(x, y, classes=True, levels=pd.DataFrame({"a": np.arange(80) % 2}))
-    design = Design(layout, Softmax(5), np.zeros(2), 6, True)
+    design = Design(layout, Softmax(5), np.zeros(5), 6, True)
     problems = Problems.single(np.ones((2, 5)), np.arange(5))
     point, direction = np.random.default_rng(0).normal(size=(2, 1, 5, 6))
     direction -= direction.mean(axis=1)

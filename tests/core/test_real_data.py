@@ -70,7 +70,15 @@ def test_adult(shared):
     expected = LogisticRegression(solver="newton-cholesky", tol=1e-13, max_iter=200).fit(full, y)
     assert error(theta(found), reference_theta(expected)) < 1e-6
     assert passes <= 11
-    assert "'education=Preschool'" in str(train(rows, Recipe("logistic")).failure)
+    found, reduced = train(rows, Recipe("logistic")), split_up(data, "income", classes=True)[2]
+    table = coefficient_table(found).table
+    expected = sm.GLM(y * 1.0, sm.add_constant(reduced), sm.families.Binomial()).fit(maxiter=22)
+    assert "'education=Preschool'" in found.notes[-1]
+    assert np.isnan(table.std_err["education=Preschool"])
+    known = table.std_err.notna().to_numpy()
+    assert known.sum() > 60
+    assert error(table.coef[known], expected.params[known]) < 1e-6
+    assert error(table.std_err[known], expected.bse[known]) < 1e-6
     rows, _, reduced = split_up(data.drop(columns=["education", "workclass", "native-country"]), "income", classes=True)
     assert_matches(train(rows, Recipe("logistic")), sm.Logit(y, sm.add_constant(reduced)).fit(disp=0, tol=1e-12), 1e-6)
 

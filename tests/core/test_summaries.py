@@ -41,7 +41,7 @@ def moments(block):
 
 def derivatives(block):
     problems = Problems.single(np.ones((2, 3)), np.array([0, 1, 1]))
-    design = Design(LAYOUT, Logistic(), np.zeros(3), 1 + LAYOUT.width, False)
+    design = Design(LAYOUT, Logistic(), np.zeros(LAYOUT.width), 1 + LAYOUT.width, False)
     return Differentiator(design, problems, COEF[None], np.array([Want.EXACT]))(block)
 
 
@@ -52,7 +52,11 @@ def ranking(kind):
 # How to summarise a block, how to present the summary, and whether a block may be empty.
 SUMMARIES = {
     "moments": (moments, lambda s: [s.weight, s.mean, s.scatter], True),
-    "triangle": (lambda b: Triangle.of(b, LAYOUT, b.weight, np.zeros(3)), lambda s: [s.upper.T @ s.upper], True),
+    "triangle": (
+        lambda b: Triangle.of(b, LAYOUT, b.weight, np.zeros(LAYOUT.width), b.weight[:, None]),
+        lambda s: [s.upper.T @ s.upper],
+        True,
+    ),
     "residuals": (lambda b: Residuals.of(b, LAYOUT, b.weight, b.dense[:, :1], COEF), lambda s: [s.sums.sum(2)], True),
     "derivatives": (derivatives, lambda s: [s.value, s.gradient, symmetric(s.curvature.columns)], True),
     "exact ranking": (ranking(ExactRanking), lambda s: s.curve(0), True),

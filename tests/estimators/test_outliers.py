@@ -58,9 +58,9 @@ def test_counts_and_their_standard_errors(close):
 
 
 def test_what_float64_cannot_tell_apart_is_named():
-    x, y = spoiled(1e9, 40, classes=3)
+    x, y = spoiled(1e20, 40, classes=3)
     y[:20] = 1
     with pytest.warns(ConvergenceWarning, match="'x0' are lost in rounding"):
         lf.LogisticRegression().fit(x, y)
-    x[:40, 1] = 1e9
+    x[:40, 1] = 1e20
     assert "'x0', 'x1' are lost in rounding" in lf.LogisticRegression().fit(x, y == 2).notes_[-1]

@@ -64,6 +64,10 @@ class Factor:
     def rank(self) -> int:
         return len(self.upper)
 
+    @property
+    def is_full_rank(self) -> bool:
+        return self.rank == len(self.order)
+
     @cached_property
     def _triangle(self) -> Floats:
         return np.asfortranarray(self.upper[:, : self.rank])

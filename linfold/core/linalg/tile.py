@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from linfold.core.block import Block, pick
 from linfold.core.layout import Layout
@@ -22,7 +23,7 @@ OUTER_VALUES = 1 << 19
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """The columns [lead | dense − shift | levels | sparse] of some rows.
+    """The columns [lead | dense − shift | levels | sparse − shift] of some rows.
 
     The caller fills the lead columns: with ones for an intercept, or with targets. Level codes and the
     sparse part are held together as compressed rows, and never expanded.
@@ -52,6 +53,11 @@ class Tile:
     def add_grams(self, weights: Floats | None, out: Grams, dtype: type = np.float64) -> None:
         """out[j] += Xᵀ · diag(weights[:, j]) · X, for weights ≥ 0; the dense corner is formed in `dtype`."""
         dense, size = self.dense, self.dense.shape[1]
+        if out.roots is not None:
+            assert weights is not None
+            rows = self.expanded(out.head)
+            for root, own in zip(out.roots, weights.T, strict=True):
+                root[:] = stacked_root(root, rows[own > 0] * np.sqrt(own[own > 0, None]))
         if weights is None and self.compressed is None and out.head:
             out.columns[0] += dense.T @ dense
             return
@@ -90,20 +96,45 @@ class Grams:
     """(m, width, head)"""
     tail: Floats
     """(m, width − head)"""
+    roots: Floats | None = None
+    """(m, width, width): R with RᵀR the matrix. They come from QR of the rows, so they resolve twice the digits."""
 
     @staticmethod
-    def zeros(count: int, width: int, head: int) -> Grams:
-        return Grams(np.zeros((count, width, head)), np.zeros((count, width - head)))
+    def zeros(count: int, width: int, head: int, with_roots: bool = False) -> Grams:
+        roots = np.zeros((count, width, width)) if with_roots else None
+        return Grams(np.zeros((count, width, head)), np.zeros((count, width - head)), roots)
 
     @property
     def head(self) -> int:
         return int(self.columns.shape[2])
 
+    @property
+    def diagonal(self) -> Floats:
+        """(m, width)"""
+        return np.hstack([self.columns.diagonal(axis1=1, axis2=2), self.tail])
+
     def __add__(self, other: Grams) -> Grams:
-        return Grams(self.columns + other.columns, self.tail + other.tail)
+        roots = None if self.roots is None or other.roots is None else stacked_root(self.roots, other.roots)
+        return Grams(self.columns + other.columns, self.tail + other.tail, roots)
+
+    def __mul__(self, factor: float) -> Grams:
+        """A negative multiple has no root."""
+        roots = None if self.roots is None or factor < 0 else self.roots * np.sqrt(factor)
+        return Grams(self.columns * factor, self.tail * factor, roots)
 
     def __getitem__(self, which: slice) -> Grams:
-        return Grams(self.columns[which], self.tail[which])
+        return Grams(self.columns[which], self.tail[which], None if self.roots is None else self.roots[which])
+
+    def add_at(self, places: Ints, other: Grams) -> None:
+        self.columns[places] += other.columns
+        self.tail[places] += other.tail
+        if self.roots is not None and other.roots is not None:
+            self.roots[places] = stacked_root(self.roots[places], other.roots)
+
+
+def stacked_root(*parts: Floats) -> Floats:
+    """The triangular R whose RᵀR is the sum of the parts' AᵀA."""
+    return np.asarray(np.linalg.qr(np.concatenate(parts, axis=-2), mode="r"))
 
 
 def symmetric(lower: Floats) -> Floats:
@@ -122,7 +153,8 @@ def tiles(
 ) -> Iterator[Tile]:
     """Cut the chosen `rows`, which rise, into tiles. Each tile may overwrite the one before it.
 
-    Row `i` of the block is shifted by `shifts[groups[i]]`, or by `shifts[0]` where there are no groups.
+    Row `i` of the block is shifted by `shifts[groups[i]]`, or by `shifts[0]` where there are no groups. Shifts
+    cover the dense columns or all; those of levels are 0, and a sparse column is filled in by one that is not.
     `outputs` is the width of the widest array that the caller makes per tile. Without lead columns or
     shifts, a tile is a view of the block wherever it can be, and must not be written to.
     """
@@ -132,15 +164,23 @@ def tiles(
     step = max(min(TILE_VALUES * (1 + is_view) // max(size, outputs, 1), MOST_TILE_ROWS), 256, min(2 * size, 4096))
     step = min(step, _most_rows(len(layout.categorical)))
     buffer = np.empty((0 if is_view else min(step, len(rows)), size))
-    shifts = np.zeros((1, size - lead)) if shifts is None else np.ascontiguousarray(shifts)
+    shifts = np.zeros((1, size - lead)) if shifts is None else shifts
+    sparse_shifts = csr_array(own) if (own := shifts[:, layout.level_starts[-1] :]).any() else None
+    shifts = np.ascontiguousarray(shifts[:, : size - lead])
     no_groups = np.zeros(len(buffer), np.int32)
     for start in range(0, len(rows), step):
         chosen = rows[start : start + step]
         where = slice(chosen[0], chosen[-1] + 1) if is_run else chosen
         dense = block.dense[where] if is_view else buffer[: len(chosen)]
+        group = no_groups[: len(chosen)] if groups is None else groups[where]
         if not is_view:
-            loops.gather(block.dense, chosen, shifts, no_groups if groups is None else groups[where], dense)
-        yield Tile(where, dense, _compress(block, layout, chosen, where, lead))
+            loops.gather(block.dense, chosen, shifts, group, dense)
+        if sparse_shifts is None:
+            yield Tile(where, dense, _compress(block, layout, chosen, where, lead))
+        else:
+            piece = block[where]
+            shifted = replace(piece, sparse=piece.sparse - sparse_shifts[group])
+            yield Tile(where, dense, _compress(shifted, layout, np.arange(len(chosen)), slice(None), lead))
 
 
 def _compress(block: Block, layout: Layout, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:

@@ -31,8 +31,8 @@ class Tweedie:
         return np.isfinite(y) if self.power == 0 else y >= 0 if self.power < 2 else y > 0
 
     def is_convex(self, link: LinkName) -> bool:
-        canonical = (self.power, link) in {(0, "identity"), (2, "inverse"), (3, "inverse")}
-        return canonical or (link == "log" and 1 <= self.power <= 2)
+        is_listed = (self.power, link) in {(0, "identity"), (1, "identity"), (2, "inverse"), (3, "inverse")}
+        return is_listed or (link == "log" and 1 <= self.power <= 2)
 
     def variance(self, mean: Mean) -> tuple[Floats, Floats | float]:
         """V(μ) and V′(μ)."""
@@ -82,7 +82,7 @@ class Binomial:
         return (y >= 0) & (y <= 1)
 
     def is_convex(self, link: LinkName) -> bool:
-        return link in ("logit", "probit", "cloglog")
+        return link != "inverse"
 
     def variance(self, mean: Mean) -> tuple[Floats, Floats | float]:
         return mean.value * _complement(mean), 1 - 2 * mean.value

@@ -5,14 +5,15 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from scipy.special import xlogy
 
 from linfold.core.block import Block
 from linfold.core.checks import check_targets
 from linfold.core.jit import kernel
 from linfold.core.layout import Layout
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
-from linfold.core.losses.families import TINY, Family, family_named
-from linfold.core.losses.links import LINKS, Mean
+from linfold.core.losses.families import TINY, Binomial, Family, Tweedie, family_named
+from linfold.core.losses.links import BINOMIAL_SIDES, LINKS, Mean
 from linfold.core.losses.loss import Terms
 from linfold.core.recipe import FamilyName, LinkName
 from linfold.core.types import Floats
@@ -30,6 +31,10 @@ class GLMLoss:
     power: float | None = None
     information: Literal["observed", "expected"] | None = None
     """Which curvature to give. Solvers get the observed one only where it is never negative."""
+    barrier: float = 0.0
+    """The weight of a logarithmic barrier, which keeps each row's predictor off the bounds."""
+    barrier_reach: float = 1.0
+    """The distance from a bound past which the barrier fades."""
     outputs = 1
 
     @cached_property
@@ -42,7 +47,24 @@ class GLMLoss:
 
     @property
     def can_separate(self) -> bool:
-        return self.link != "identity"
+        is_positive = isinstance(self.family, Tweedie) and self.family.power >= 2
+        return self.link != "identity" and not (is_positive and self.link in ("log", "inverse"))
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        if isinstance(self.family, Binomial):
+            known = {"identity": (0.0, 1.0), "log": (-np.inf, 0.0), "inverse": (1.0, np.inf)}
+            return known.get(self.link, (-np.inf, np.inf))
+        is_bounded = self.link in ("identity", "inverse") and self.family != Tweedie(0)
+        return 0.0 if is_bounded else -np.inf, np.inf
+
+    @property
+    def has_edge(self) -> bool:
+        """Whether the loss can be finite at a bound, so that the optimum may lie there."""
+        if isinstance(self.family, Binomial) or not np.isfinite(self.bounds).any():
+            return bool(np.isfinite(self.bounds).any())
+        power = self.family.power if isinstance(self.family, Tweedie) else 1
+        return power < 2 if self.link == "identity" else power > 2
 
     def mean(self, predictor: Floats) -> Mean:
         with np.errstate(over="ignore", divide="ignore"):
@@ -55,20 +77,42 @@ class GLMLoss:
             return Terms(*fused)
         # A trial step may leave the family's range. The loss is then infinite, and the step is shortened.
         with np.errstate(all="ignore"):
-            mean = self.mean(predictor)
-            variance, variance_slope = self.family.variance(mean)
-            ratio = mean.slope / np.maximum(variance, TINY)
-            error = mean.value - target
-            if mean.complement is not None:
-                error = np.where(target == 1, -mean.complement, error)
-            curvature = mean.slope
-            if self.has_exact_curvature:
-                curvature = curvature + error * (mean.bend - ratio * variance_slope)
-            curvature = ratio * curvature if self.information else np.maximum(ratio * curvature, 0)
-            terms = (self.family.half_deviance(target, mean), ratio * error, curvature)
-            if not weight.all():  # rows that do not count may be out of range
-                return Terms(*(np.where(weight > 0, weight * term, 0) for term in terms))
-            return Terms(*(weight * term for term in terms))
+            is_sided = self.name == "binomial" and self.link in BINOMIAL_SIDES and self.information != "expected"
+            terms = (self._binomial_terms if is_sided else self._unit_terms)(predictor, target)
+            terms = Terms(*(weight * term for term in terms))
+            for bound, side in zip(self.bounds, (1, -1), strict=True):
+                if self.barrier and np.isfinite(bound):
+                    terms = Terms(*map(np.add, terms, self._barrier_terms(side * (predictor - bound), side)))
+            # Rows that do not count may be out of range.
+            return terms if weight.all() else Terms(*(np.where(weight > 0, term, 0) for term in terms))
+
+    def _unit_terms(self, predictor: Floats, target: Floats) -> Terms:
+        mean = self.mean(predictor)
+        variance, variance_slope = self.family.variance(mean)
+        ratio = mean.slope / np.maximum(variance, TINY)
+        error = mean.value - target
+        if mean.complement is not None:
+            error = np.where(target == 1, -mean.complement, error)
+        curvature = mean.slope
+        if self.has_exact_curvature:
+            curvature = curvature + error * (mean.bend - ratio * variance_slope)
+        curvature = ratio * curvature
+        if self.information != "observed" or self.family.is_convex(self.link):
+            curvature = np.maximum(curvature, 0)
+        # Where the variance underflows the derivatives are lost, which only a perfect prediction can afford.
+        value = np.where((variance <= TINY) & (np.abs(error) > 1e-100), np.inf, self.family.half_deviance(target, mean))
+        return Terms(value, ratio * error, curvature)
+
+    def _binomial_terms(self, predictor: Floats, target: Floats) -> Terms:
+        sides = zip(*BINOMIAL_SIDES[self.link](predictor), strict=True)
+        value, slope, curvature = (target * success + (1 - target) * failure for success, failure in sides)
+        return Terms(value + xlogy(target, target) + xlogy(1 - target, 1 - target), slope, curvature)
+
+    def _barrier_terms(self, distance: Floats, side: int) -> Terms:
+        """−log(1 − exp(−d)) is −log d near the bound, but does not drive far rows further away."""
+        scaled = np.maximum(distance, 0) / self.barrier_reach
+        odds, unit = 1 / np.expm1(scaled), self.barrier / self.barrier_reach
+        return Terms(self.barrier * np.log1p(odds), -side * unit * odds, unit * odds * (1 + odds) / self.barrier_reach)
 
     def start(self, mean: Floats) -> Floats:
         with np.errstate(all="ignore"):

@@ -1,10 +1,11 @@
 """How a generalised linear model's predictor becomes a mean."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logit, ndtr, ndtri
+from scipy.special import erfcx, expit, log_expit, log_ndtr, logit, ndtr, ndtri
 
 from linfold.core.jit import kernel
 from linfold.core.recipe import LinkName
@@ -69,3 +70,36 @@ LINKS: dict[LinkName, Link] = {
     "cloglog": Link(lambda mean: np.log(-np.log1p(-mean)), _cloglog),
     "inverse": Link(np.reciprocal, lambda eta: Mean(1 / eta, -1 / eta**2, -2 / eta)),
 }
+
+
+NegativeLog = tuple[Floats, Floats, Floats]
+"""Minus the logarithm of a probability, and its first two derivatives in η."""
+
+
+def _logit_success(eta: Floats) -> NegativeLog:
+    return -log_expit(eta), -expit(-eta), expit(eta) * expit(-eta)
+
+
+def _probit_success(eta: Floats) -> NegativeLog:
+    mills = np.sqrt(2 / np.pi) / erfcx(-eta / np.sqrt(2))
+    return -log_ndtr(eta), -mills, np.where(eta < -1e4, 1.0, mills * (mills + eta))
+
+
+def _mirrored(success: Callable[[Floats], NegativeLog], eta: Floats) -> tuple[NegativeLog, NegativeLog]:
+    value, slope, curvature = success(-eta)
+    return success(eta), (value, -slope, curvature)
+
+
+def _cloglog_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
+    hazard = np.exp(np.clip(eta, -300, 600))
+    ratio = hazard / np.expm1(hazard)
+    value = np.where(hazard > 1, -np.log1p(-np.exp(-hazard)), -np.log(-np.expm1(-hazard)) + np.maximum(-300 - eta, 0))
+    return (value, -ratio, ratio * np.where(hazard < 1e-6, hazard / 2, hazard - 1 + ratio)), (hazard, hazard, hazard)
+
+
+BINOMIAL_SIDES: dict[LinkName, Callable[[Floats], tuple[NegativeLog, NegativeLog]]] = {
+    "logit": partial(_mirrored, _logit_success),
+    "probit": partial(_mirrored, _probit_success),
+    "cloglog": _cloglog_sides,
+}
+"""Of a success and of a failure. They stay exact in the tails, where the probabilities themselves underflow."""

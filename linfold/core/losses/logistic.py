@@ -21,6 +21,7 @@ class Logistic:
     outputs = 1
     has_exact_curvature = True
     can_separate = True
+    bounds = (-np.inf, np.inf)
 
     def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
         terms = np.empty((3, *predictor.shape))
@@ -41,6 +42,7 @@ class Softmax:
     outputs: int
     has_exact_curvature = True
     can_separate = True
+    bounds = (-np.inf, np.inf)
 
     def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
         """Leaves the class probabilities in `predictor`."""

@@ -15,7 +15,7 @@ class Terms(NamedTuple):
     slope: Floats
     """(rows, problems × outputs)"""
     curvature: Floats
-    """(rows, problems × outputs), never negative."""
+    """(rows, problems × outputs); negative only where the observed curvature was asked for."""
 
 
 class Loss(Protocol):
@@ -30,6 +30,10 @@ class Loss(Protocol):
     @property
     def can_separate(self) -> bool:
         """Whether the loss can approach its infimum as the predictor runs to infinity."""
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The predictors between which the mean is in the family's range."""
 
     def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
         """`target` and `weight` are (rows, problems). May overwrite `predictor`."""

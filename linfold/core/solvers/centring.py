@@ -16,20 +16,13 @@ LEAST_SPREAD = 1e-8
 
 
 def centring_error(design: Design, objective: Objective, grams: Grams) -> Floats | None:
-    """The weighted mean of each centred dense column, where it swamps the spread. None if it nowhere does."""
+    """The weighted mean of each centred column, where it swamps a dense one's spread. None if it nowhere does."""
     if not (design.head and objective.free[0]):
         return None
-    dense = slice(1, 1 + len(design.centre))
+    dense = slice(1, 1 + len(design.layout.dense))
     first, diagonal = grams.columns[:, :, 0].sum(axis=0), grams.columns.diagonal(axis1=1, axis2=2).sum(axis=0)
     if not 0 < first[0] < np.inf:
         return None
     is_off = objective.free[dense] & ((first[dense] / np.sqrt(first[0])) ** 2 > (1 - LEAST_SPREAD) * diagonal[dense])
-    return first[dense] / first[0] * is_off if is_off.any() else None
-
-
-def alike_errors(errors: dict[int, Floats]) -> list[list[int]]:
-    """Groups of the problems whose errors agree to three digits or so, which can share a new centre."""
-    groups: dict[str, list[int]] = {}
-    for problem, error in errors.items():
-        groups.setdefault(" ".join(f"{value:z.2e}" for value in error), []).append(problem)
-    return list(groups.values())
+    error = np.pad(first[dense] / first[0] * is_off, (0, design.layout.width - len(is_off)))
+    return error if is_off.any() else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,22 +10,24 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.layout import MANY_LEVELS, Layout
 from linfold.core.linalg.factor import Factor
-from linfold.core.linalg.tile import Grams, symmetric
+from linfold.core.linalg.hessian import Hessian
+from linfold.core.linalg.tile import Grams, stacked_root, symmetric
 from linfold.core.losses.loss import Loss
-from linfold.core.recipe import SolverName
 from linfold.core.solvers.objective import Objective
+from linfold.core.solvers.refinement import can_take_root
 from linfold.core.summaries.derivatives import Design
 from linfold.core.types import Floats, Mask
 
 WIDEST_HESSIAN = 3000
 """Past this many coefficients, factorising costs more than the passes that it saves."""
+SOUND_CONDITION = 1e13
+"""Up to here, a Gram matrix keeps enough digits for Newton's method."""
+MOST_ROOT_VALUES = 30_000_000
 
 
-def choose_design(layout: Layout, loss: Loss, centre: Floats, solver: SolverName, has_l1: bool) -> Design:
+def choose_design(layout: Layout, loss: Loss, centre: Floats, has_l1: bool) -> Design:
     """Keep the whole Hessian where it is small, and otherwise its narrow columns and a diagonal."""
     width, outputs, budget = 1 + layout.width, loss.outputs, engine.summary_budget()
-    if solver in ("lbfgs", "gd"):
-        return Design(layout, loss, centre, 0, False)
     if outputs > 1 and outputs * width <= WIDEST_HESSIAN and 4 * (outputs * width) ** 2 <= budget:
         return Design(layout, loss, centre, width, True)
     wide = [1 + int(slots.start) for slots in layout.level_slots if slots.stop - slots.start > MANY_LEVELS]
@@ -45,6 +47,11 @@ def is_complete(design: Design, has_l1: bool) -> bool:
     """Whether the design's curvature is the whole Hessian, in a form that the step can use."""
     whole = design.head == design.width or (not has_l1 and _tail_is_diagonal(design.layout, design.head))
     return whole and (design.coupled or design.loss.outputs == 1)
+
+
+def has_affordable_root(design: Design) -> bool:
+    values = design.grams * design.loss.outputs * design.width**2
+    return design.head == design.width and can_take_root(design.layout) and values <= MOST_ROOT_VALUES
 
 
 def curvature_cost(design: Design) -> float:
@@ -91,7 +98,7 @@ class Curvature:
     """The loss's curvature plus the L2 penalty."""
 
     def __init__(self, design: Design, objective: Objective, grams: Grams) -> None:
-        self.objective, has_l1 = objective, objective.has_l1
+        self.design, self.objective, has_l1 = design, objective, objective.has_l1
         self.is_complete = is_complete(design, has_l1)
         self.eliminates = self.is_complete and design.head < design.width
         self.measured = grams
@@ -99,24 +106,61 @@ class Curvature:
 
     @cached_property
     def blocks(self) -> list[_Arrow]:
+        if self.grams.roots is not None:
+            total = self.grams.diagonal[0, :: self.design.width, None]
+            uncentred = (total * np.r_[0, self.design.centre] ** 2).ravel()
+            return [_Arrow(self.hessian.factor(self.objective.free, uncentred), None, np.empty(0))]
         count = len(self.grams.tail)
         l2, free = self.objective.l2.reshape(count, -1), self.objective.free.reshape(count, -1)
         pieces = zip(self.grams.columns, self.grams.tail, l2, free, strict=True)
         return [_Arrow.of(*piece, self.eliminates) for piece in pieces]
 
     @cached_property
-    def matrix(self) -> Floats:
+    def hessian(self) -> Hessian:
         """Only where the curvature is one dense block."""
-        return symmetric(self.grams.columns[0]) + np.diag(self.objective.l2)
+        roots = self.grams.roots
+        return Hessian(symmetric(self.grams.columns[0]), self.objective.l2, None if roots is None else roots[0])
+
+    @cached_property
+    def diagonal(self) -> Floats:
+        return self.grams.diagonal.ravel() + self.objective.l2
+
+    @cached_property
+    def independent(self) -> Mask:
+        """The coefficients that a solve moves: one of each aliased set is left out, and any without curvature."""
+        parts = []
+        for block in self.blocks:
+            head = np.zeros(block.factor.size, bool)
+            head[block.factor.order[: block.factor.rank]] = True
+            parts += [head, block.inverse_tail > 0]
+        return np.concatenate(parts)
 
     @cached_property
     def rank(self) -> int:
-        return sum(block.factor.rank + int(np.count_nonzero(block.inverse_tail)) for block in self.blocks)
+        return int(self.independent.sum())
+
+    @cached_property
+    def condition(self) -> float:
+        return max(block.factor.condition if block.factor.is_full_rank else np.inf for block in self.blocks)
 
     @property
-    def condition(self) -> float:
-        factors = (block.factor for block in self.blocks)
-        return max(factor.condition if factor.rank == len(factor.order) else np.inf for factor in factors)
+    def is_sound(self) -> bool:
+        """Whether it tells all the terms that have curvature apart, with digits to spare."""
+        return self.condition < SOUND_CONDITION
+
+    def on(self, which: Mask) -> Curvature:
+        """That of some coefficients alone, without an L1 penalty."""
+        objective = replace(self.objective, free=self.objective.free & which, l1=0 * self.objective.l1)
+        return Curvature(self.design, objective, self.measured)
+
+    def deciding(self, theta: Floats, gradient: Floats) -> Curvature:
+        """The part on which the optimum depends: under an L1 penalty, the coefficients off zero or nearly so."""
+        objective, design = self.objective, self.design
+        if not objective.has_l1:
+            return self
+        contending = ((theta != 0) | (np.abs(gradient) >= 0.99 * objective.l1)).reshape(-1, design.width)
+        contending[:, 1:] &= objective.columns.free(design.layout, bool(objective.free[0]), penalised=False)
+        return self.on(contending.ravel())
 
     def solve(self, right: Floats) -> Floats:
         pieces = right.reshape(len(self.blocks), -1)
@@ -147,5 +191,11 @@ def _assemble_softmax(pairs: Grams, design: Design, has_l1: bool) -> Grams:
     every = np.arange(classes)
     hessian[every, :, every] = -hessian.sum(axis=2)
     slots = np.arange(1 if has_l1 else width)
-    hessian[:, slots, :, slots] += np.einsum("kjkj->j", hessian)[slots, None, None] / classes**2
-    return Grams(hessian.reshape(1, classes * width, -1), np.zeros((1, 0)))
+    common = np.einsum("kjkj->j", hessian)[slots] / classes**2
+    hessian[:, slots, :, slots] += common[:, None, None]
+    roots = None
+    if pairs.roots is not None:
+        edges = np.eye(classes)[later] - np.eye(classes)[earlier]
+        rows = np.einsum("ek,eij->eikj", edges, pairs.roots).reshape(-1, classes * width)
+        roots = stacked_root(rows, np.tile(np.eye(len(slots), width) * np.sqrt(common)[:, None], classes))[None]
+    return Grams(hessian.reshape(1, classes * width, -1), np.zeros((1, 0)), roots)

@@ -1,5 +1,7 @@
 """Which way to step: Newton's way where the curvature is fresh, corrected by recent steps where it is not."""
 
+from __future__ import annotations
+
 from collections import deque
 from typing import NamedTuple
 
@@ -23,32 +25,49 @@ class Step(NamedTuple):
     yardstick: Floats
     size: float
     """The largest move, in yardsticks."""
+    is_solved: bool = True
+    """False if its target fails the optimality conditions of the quadratic model."""
+
+    @staticmethod
+    def to(target: Floats, theta: Floats, gradient: Floats, objective: Objective, direction: Floats) -> Step:
+        decrement, yardstick = -objective.slope(theta, gradient, target), objective.yardstick(target)
+        return Step(direction, target, decrement, yardstick, float((np.abs(direction) / yardstick).max()))
 
     def distance_from(self, theta: Floats) -> float:
         """Of its target, in yardsticks."""
         return float((np.abs(self.target - theta) / self.yardstick).max())
 
 
+def newton_step(theta: Floats, gradient: Floats, curvature: Curvature) -> Step:
+    """To the minimum of the quadratic model plus the L1 penalty. The curvature must be complete."""
+    objective = curvature.objective
+    if not objective.has_l1:
+        direction = -curvature.solve(gradient)
+        step = Step.to(theta + direction, theta, gradient, objective, direction)
+        return step._replace(decrement=-float(gradient @ direction))  # even where θ is too coarse to take it
+    target, is_solved = minimize_with_l1(curvature.hessian, gradient, objective.l1, objective.free, theta)
+    target = objective.balanced(target)
+    return Step.to(target, theta, gradient, objective, target - theta)._replace(is_solved=is_solved)
+
+
 class Steering:
     """Limited-memory BFGS on top of a curvature. Without memory it is gradient descent, Barzilai–Borwein scaled."""
 
-    def __init__(self, objective: Objective, outputs: int, remembers: bool) -> None:
-        self.objective, self.outputs, self.remembers = objective, outputs, remembers
+    def __init__(self, objective: Objective, remembers: bool) -> None:
+        self.objective, self.outputs, self.remembers = objective, objective.outputs, remembers
         self.pairs: deque[tuple[Floats, Floats]] = deque(maxlen=MEMORY if remembers else 1)
         """Recent moves, and how each changed the gradient."""
 
     def step(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Step:
+        if self.objective.has_l1 and curvature.is_complete:
+            return newton_step(theta, gradient, curvature)
         direction = self._direction(theta, gradient, curvature)
-        target = self.advance(theta, direction, curvature)
-        decrement, yardstick = -self.objective.slope(theta, gradient, target), self.objective.yardstick(target)
-        return Step(direction, target, decrement, yardstick, float((np.abs(direction) / yardstick).max()))
+        return Step.to(self.advance(theta, direction, curvature), theta, gradient, self.objective, direction)
 
     def _direction(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Floats:
         free, l1 = self.objective.free, self.objective.l1
         if not self.objective.has_l1:
             return self._level(-self._two_loops(gradient, list(self.pairs), curvature), slice(None))
-        if curvature.is_complete:
-            return minimize_with_l1(curvature.matrix, gradient, l1, free, theta) - theta
         # Orthant-wise: a smooth problem in the coefficients that are off zero or pulled off it.
         slope = self.objective.steepest(theta, gradient)
         moving = free & ((theta != 0) | (slope != 0))

@@ -1,99 +1,122 @@
-"""Turns a finished descent into coefficients, notes and, where it failed, the reason."""
+"""Turns a finished fit into coefficients, notes and, where it failed, the reason."""
 
 import numpy as np
 
-from linfold.core.layout import Layout
 from linfold.core.linalg.factor import shortest
-from linfold.core.solvers.descent import Descent
-from linfold.core.solvers.solution import Solution, describe_rank, name_terms
-from linfold.core.solvers.stopping import Ending
-from linfold.core.summaries.derivatives import Design
+from linfold.core.losses.glm import GLMLoss
+from linfold.core.solvers.curvature import is_complete
+from linfold.core.solvers.iteration import Ending, Progress
+from linfold.core.solvers.solution import Solution, describe_rank, lost_in_rounding, name_terms
 from linfold.core.types import Floats, Mask
 from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
 
 
-def conclude(descent: Descent, solution: Solution, is_final: bool) -> Floats:
+def conclude(progress: Progress, solution: Solution, is_final: bool) -> Floats:
     """(outputs, width) coefficients in raw units. Records what users should know in `solution`."""
-    coef = descent.design.raw(_canonical(descent, solution, is_final))
-    if len(coef) > 1:
-        coef[:, 0] -= coef[:, 0].mean()  # a softmax's intercepts matter only by their differences
-    descent.objective.columns.fill_unseen(descent.design.layout, coef[:, 1:])
+    design, objective = progress.design, progress.objective
+    coef = design.raw(progress.theta)
+    if progress.ending is Ending.CONVERGED:
+        coef = _canonical(progress, coef)
+        if is_final:
+            _describe(progress, solution)
+    elif solution.failure is None or is_final:
+        solution.failure = _failure(progress, "" if is_final else " in a validation fold")
+    objective.columns.fill_unseen(design.layout, coef[:, 1:])
     return coef
 
 
-def _canonical(descent: Descent, solution: Solution, is_final: bool) -> Floats:
+def _canonical(progress: Progress, coef: Floats) -> Floats:
     """The one answer among equivalent ones."""
-    layout, objective = descent.design.layout, descent.objective
-    theta, outputs = descent.theta.copy(), descent.design.loss.outputs
-    if descent.ending is not Ending.CONVERGED:
-        solution.failure = solution.failure or _failure(descent)
-        return theta
-    unresolved = _unresolved(descent)
-    if unresolved and descent.began_sound:  # so the terms do differ, and the answer is not the optimum
-        solution.failure = solution.failure or ConvergenceError(*unresolved)
-    aliased, rank = np.zeros(layout.width, bool), None
-    if not objective.is_penalised and descent.gauge.curvature.is_complete:
-        flat = descent.gauge.curvature.null_space()
-        theta = shortest(theta, flat, np.arange(len(theta)) % descent.design.width > 0)
-        aliased = _aliased(descent.design, flat)
-        rank = int(objective.free[1 : 1 + layout.width].sum()) - flat.shape[1] // max(outputs - 1, 1)
+    objective, layout = progress.objective, progress.design.layout
+    if progress.aliases is not None:
+        is_slope = np.arange(coef.size) % coef.shape[1] > 0
+        coef = shortest(coef.ravel(), progress.aliases, is_slope).reshape(coef.shape)
     elif objective.l2.any() and not objective.has_l1 and objective.free[0]:
         # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.
-        by_output, free = theta.reshape(outputs, -1), objective.free[1:]
+        free = objective.free[1:]
         for slots in layout.level_slots:
             if free[slots].any():
-                effects = by_output[:, 1:][:, slots]
+                effects = coef[:, 1:][:, slots]
                 common = effects[:, free[slots]].mean(axis=1)
                 effects[:, free[slots]] -= common[:, None]
-                by_output[:, 0] += common
-    if is_final:
-        solution.rank, solution.centre = rank, descent.design.centre
-        free = objective.free[1 : 1 + layout.width]
-        solution.notes = describe_rank(layout, objective.columns, free, aliased, rank)
-        solution.notes += unresolved
-        if len(descent.values) >= len(solution.losses):
-            solution.losses = (np.minimum.accumulate(descent.values) / objective.columns.weight).tolist()
-    return theta
+                coef[:, 0] += common
+    return objective.balanced(coef.ravel()).reshape(coef.shape)
 
 
-def _unresolved(descent: Descent) -> list[str]:
-    """A ridge settles every coefficient, unless it is lost in the rounding of huge columns."""
-    design, objective, curvature = descent.design, descent.objective, descent.gauge.curvature
-    if objective.has_l1 or not (objective.is_penalised and curvature.is_complete):
-        return []
-    aliased = _aliased(design, curvature.null_space()) & design.layout.is_numeric
-    note = "The effects of {} are lost in rounding. Look for huge outliers (--na-values), or columns that repeat."
-    return [note.format(name_terms(design.layout, aliased))] if aliased.any() else []
-
-
-def _aliased(design: Design, null_space: Floats) -> Mask:
-    by_output = null_space.reshape(design.loss.outputs, design.width, -1)
-    return np.asarray(by_output.any(axis=(0, 2)))[1:]
-
-
-def _failure(descent: Descent) -> LinfoldError:
-    if descent.ending is Ending.SEPARATED:
-        return SeparationError(
-            f"Perfect separation by {_runaway_terms(descent, descent.design.layout)}: the likelihood keeps "
-            "rising as the coefficients grow without bound. Add a penalty (--alpha above 0), pool rare levels "
-            "(--min-level-count), or drop the terms."
+def _describe(progress: Progress, solution: Solution) -> None:
+    design, objective, layout = progress.design, progress.objective, progress.design.layout
+    free, rank = objective.free[1 : design.width], None
+    aliases = np.zeros((len(objective.free), 0)) if progress.aliases is None else progress.aliases
+    if not objective.is_penalised and is_complete(design, has_l1=False):
+        rank = int(free.sum()) - aliases.shape[1] // max(objective.outputs - 1, 1)
+    solution.rank, solution.centre = rank, design.centre
+    notes = describe_rank(layout, objective.columns, free, _terms(progress, np.asarray(aliases.any(axis=1)))[1:], rank)
+    solution.separated = _terms(progress, progress.separated)
+    if solution.separated.any():
+        notes.append(
+            f"Some rows are predicted perfectly by {_separating_terms(progress)}, as when a level has no events. "
+            "Such terms have no finite best coefficient: they are given a large one, and no standard error. The other "
+            "terms are not affected. A penalty (--alpha) or pooling rare levels (--min-level-count) gives estimates."
         )
-    if not np.isfinite(descent.loss):
-        return InputError("The null model's mean is outside the family's range: choose another link.")
-    return ConvergenceError(
-        f"The fit did not converge in {len(descent.values)} passes. If the classes or levels separate "
-        "perfectly, add a penalty (--alpha above 0); otherwise try another solver or link."
-    )
+    notes += lost_in_rounding(layout, _terms(progress, progress.imprecise)[1:] & layout.is_numeric)
+    if progress.is_at_edge:
+        notes.append(
+            "The optimum lies on the edge of the mean's range, which some training rows reach. New rows may be "
+            "predicted beyond it, and standard errors are unreliable there. The family's default link has no edge."
+        )
+    solution.notes += [note for note in notes if note not in solution.notes]
+    if len(progress.values) >= len(solution.losses):
+        losses = np.minimum.accumulate(progress.values) / objective.columns.weight
+        solution.losses = losses[np.isfinite(losses)].tolist()
 
 
-def _runaway_terms(descent: Descent, layout: Layout) -> str:
-    step = descent.stopping.sunk or descent.stopping.previous
-    assert step is not None
-    speed = step.direction.reshape(-1, descent.design.width)[:, 1:].copy()
-    shares = descent.objective.columns.mean
+def _terms(progress: Progress, which: Mask | None) -> Mask:
+    """(1 + width,): those that are marked for any output."""
+    width = progress.design.width
+    return np.zeros(width, bool) if which is None else np.asarray(which.reshape(-1, width).any(axis=0))
+
+
+def _failure(progress: Progress, where: str) -> LinfoldError:
+    layout, loss = progress.design.layout, progress.design.loss
+    if progress.ending is Ending.SEPARATED:
+        return SeparationError(
+            f"Perfect separation by {_largest_terms(progress)}{where}: the likelihood keeps rising as the coefficients "
+            "grow without bound. Add a penalty (--alpha above 0), or drop the terms."
+        )
+    if progress.ending is Ending.INFEASIBLE:
+        return InputError(
+            f"No coefficients were found that keep every row's mean in the family's range{where}: check the offsets, "
+            "fit an intercept, or choose another link."
+        )
+    if progress.ending is Ending.IMPRECISE:
+        return ConvergenceError(*lost_in_rounding(layout, _terms(progress, progress.imprecise)[1:]))
+    if progress.ending is Ending.UNFINISHED:
+        cause = f"The fit did not converge in {len(progress.values)} passes{where}."
+    else:
+        cause = f"The fit did not converge{where}: after {len(progress.values)} passes no step lowered the objective."
+    if isinstance(loss, GLMLoss) and loss.has_edge:
+        return ConvergenceError(f"{cause} Its optimum may lie on the edge of the mean's range: try the default link.")
+    if isinstance(loss, GLMLoss) and not loss.family.is_convex(loss.link):
+        return ConvergenceError(f"{cause} This family's loss is not convex with the {loss.link} link: try another.")
+    return ConvergenceError(f"{cause} Allow more (--max-passes), or a stronger penalty (--alpha), which needs fewer.")
+
+
+def _separating_terms(progress: Progress) -> str:
+    """When a column's first level runs away, it is the intercept and all the other levels that move."""
+    layout, objective = progress.design.layout, progress.objective
+    which = _terms(progress, progress.separated)[1:]
+    effects, shares, bases = progress.theta.reshape(-1, progress.design.width)[:, 1:], objective.columns.mean, []
     for slots in layout.level_slots:
-        # When the reference level runs away, it is all the others that move, together.
-        typical = speed[:, slots.start + int(shares[slots].argmax())]
-        speed[:, slots] = (speed[:, slots] - typical[:, None]) * (shares[slots] > 0)
-    reach = np.abs(speed).max(axis=0) / step.yardstick[1:][: layout.width]
-    return name_terms(layout, reach > 0.05 * reach.max(initial=0)) or "the intercept"
+        is_base = (shares[slots] > 0) & ~objective.free[1:][slots]
+        if is_base.any() and which[slots].any() and (which[slots] | ~objective.free[1:][slots]).all():
+            typical = effects[:, slots.start + int((shares[slots] * ~is_base).argmax()), None]
+            which[slots] = (np.abs(effects[:, slots] - typical).max(axis=0) > 8) & (shares[slots] > 0) | is_base
+            bases.append(slots)
+    against = " and so by the terms that are measured against a first level" if bases else ""
+    return (name_terms(layout, which) or "the intercept") + against
+
+
+def _largest_terms(progress: Progress) -> str:
+    design, objective = progress.design, progress.objective
+    effects = np.abs(progress.theta * objective.spread).reshape(-1, design.width)[:, 1:].max(axis=0)
+    return name_terms(design.layout, effects > 0.05 * effects.max(initial=0)) or "the intercept"

@@ -1,8 +1,9 @@
 """Logistic regression and generalised linear models: cheap steps, exact end.
 
 After a survey pass, every problem is rehearsed on ever larger samples, which gives a start and a Hessian.
-Passes over all the rows then correct it to the full-data optimum. Memory is that of the curvature: width²
-per problem, or where that is too much, a few columns of it and a diagonal.
+Passes over all the rows then correct it to the full-data optimum, and where that is in any doubt Newton's method
+finishes the work. Memory is that of the curvature: width² per problem, or where that is too much, a few columns
+of it and a diagonal.
 """
 
 from __future__ import annotations
@@ -14,15 +15,18 @@ from itertools import islice
 import numpy as np
 
 from linfold.core import engine
+from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
 from linfold.core.solvers.checkpoint import Checkpoint
-from linfold.core.solvers.curvature import choose_design
+from linfold.core.solvers.curvature import choose_design, is_complete
 from linfold.core.solvers.descent import Descent, Start
 from linfold.core.solvers.endings import conclude
 from linfold.core.solvers.first_pass import first_pass
-from linfold.core.solvers.lockstep import differentiate, run_to_end
+from linfold.core.solvers.iteration import Ending, Passes, Probe, Progress
+from linfold.core.solvers.lockstep import differentiate, run_in_lockstep
+from linfold.core.solvers.newton import Newton, exact_design
 from linfold.core.solvers.objective import Objective
 from linfold.core.solvers.rehearsal import rehearse
 from linfold.core.solvers.solution import Request, Solution, automatic_alphas, require_rows
@@ -36,7 +40,7 @@ PATH_LENGTH = 20
 ALPHAS_PER_WAVE = 4
 """Penalties share passes in waves, each starting from where the last one ended."""
 CENTRING_RATIO = 100
-MOST_PASSES = {"newton": 200, "matrix-free": 5000, "gd": 100_000}
+MOST_PASSES = {"with a Hessian": 1000, "matrix-free": 5000, "gd": 100_000}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +57,10 @@ class _Path:
     @property
     def columns(self) -> Columns:
         return self.solution.totals[self.problem].columns
+
+    @property
+    def mean_target(self) -> float:
+        return self.solution.totals[self.problem].label_share(self.request.problems.targets[self.problem])
 
     @property
     def coef(self) -> Floats:
@@ -78,10 +86,13 @@ class Likelihood:
         self.stages = stages if self.recipe.solver == "auto" else stages[-1:]
         self.totals = require_rows(totals, self.problems, self.layout)
         columns = self.totals[-1].columns
-        centre = columns.mean[: len(self.layout.dense)] * self.recipe.intercept
-        needs_centring = bool(np.any(centre**2 > CENTRING_RATIO**2 * columns.variance[: len(centre)]))
-        design = choose_design(self.layout, loss, centre, self.recipe.solver, self.recipe.penalty.l1_ratio > 0)
-        self.design = replace(design, needs_centring=needs_centring)
+        centre = columns.centre(self.layout) * self.recipe.intercept
+        needs_centring = bool(np.any(centre**2 > CENTRING_RATIO**2 * columns.variance))
+        has_l1, solver = self.recipe.penalty.l1_ratio > 0, self.recipe.solver
+        whole = replace(choose_design(self.layout, loss, centre, has_l1), needs_centring=needs_centring)
+        self.design = replace(whole, head=0, coupled=False) if solver in ("lbfgs", "gd") else whole
+        self.newton_design = exact_design(whole) if is_complete(whole, has_l1) else None
+        self.needs_barrier = self.newton_design is not None and isinstance(loss, GLMLoss) and loss.has_edge
 
     def solve(self) -> list[Solution]:
         totals = iter(self.totals)
@@ -105,7 +116,7 @@ class Likelihood:
     @property
     def _batch_size(self) -> int:
         """As many problems as their curvature and quasi-Newton memory allow in one pass."""
-        design = self.design
+        design = self.newton_design or self.design
         values = design.width * (design.grams * max(design.head, 1) + 4 * design.loss.outputs)
         return max(engine.summary_budget() // (8 * values), 1)
 
@@ -138,11 +149,15 @@ class Likelihood:
     ) -> Floats:
         penalty, final = request.recipe.penalty, request.final
         design, problems = replace(self.design, head=0, coupled=False), request.problems[final]
-        at_null = differentiate(self.rows, design, problems, np.array(nulls[final]), np.full(len(problems), Want.EXACT))
+        at_null = differentiate(self.rows, problems, [Probe(design, null, Want.EXACT) for null in nulls[final]])
+        shape = len(problems), design.loss.outputs, design.width
+        gradient = np.reshape([own.gradient for own in at_null], shape)[..., 1:]
+        curvature = np.reshape([own.grams.tail for own in at_null if own.grams], shape)[..., 1:]
+        if not np.isfinite(sum(own.loss for own in at_null)):
+            raise InputError("The null model's mean is outside the family's range, so list the penalties (--alpha).")
         scale = np.array(scales[final])[:, None]
         weight = np.array([1 if penalty.per_weight else total.columns.weight for total in totals[final]])[:, None, None]
-        curvature = at_null.curvature.tail.reshape(at_null.gradient.shape)[..., 1:] / scale**2 / weight
-        return automatic_alphas(at_null.gradient[..., 1:] / scale / weight, curvature, penalty, PATH_LENGTH)
+        return automatic_alphas(gradient / scale / weight, curvature / scale**2 / weight, penalty, PATH_LENGTH)
 
     def _descend(self, problems: Problems, places: list[tuple[_Path, int]]) -> None:
         """Solve each path at one of its penalties, first on the samples and then on all the rows."""
@@ -154,32 +169,42 @@ class Likelihood:
             )
             objectives.append(objective)
             starts.append(Start(path.null if known is None else design.centred(known) * objective.free, path.null))
-        if any(path.checkpoint.recalled is None for path, _ in places):
+        if any(path.checkpoint.recalled is None for path, _ in places) and not self.needs_barrier:
             starts = rehearse(self.stages, design, recipe, problems, objectives, starts)
-        descents = [
-            Descent(design, objective, recipe, size, start)
+        fits = [
+            Progress(design, objective, size, start.theta)
             for objective, size, start in zip(objectives, problems.sizes(self.rows), starts, strict=True)
         ]
 
         def keep_progress() -> None:
             if due := {path.checkpoint for path, _ in places if path.checkpoint.is_due}:
-                for (path, at), descent in zip(places, descents, strict=True):
-                    path.coef[at] = descent.design.raw(descent.theta)
+                for (path, at), progress in zip(places, fits, strict=True):
+                    path.coef[at] = progress.design.raw(progress.theta)
                 for checkpoint in due:
                     checkpoint.save()
 
-        method = "gd" if recipe.solver == "gd" else "newton" if descents[0].is_newton else "matrix-free"
-        run_to_end(self.rows, problems, descents, recipe.max_passes or MOST_PASSES[method], keep_progress)
-        for (path, at), descent in zip(places, descents, strict=True):
-            path.coef[at] = conclude(descent, path.solution, is_final=path.problem >= path.request.final.start)
-            path.solution.train_loss[path.problem, at] = descent.loss / path.columns.weight
+        solvers = list(map(self._minimise, fits, starts, (path for path, _ in places)))
+        method = "with a Hessian" if self.newton_design else "gd" if recipe.solver == "gd" else "matrix-free"
+        run_in_lockstep(self.rows, problems, solvers, recipe.max_passes or MOST_PASSES[method], keep_progress)
+        for (path, at), progress in zip(places, fits, strict=True):
+            path.coef[at] = conclude(progress, path.solution, is_final=path.problem >= path.request.final.start)
+            path.solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
+
+    def _minimise(self, progress: Progress, start: Start, path: _Path) -> Passes[None]:
+        if self.needs_barrier:
+            progress.theta = start.null  # the barrier's path begins far from the edge
+        else:
+            yield from Descent(progress, self.recipe, start, has_successor=self.newton_design is not None).run()
+        if self.newton_design is not None and progress.ending is not Ending.CONVERGED:
+            yield from Newton(progress, self.newton_design, start.null, path.mean_target, self.recipe.tolerance).run()
 
     def _validation_loss(self, validation: Problems, solution: Solution) -> Floats:
         """One pass scores every penalty of every fold."""
         count, alphas = len(validation), len(solution.alphas)
-        thetas = np.array([self.design.centred(coef) for path in solution.coef[:count] for coef in path])
+        thetas = (self.design.centred(coef) for path in solution.coef[:count] for coef in path)
         problems = validation[np.repeat(np.arange(count), alphas)]
-        losses = differentiate(self.rows, self.design, problems, thetas, np.zeros(len(thetas), int)).value
+        answers = differentiate(self.rows, problems, [Probe(self.design, theta, Want.NONE) for theta in thetas])
+        losses = np.array([answer.loss for answer in answers])
         # A fold's rows stand for their weight at the training rows' mean weight.
         rows = np.einsum("pfc,fc->p", validation.weights, self.rows.counts)
         trained = solution.totals[-1].moments.total / np.sum(self.problems.weights[-1] * self.rows.counts)

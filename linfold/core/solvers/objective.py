@@ -23,6 +23,7 @@ class Objective:
     l2: Floats
     spread: Floats
     """How far each column moves the predictor, typically."""
+    outputs: int = 1
 
     @staticmethod
     def of(
@@ -41,6 +42,7 @@ class Objective:
             per_coefficient(0, strength * penalty.l1_ratio * scale),
             per_coefficient(0, strength * (1 - penalty.l1_ratio) * scale**2),
             per_coefficient(1, np.where(spread > 0, spread, 1)),
+            outputs,
         )
 
     @cached_property
@@ -66,6 +68,18 @@ class Objective:
         return np.where(
             theta != 0, gradient + self.l1 * np.sign(theta), gradient - np.clip(gradient, -self.l1, self.l1)
         )
+
+    def balanced(self, theta: Floats) -> Floats:
+        """Adding a constant to a softmax's coefficients of one column changes no probability: add the cheapest."""
+        if self.outputs == 1:
+            return theta
+        by_class = theta.reshape(self.outputs, -1)
+        l1, l2 = self.l1[: by_class.shape[1]], self.l2[: by_class.shape[1]]
+        # The best lies at a coefficient or at the stationary point of a piece between two, and is the median of all.
+        tilt = np.linspace(-1, 1, self.outputs + 1)[:, None].round(12)
+        ratio = np.divide(l1, l2, out=np.where(l1 > 0, 1e300, 0), where=l2 > 0)
+        stationary = by_class.mean(axis=0) * ((l2 > 0) | (l1 == 0)) + tilt * ratio
+        return (by_class - np.median(np.vstack([by_class, stationary]), axis=0)).ravel()  # type: ignore[no-any-return]
 
     def yardstick(self, theta: Floats) -> Floats:
         """What each coefficient's error is measured against: the largest coefficient, raw and standardised."""

@@ -15,6 +15,8 @@ from linfold.core.linalg.factor import EPSILON, Factor, shortest
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
 from linfold.core.solvers.objective import Objective
+from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.keyed import Keyed
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.residuals import Residuals
 from linfold.core.summaries.triangle import Triangle
@@ -39,19 +41,30 @@ def needs_refinement(factor: Factor, moments: Moments, coef: Floats, is_dear: bo
     uncentred = np.max(moments.offset[0, slots] ** 2 / np.where(variance > 0, variance, np.inf), initial=1)
     terms = np.abs(coef[:, 1:]) @ np.abs(moments.mean[0, -factor.size :]) if factor.size else 0
     cancellation = np.max(terms / (np.abs(coef).max(axis=1) + 1e-300) * (coef[:, 0] != 0), initial=1)
-    condition = np.inf if factor.rank < len(factor.order) else factor.condition * uncentred
+    condition = factor.condition * uncentred if factor.is_full_rank else np.inf
     if is_dear:
         return bool(condition * cancellation > TEN_DIGITS)
     return bool(condition > REFINE_ABOVE or cancellation > CANCELLATION)
 
 
+def can_take_root(layout: Layout) -> bool:
+    return layout.width - len(layout.dense) <= TSQR_WIDTH
+
+
+def scatter_roots(rows: Rows, problems: Problems, columns: list[Columns]) -> list[Floats]:
+    """One pass: for each problem, a square root of the centred scatter of [targets | design]."""
+    centres, width = [own.centre(rows.layout) for own in columns], rows.layout.width
+    triangles = problems.within(rows).fold(partial(_triangles, rows.layout, problems, centres), "TSQR")
+    # With the ones eliminated first, the rest of the triangle is that of the centred columns.
+    return [np.roll(triangles[problem].upper[1:, 1:], -width, axis=1) for problem in range(len(problems))]
+
+
 def sharper_factor(rows: Rows, problem: Problems, objective: Objective, factor: Factor) -> tuple[Factor, float]:
     """The factor, from a TSQR pass if need be, and the share of an error that a step by it leaves."""
     layout, columns, intercept = rows.layout, objective.columns, objective.free[0]
-    doubtful = factor.rank < len(factor.order) or factor.condition > TSQR_ABOVE
-    if not doubtful or layout.width - len(layout.dense) > TSQR_WIDTH:
+    if (factor.is_full_rank and factor.condition <= TSQR_ABOVE) or not can_take_root(layout):
         return factor, EPSILON * factor.condition
-    summarize = partial(_triangle, layout, problem, columns.mean if intercept else None)
+    summarize = partial(_triangle, layout, problem, columns.centre(layout) if intercept else None)
     upper = problem.within(rows).fold(summarize, "TSQR").upper
     # With the ones eliminated first, the rest of the triangle is that of the centred columns.
     root = upper[int(intercept) :, 1:]
@@ -87,7 +100,15 @@ def residuals_of(rows: Rows, problem: Problems, coef: Floats) -> Residuals:
 
 
 def _triangle(layout: Layout, problem: Problems, centre: Floats | None, block: Block) -> Triangle:
-    return Triangle.of(block, layout, problem.row_weights(0, block), centre)
+    return Triangle.of(block, layout, problem.row_weights(0, block), centre, np.empty((len(block), 0)))
+
+
+def _triangles(layout: Layout, problems: Problems, centres: list[Floats], block: Block) -> Keyed[int, Triangle]:
+    triangles: Keyed[int, Triangle] = Keyed()
+    for problem, (centre, sides) in enumerate(zip(centres, problems.sides, strict=True)):
+        targets = 2.0 * sides[block.labels, None] - 1 if block.target is None else block.target
+        triangles[problem] = Triangle.of(block, layout, problems.row_weights(problem, block), centre, targets)
+    return triangles
 
 
 def _residuals(layout: Layout, problem: Problems, coef: Floats, block: Block) -> Residuals:

@@ -11,9 +11,9 @@ from linfold.core.recipe import Recipe
 from linfold.core.solvers.descent import Descent, Start
 from linfold.core.solvers.directions import Step
 from linfold.core.solvers.first_pass import Stage
+from linfold.core.solvers.iteration import RAPID, Ending, Point, Progress
 from linfold.core.solvers.lockstep import run_in_lockstep
 from linfold.core.solvers.objective import Objective
-from linfold.core.solvers.stopping import RAPID, Ending
 from linfold.core.summaries.derivatives import Design
 
 MOST_PASSES = 50
@@ -31,10 +31,10 @@ def rehearse(
     for stage, later in pairwise(stages):
         sizes = np.maximum(problems.sizes(stage.rows), 1)
         rehearsals = [
-            _Rehearsal(design, _with_weak_prior(objective, size), recipe, size, start)
+            _Rehearsal(Progress(design, _with_weak_prior(objective, size), size, start.theta), recipe, start)
             for objective, size, start in zip(objectives, sizes, starts, strict=True)
         ]
-        run_in_lockstep(stage.rows, stage.reweigh(problems), rehearsals, MOST_PASSES)
+        run_in_lockstep(stage.rows, stage.reweigh(problems), [own.run() for own in rehearsals], MOST_PASSES)
         shares = np.where(problems.weights > 0, stage.rates / np.where(later.rates > 0, later.rates, 1), 1)
         starts = list(map(_Rehearsal.handover, rehearsals, shares.min(axis=(1, 2))))
     return starts
@@ -45,11 +45,12 @@ class _Rehearsal(Descent):
 
     def handover(self, share: float) -> Start:
         """Where the next stage starts, of whose rows this one had a `share`."""
-        if self.ending is not Ending.CONVERGED:
+        progress = self.progress
+        if progress.ending is not Ending.CONVERGED:
             return Start(self.start.null, self.start.null)
-        return Start(self.theta, self.start.null, self.null_loss, self.gauge.curvature.measured, share)
+        return Start(progress.theta, self.start.null, progress.null_loss, self.gauge.curvature.measured, share)
 
-    def _ending(self, step: Step) -> Ending | None:
+    def _ending(self, here: Point, step: Step) -> Ending | None:
         return Ending.CONVERGED if self.gauge.is_fresh and step.decrement < self._noise else None
 
     def _should_measure(self, step: Step) -> bool:
@@ -60,7 +61,7 @@ class _Rehearsal(Descent):
     @property
     def _noise(self) -> float:
         """The decrement at which a sample's optimum is as near as it is to the full data's."""
-        return float(self.objective.free.sum() * self.loss / self.rows)
+        return float(self.objective.free.sum() * self.progress.loss / self.progress.rows)
 
 
 def _with_weak_prior(objective: Objective, rows: float) -> Objective:

@@ -87,7 +87,9 @@ class Solution:
     factor: Factor | None = None
     """Least squares: the factorisation of the last problem's Gram matrix."""
     centre: Floats | None = None
-    """Likelihoods: that of the dense columns in the last problem's descent."""
+    """Likelihoods: that of the columns in the last problem's descent."""
+    separated: Mask | None = None
+    """(1 + width,): the last problem's coefficients that have no finite optimum."""
     discriminant: Discriminant | None = None
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None
@@ -130,6 +132,13 @@ def automatic_alphas(gradient: Floats, curvature: Floats, penalty: Penalty, leng
 
 def name_terms(layout: Layout, which: Mask) -> str:
     return listed([layout.terms[slot] for slot in np.flatnonzero(which & layout.is_term)], NAMED_TERMS)
+
+
+def lost_in_rounding(layout: Layout, which: Mask) -> list[str]:
+    note = (
+        "The separate effects of {} are lost in rounding. Look for huge values (--na-values), or columns that repeat."
+    )
+    return [note.format(name_terms(layout, which))] if which.any() else []
 
 
 def describe_rank(layout: Layout, columns: Columns, free: Mask, aliased: Mask, rank: int | None) -> list[str]:

@@ -1,93 +1,119 @@
-"""Tells when a descent has reached its optimum, and when it has none to reach."""
-
-from dataclasses import dataclass
-from enum import Enum, auto
+"""Tells when a descent has reached its optimum, and when it should give up. Every test is on all the rows."""
 
 import numpy as np
 
+from linfold.core.solvers.centring import centring_error
 from linfold.core.solvers.directions import Step
+from linfold.core.solvers.iteration import LOSS_ROUNDING, RAPID, Ending, Point, Progress
 from linfold.core.solvers.measuring import Gauge
-from linfold.core.types import Floats
-
-LOSS_ROUNDING = 1e-11
-RAPID = 16
-"""Old curvature is trusted to tell the error while each step cuts the decrement this many times."""
-ROUNDING_STEP = 1e-4
-"""Once the decrement has vanished, steps that will not shrink are rounding below this, and separation above."""
 
 
-class Ending(Enum):
-    CONVERGED = auto()
-    SEPARATED = auto()
-    STALLED = auto()
-
-
-@dataclass
 class Stopping:
     """Judges each step in the light of those that it was shown before."""
 
-    tolerance: float
-    is_newton: bool
-    runaway: Ending
-    """What steps that never shrink mean."""
-    null_loss: float
-    rows: float
-    anchor: Floats
-    """Where the descent was after `anchored_at` passes."""
-    anchored_at: int = 0
-    previous: Step | None = None
-    flat_steps: int = 0
-    """How many in a row have promised no decrease, and yet not shrunk."""
-    rank: int = 0
-    sunk: Step | None = None
-    """One that took the Hessian below that rank. Unless the rank returns, its direction was running away."""
+    wants_curvature = False
 
-    def judge(self, step: Step, gauge: Gauge, passes: int) -> Ending | None:
-        previous, self.previous = self.previous or step, step
-        vanished = abs(step.decrement) < (1e-6 if self.is_newton else 1e-13) * self.null_loss / self.rows
-        if gauge.is_fresh or not self.is_newton:
-            self.flat_steps = self.flat_steps + 1 if vanished and step.size > previous.size / 2 else 0
-        if self.is_newton and self.runaway is Ending.SEPARATED:
-            self._watch_rank(gauge.curvature.rank, previous)
-        if self.runaway is Ending.SEPARATED and self.flat_steps > 3 and step.size > ROUNDING_STEP:
-            return Ending.SEPARATED
-        if step.size < 1e-14 or abs(step.decrement) < 1e-30 * self.null_loss:
-            return self._arrival
-        if not self.is_newton:
-            return self._arrival if self._has_settled(step, passes) else None
-        # While an outlier holds all of a column's curvature, steps are tiny, and only the decrement shows what remains.
-        is_spent = step.decrement < LOSS_ROUNDING * self.null_loss
-        return self._arrival if is_spent and self._is_within_bound(step, previous, gauge) else None
+    def __init__(self, progress: Progress, tolerance: float) -> None:
+        self.progress, self.tolerance = progress, tolerance
 
-    def at_dead_end(self, step: Step) -> Ending:
+    def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
+        raise NotImplementedError
+
+    def at_dead_end(self, here: Point, gauge: Gauge) -> Ending:
         """Where no length of the step lowers the objective."""
-        if not step.decrement < LOSS_ROUNDING * self.null_loss:
+        return Ending.STALLED
+
+
+class NewtonStopping(Stopping):
+    """A sound Hessian turns the gradient into the distance from the optimum."""
+
+    MOST_PASSES = 150
+    previous: Step | None = None
+    flat_steps = 0
+    """How many in a row have promised no decrease, and yet not shrunk."""
+
+    def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
+        progress, curvature = self.progress, gauge.curvature
+        objective, previous, self.previous = progress.objective, self.previous, step
+        if gauge.is_fresh:
+            is_flat = abs(step.decrement) < 1e-6 * progress.null_loss / progress.rows
+            self.flat_steps = self.flat_steps + 1 if is_flat and step.size > (previous or step).size / 2 else 0
+            self.wants_curvature = self.flat_steps > 0
+            if centring_error(progress.design, objective, curvature.measured) is not None:
+                return Ending.STALLED
+        if not (
+            step.is_solved if objective.has_l1 else (curvature.is_sound and curvature.rank == objective.free.sum())
+        ):
             return Ending.STALLED
-        return self._arrival if step.size < ROUNDING_STEP else self.runaway
+        if self._is_within_bound(step, previous, gauge):
+            is_sure = curvature.deciding(step.target, here.gradient).is_sound
+            return Ending.CONVERGED if is_sure else Ending.STALLED
+        return Ending.STALLED if self.flat_steps > 1 or len(progress.values) > self.MOST_PASSES else None
 
-    @property
-    def _arrival(self) -> Ending:
-        return Ending.CONVERGED if self.sunk is None else Ending.SEPARATED
+    def _is_within_bound(self, step: Step, previous: Step | None, gauge: Gauge) -> bool:
+        if not abs(step.decrement) <= LOSS_ROUNDING * self.progress.null_loss:
+            return False
+        if gauge.share < 1:
+            # The sampled rows' own Hessian is a lower bound on the true one, which bounds the error.
+            allowed = self.tolerance * gauge.share
+            return step.size < allowed and bool(
+                np.all(gauge.curvature.inverse_diagonal * step.decrement < (allowed * step.yardstick) ** 2)
+            )
+        # While an outlier holds all of a column's curvature, steps are tiny, but the decrement falls slowly.
+        is_rapid = previous is None or step.decrement <= previous.decrement / RAPID
+        if gauge.is_fresh:
+            return is_rapid and step.size < self.tolerance
+        return step.size < self.tolerance / (4 if is_rapid else 1000)
 
-    def _watch_rank(self, rank: int, previous: Step) -> None:
-        if rank >= self.rank or (self.sunk is None and previous.size <= ROUNDING_STEP):
-            self.rank, self.sunk = rank, None
-        else:
-            self.sunk = self.sunk or previous
 
-    def _is_within_bound(self, step: Step, previous: Step, gauge: Gauge) -> bool:
-        if gauge.share == 1:
-            margin = 1 if gauge.is_fresh else 4 if step.decrement < previous.decrement / RAPID else 1000
-            return step.size < self.tolerance / margin or (self.flat_steps > 2 and step.size < ROUNDING_STEP)
-        # The sampled rows' own Hessian is a lower bound on the true one, which bounds the error.
-        allowed = self.tolerance * gauge.share
-        return step.size < allowed and bool(
-            np.all(gauge.curvature.inverse_diagonal * step.decrement < (allowed * step.yardstick) ** 2)
-        )
+class HandoverStopping(Stopping):
+    """Without the Hessian a small step proves nothing, so Newton's method is left to confirm it."""
 
-    def _has_settled(self, step: Step, passes: int) -> bool:
-        """No bound is at hand. Convergence is linear, so what remains is less than a long stretch moved."""
+    MOST_PASSES = 500
+
+    def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
+        passes = len(self.progress.values)
+        is_done = step.size < self.tolerance / 10 or not step.decrement > 1e-16 * self.progress.null_loss
+        return Ending.STALLED if is_done or passes > self.MOST_PASSES else None
+
+
+class FirstOrderStopping(Stopping):
+    """For fits too wide for a Hessian: the coefficients have settled, and the KKT conditions hold."""
+
+    GAP = 1e-8
+    """Of the null loss."""
+    GRADIENT = 1e-9
+    """Of the gradient that a column would have, were it to explain all of the loss."""
+
+    def __init__(self, progress: Progress, tolerance: float) -> None:
+        super().__init__(progress, tolerance)
+        self.anchor, self.anchored_at = progress.theta, 0
+
+    def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
+        progress = self.progress
+        if progress.design.loss.can_separate and here.value < 1e-3 * progress.null_loss / progress.rows:
+            self.wants_curvature = True
+        is_still = step.size < 1e-14 or abs(step.decrement) <= 1e-30 * progress.null_loss
+        if (is_still or self._has_settled(step)) and self._is_stationary(here, gauge):
+            return Ending.CONVERGED
+        return Ending.STALLED if is_still else None
+
+    def at_dead_end(self, here: Point, gauge: Gauge) -> Ending:
+        return Ending.CONVERGED if self._is_stationary(here, gauge) else Ending.STALLED
+
+    def _has_settled(self, step: Step) -> bool:
+        """Convergence is linear, so what remains is less than a long stretch moved."""
+        passes = len(self.progress.values)
         if passes - self.anchored_at < max(3, passes // 8):
             return False
         moved, self.anchor, self.anchored_at = step.distance_from(self.anchor), step.target, passes
         return moved < self.tolerance / 2
+
+    def _is_stationary(self, here: Point, gauge: Gauge) -> bool:
+        """Each subgradient is negligible beside its column or its L1 penalty, or the ridge bounds the gap it leaves."""
+        objective, null_loss = self.progress.objective, self.progress.null_loss
+        mean_curvature = gauge.curvature.diagonal[:: self.progress.design.width].max()
+        negligible = self.GRADIENT * objective.spread * np.sqrt(mean_curvature * null_loss) + 1e-5 * objective.l1
+        negligible[:: self.progress.design.width] *= 100  # an intercept is never ill-conditioned alone
+        excess = np.maximum(np.abs(objective.steepest(here.theta, here.gradient)) - negligible, 0)
+        return bool(np.sum(excess[excess > 0] ** 2 / objective.l2[excess > 0]) / 2 <= self.GAP * null_loss)

@@ -35,6 +35,12 @@ class Columns:
         variance = shares @ (np.array([part.variance for part in parts]) + (gaps - shares @ gaps) ** 2)
         return Columns(float(weights.sum()), means[0] + shares @ gaps, variance)
 
+    def centre(self, layout: Layout) -> Floats:
+        """What to subtract so that products keep their digits: the means of dense and nearly full sparse columns."""
+        is_shifted = layout.is_numeric & (self.variance > 0) & (self.mean**2 > 100 * self.variance)
+        is_shifted[: len(layout.dense)] = True
+        return self.mean * is_shifted
+
     def penalty_scale(self, layout: Layout, standardize: bool) -> Floats:
         """Coefficients are multiplied by this before they are penalised."""
         return np.where(layout.is_numeric & standardize & (self.variance > 0), np.sqrt(self.variance), 1.0)

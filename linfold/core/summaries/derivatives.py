@@ -14,7 +14,7 @@ from linfold.core.layout import Layout
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, tiles
 from linfold.core.losses.logistic import Softmax
-from linfold.core.losses.loss import Loss
+from linfold.core.losses.loss import Loss, Terms
 from linfold.core.problems import Problems, alike, drawn_weights
 from linfold.core.types import Array, Floats, Ints
 
@@ -32,9 +32,9 @@ class Want(IntEnum):
     EXACT = 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Design:
-    """The coordinates of a fit: [1 | dense − centre | levels | sparse], once for each output of the loss."""
+    """The coordinates of a fit: [1 | columns − centre], once for each output of the loss."""
 
     layout: Layout
     loss: Loss
@@ -45,6 +45,12 @@ class Design:
     """Keep the curvature between a softmax's outputs, not just within each."""
     needs_centring: bool = True
     """Some column's mean is so far beyond its spread that products with it would lose digits."""
+    signed: bool = False
+    """The loss is not convex: keep the positive and the negative curvature as a Gram matrix each."""
+    with_roots: bool = False
+    """Also take the curvature's square root, by TSQR."""
+    saturation: float = 0.0
+    """Leave out of the derivatives the rows that are predicted so well that theirs are below this."""
 
     @property
     def width(self) -> int:
@@ -54,17 +60,17 @@ class Design:
     def grams(self) -> int:
         """Weighted Gram matrices per problem."""
         outputs = self.loss.outputs
-        return outputs * (outputs - 1) // 2 if self.coupled else outputs
+        return outputs * (outputs - 1) // 2 if self.coupled else outputs * (1 + self.signed)
 
     def raw(self, theta: Floats) -> Floats:
         """(outputs, width) coefficients of the columns as they are."""
         coef = theta.reshape(-1, self.width).copy()
-        coef[:, 0] -= coef[:, 1 : 1 + len(self.centre)] @ self.centre
+        coef[:, 0] -= coef[:, 1:] @ self.centre
         return coef
 
     def centred(self, coef: Floats) -> Floats:
         theta = coef.copy()
-        theta[:, 0] += coef[:, 1 : 1 + len(self.centre)] @ self.centre
+        theta[:, 0] += coef[:, 1:] @ self.centre
         return theta.ravel()
 
 
@@ -78,7 +84,9 @@ class Derivatives:
     """`Design.grams` matrices for each problem that asked, in turn."""
 
     def __add__(self, other: Derivatives) -> Derivatives:
-        return Derivatives(self.value + other.value, self.gradient + other.gradient, self.curvature + other.curvature)
+        with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
+            curvature = self.curvature + other.curvature
+            return Derivatives(self.value + other.value, self.gradient + other.gradient, curvature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +136,7 @@ class Differentiator:
         total = Derivatives(
             np.zeros(self.shape[0]),
             np.zeros(self.shape),
-            Grams.zeros(self.asking * design.grams, design.width, design.head),
+            Grams.zeros(self.asking * design.grams, design.width, design.head, design.with_roots),
         )
         cells = block.cells(design.layout.strata)
         drawn = [drawn_weights(block, cells, draw) for draw in self.draws]
@@ -150,12 +158,12 @@ class Differentiator:
     ) -> None:
         design, loss, count = self.design, self.design.loss, len(audience.problems)
         value, gradient = np.zeros(count), np.zeros(audience.coef.shape)
-        grams = [Grams.zeros(len(places), design.width, design.head) for _, _, places in audience.requests]
+        grams = [Grams.zeros(len(at), design.width, design.head, design.with_roots) for *_, at in audience.requests]
         widest = max([3 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
         # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
         plain = not grams and not design.needs_centring
         lead, shifts, coef = (0, None, audience.coef[1:]) if plain else (1, design.centre[None], audience.coef)
-        intercepts = audience.coef[0] - design.centre @ audience.coef[1 : 1 + len(design.centre)]
+        intercepts = audience.coef[0] - design.centre @ audience.coef[1:]
         for tile in tiles(block, design.layout, rows, lead, shifts, outputs=widest):
             if not plain:
                 tile.dense[:, 0] = 1
@@ -172,6 +180,8 @@ class Differentiator:
                 target = tile.pick(block.target)
                 target = target if target.shape[1] == count == 1 else target.take(audience.targets, axis=1)
             terms = loss.terms(predictor, target, weight)
+            if design.saturation:
+                _drop_saturated(terms, predictor, target, design.saturation * weight, loss)
             value += _ONES[: len(weight)] @ terms.value
             tile.add_transposed_times(terms.slope, gradient[1 - lead :])
             if plain:
@@ -181,17 +191,29 @@ class Differentiator:
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
                 else:
                     weights = _of(terms.curvature, asking, count)
+                if design.signed:
+                    weights = np.maximum(weights[..., None] * [1, -1], 0).reshape(len(weights), -1)
                 if want is Want.ROUGH:
                     tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
                 else:
                     tile.add_grams(weights, into)
         if plain:
-            gradient[1 : 1 + len(design.centre)] -= np.outer(design.centre, gradient[0])
+            gradient[1:] -= np.outer(design.centre, gradient[0])
         total.value[audience.problems] += value
         total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
         for (_, _, where), own in zip(audience.requests, grams, strict=True):
-            total.curvature.columns[where] += own.columns
-            total.curvature.tail[where] += own.tail
+            total.curvature.add_at(where, own)
+
+
+def _drop_saturated(terms: Terms, probabilities: Floats, target: Floats, least: Floats, loss: Loss) -> None:
+    """Only a target at an end of its range can be approached without ever being reached."""
+    least = least.repeat(loss.outputs, axis=1)
+    is_saturated = (np.abs(terms.slope) < least) & (np.abs(terms.curvature) < least)
+    if isinstance(loss, Softmax):
+        probabilities[is_saturated] = 0
+    else:
+        is_saturated &= (target <= 0) | (target >= 1)
+    terms.slope[is_saturated] = terms.curvature[is_saturated] = 0
 
 
 @kernel

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, fields
+from dataclasses import astuple
 from functools import partial
 from typing import Any
 
@@ -44,12 +44,16 @@ def _summary(rows: Rows, problems: Problems, pools: Pools) -> PoolMoments:
 
 def pack_moments(named: Mapping[tuple[Any, ...], Moments]) -> Record:
     parts = named.values()
-    arrays = {f.name: np.concatenate([getattr(p, f.name) for p in parts] or [[]]) for f in fields(Moments)}
+    fields = ("weight", "origin", "offset", "scatter")
+    arrays = {name: np.concatenate([getattr(part, name) for part in parts] or [[]]) for name in fields}
+    arrays["row_sums"] = np.array([[part.count, part.log_weight] for part in parts])
     return {"names": list(named), "groups": [len(part.weight) for part in parts], **arrays}
 
 
 def unpack_moments(record: Record) -> Iterator[tuple[Any, Moments]]:
     ends, width = np.cumsum(record["groups"]), record["scatter"].shape[-1]
+    row_sums = record.get("row_sums", np.full((len(ends), 2), np.nan))  # the first release stored none
     for index, (name, groups) in enumerate(zip(record["names"], record["groups"], strict=True)):
         own, scatter = slice(ends[index] - groups, ends[index]), record["scatter"][index * width :][:width]
-        yield tuple(name), Moments(record["weight"][own], record["origin"][own], record["offset"][own], scatter)
+        weight, origin, offset = (record[field][own] for field in ("weight", "origin", "offset"))
+        yield tuple(name), Moments(weight, origin, offset, scatter, *row_sums[index])

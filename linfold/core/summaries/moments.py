@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import log
 
 import numpy as np
 from scipy.sparse import block_diag, eye_array, sparray
@@ -17,6 +18,8 @@ from linfold.core.types import Array, Floats, Ints, Mask
 
 ORIGIN_ROWS = 32
 ROUNDING = 1e-13
+LEAST_SPARSE_SPREAD = 1e-3
+"""A sparse column whose variance is a smaller share of its squared mean is shifted, as dense ones are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,10 @@ class Moments:
     """(groups, columns)"""
     scatter: Floats
     """(columns, columns), or only its diagonal."""
+    count: float = np.nan
+    """Of the rows that have weight. NaN where unknown."""
+    log_weight: float = np.nan
+    """Σ log w over those rows, a term of the Gaussian log-likelihood. Kept only beside a whole scatter."""
 
     @staticmethod
     def of(
@@ -50,14 +57,32 @@ class Moments:
         lead = 0 if block.target is None else block.target.shape[1]
         size, width = lead + len(layout.dense), lead + layout.width
         groups = np.zeros(len(block), np.int32) if groups is None else groups
-        origin, sums = np.zeros((group_count, width)), np.zeros((group_count, width))
+        origin = np.zeros((group_count, width))
         _set_origins(block.dense, rows, groups, origin[:, lead:size])
         if block.target is not None:
             _set_origins(block.target, rows, groups, origin[:, :lead])
+        moments = Moments._about(origin, block, layout, rows, weights, groups, diagonal)
+        if block.sparse is None:
+            return moments
+        start = width - layout.sparse
+        squared_means = moments.weight @ moments.offset[:, start:] ** 2
+        full = np.flatnonzero(moments.squares[start:] < LEAST_SPARSE_SPREAD * squared_means)
+        if not len(full):
+            return moments
+        present, firsts = np.unique(groups[rows], return_index=True)
+        origin[np.ix_(present, start + full)] = block.sparse[rows[firsts]][:, full].toarray()
+        return Moments._about(origin, block, layout, rows, weights, groups, diagonal)
+
+    @staticmethod
+    def _about(
+        origin: Floats, block: Block, layout: Layout, rows: Ints, weights: Floats | None, groups: Ints, diagonal: bool
+    ) -> Moments:
+        (group_count, width), sums = origin.shape, np.zeros(origin.shape)
+        lead = width - layout.width
         weight, grams = np.zeros(group_count), Grams.zeros(1, width, 0 if diagonal else width)
         ones = np.ones(min(len(rows), MOST_TILE_ROWS))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
-            for tile in tiles(block, layout, rows, lead, origin[:, lead:size], groups):
+            for tile in tiles(block, layout, rows, lead, origin[:, lead:], groups):
                 group = tile.pick(groups)
                 if block.target is not None:
                     tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
@@ -69,7 +94,8 @@ class Moments:
         raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
         check_features(block, layout, raw if diagonal else raw.diagonal())
         offset = sums / np.where(weight > 0, weight, 1)[:, None]
-        return Moments(weight, origin, offset, raw - _scatter_of(offset, weight, diagonal))
+        log_weight = np.nan if diagonal else 0.0 if weights is None else float(np.log(weights[rows]).sum())
+        return Moments(weight, origin, offset, raw - _scatter_of(offset, weight, diagonal), len(rows), log_weight)
 
     @staticmethod
     def combine(parts: Sequence[Moments], factors: Sequence[float], groups: Ints, group_count: int) -> Moments:
@@ -79,9 +105,12 @@ class Moments:
         deviations = np.concatenate([part.offset for part in parts])
         total, origin, offset = _merge_means(weight, origins, deviations, groups.astype(np.int64), group_count)
         scatter = _scatter_of(deviations, weight, parts[0].scatter.ndim == 1)
+        count = log_weight = 0.0
         for part, factor in zip(parts, factors, strict=True):
             scatter += part.scatter if factor == 1 else factor * part.scatter
-        return Moments(total, origin, offset, scatter)
+            if factor > 0 and part.weight.any():
+                count, log_weight = count + part.count, log_weight + part.log_weight + part.count * log(factor)
+        return Moments(total, origin, offset, scatter, count, log_weight)
 
     def __add__(self, other: Moments) -> Moments:
         count = len(self.weight)
@@ -108,7 +137,7 @@ class Moments:
         def moved(values: Floats) -> Floats:
             return np.ascontiguousarray((forward @ values.T).T)
 
-        return Moments(self.weight, moved(self.origin), moved(self.offset), moved(moved(self.scatter).T))
+        return replace(self, origin=moved(self.origin), offset=moved(self.offset), scatter=moved(moved(self.scatter).T))
 
     @property
     def total(self) -> float:
@@ -124,7 +153,7 @@ class Moments:
 
     @property
     def variance(self) -> Floats:
-        """Within the groups. Levels and sparse columns are centred after the fact, which leaves rounding."""
+        """Within the groups. Levels and most sparse columns are centred after the fact, which leaves rounding."""
         squares = self.squares
         return np.where(squares > ROUNDING * (self.weight @ self.offset**2), squares, 0) / self.total
 

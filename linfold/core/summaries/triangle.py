@@ -8,7 +8,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.layout import Layout
-from linfold.core.linalg.tile import tiles
+from linfold.core.linalg.tile import stacked_root, tiles
 from linfold.core.types import Floats
 
 
@@ -19,15 +19,17 @@ class Triangle:
     upper: Floats
 
     @staticmethod
-    def of(block: Block, layout: Layout, weights: Floats, centre: Floats | None) -> Triangle:
-        """Over the columns [1 | design − centre], or without a centre [0 | design]. Only dense columns shift."""
+    def of(block: Block, layout: Layout, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
+        """Over the columns [1 | design − centre | targets], or without a centre [0 | design | targets]."""
         width = 1 + layout.width
-        shifts = None if centre is None else centre[None, : len(layout.dense)]
-        total = Triangle(np.zeros((0, width)))
+        shifts = None if centre is None else centre[None]
+        total = Triangle(np.zeros((0, width + targets.shape[1])))
         for tile in tiles(block, layout, np.flatnonzero(weights), 1, shifts, outputs=min(width, 32)):
             tile.dense[:, 0] = centre is not None
-            total += Triangle(tile.expanded(width) * np.sqrt(weights[tile.rows])[:, None])
+            total += Triangle(
+                np.hstack([tile.expanded(width), targets[tile.rows]]) * np.sqrt(weights[tile.rows])[:, None]
+            )
         return total
 
     def __add__(self, other: Triangle) -> Triangle:
-        return Triangle(np.asarray(np.linalg.qr(np.vstack([self.upper, other.upper]), mode="r")))
+        return Triangle(stacked_root(self.upper, other.upper))

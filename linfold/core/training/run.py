@@ -82,7 +82,8 @@ def _fit_together(plans: list[Plan]) -> list[Fit]:
         if loss is None:
             solutions = _solve_directly(rows, plans)
         else:
-            solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve()
+            with np.errstate(all="ignore"):  # trial points may overflow, and every point that is kept is checked
+                solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve()
         return list(map(assemble, plans, solutions))
 
 
