@@ -70,9 +70,9 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(layout):
             sums = read(with_roots=True)
             factor = _information_factor(sums["information"], free, centre)
-        root, aliased = factor.inverse_root(), factor.null_space()[1:].any(axis=1)
+        root, flat = factor.inverse_root(), factor.null_space()
     else:
-        root, aliased = _least_squares_root(solution.factor, columns, centre, recipe.intercept)
+        root, flat = _least_squares_root(solution.factor, columns, centre, recipe.intercept)
         sums |= _least_squares_sums(fit, rows, problem, coef)
     count, rank = int(sums["count"]), root.shape[1] if solution.rank is None else solution.rank + recipe.intercept
     degrees = count - rank
@@ -85,7 +85,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         variance = _sandwich(raw_root, root, sums["meat"])
     else:
         variance = dispersion * np.sum(raw_root**2, axis=1)
-    has_error = free & ~np.r_[False, aliased] & (True if solution.separated is None else ~solution.separated)
+    has_error = free & ~_is_aliased(flat, centre) & (True if solution.separated is None else ~solution.separated)
     errors = np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan)
     shown = np.flatnonzero(np.r_[recipe.intercept, predictor.terms])
     names = [("intercept", *layout.terms)[slot] for slot in shown]
@@ -145,13 +145,19 @@ def _table(
     return pd.DataFrame(columns, index=pd.Index(names, name="term"))
 
 
-def _least_squares_root(factor: Factor, columns: Columns, centre: Floats, intercept: bool) -> tuple[Floats, Any]:
-    """The solver's own factor, which TSQR may have sharpened, with the intercept's direction added."""
-    slopes = factor.inverse_root()
-    root = np.vstack([(centre - columns.mean * intercept) @ slopes, slopes])
+def _least_squares_root(factor: Factor, columns: Columns, centre: Floats, intercept: bool) -> tuple[Floats, Floats]:
+    """The solver's own inverse root and null space, which TSQR may have sharpened, with the intercept added."""
+    shift = centre - columns.mean * intercept
+    root, flat = (np.vstack([shift @ slopes, slopes]) for slopes in (factor.inverse_root(), factor.null_space()))
     if intercept:
         root = np.column_stack([np.eye(len(root), 1) / np.sqrt(columns.weight), root])
-    return root, factor.null_space().any(axis=1)
+    return root, flat
+
+
+def _is_aliased(flat: Floats, centre: Floats) -> Mask:
+    """The intercept is too, where the aliased columns add up to a constant other than zero."""
+    constants, sizes = flat[0] - centre @ flat[1:], np.abs(flat[0]) + np.abs(centre) @ np.abs(flat[1:])
+    return np.r_[np.any(np.abs(constants) > 1e-6 * sizes), flat[1:].any(axis=1)]  # type: ignore[no-any-return]
 
 
 def _least_squares_sums(fit: Fit, rows: Rows, problem: Problems, coef: Floats) -> dict[str, float]:

@@ -105,6 +105,10 @@ class Factor:
         if dependent:
             combination = solve_triangular(self._triangle, self.upper[:, self.rank :])
             combination[np.abs(combination) < ALIAS_TOLERANCE] = 0  # rounding, which raw units could magnify
+            if self.condition > 1 / GRAM_RANK_TOLERANCE:  # what was zeroed had its counterpart in what was kept
+                for own, column in zip(combination.T, self.upper[:, self.rank :].T, strict=True):
+                    if not own.all():
+                        own[own != 0] = np.linalg.lstsq(self._triangle[:, own != 0], column, rcond=0)[0]
             space[self.order] = np.vstack([-combination, np.eye(dependent)]) / self.norms[:, None]
         return space
 

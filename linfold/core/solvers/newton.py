@@ -31,6 +31,8 @@ VANISHED = 1e-8
 SATURATION = 1e-6
 BARRIER_SHRINKAGE = 30
 BARRIER_STAGES = 10
+HUGE_SPREAD = 1e12
+"""A softmax's classes share one centre. Past this, one that suits some of them can erase a column for the others."""
 MOST_RECENTRINGS = 20
 MOST_TRIALS = 60
 MARGINS = (0.5, 1e-2, 1e-4, 1e-7)
@@ -284,6 +286,11 @@ class Newton:
         deciding = curvature.deciding(here.theta, here.gradient)
         if progress.imprecise is not None and not deciding.is_sound:
             progress.imprecise |= deciding.null_space().any(axis=1)
+        doubts = [which for which in (progress.imprecise, progress.separated) if which is not None]
+        is_huge = np.any(doubts, axis=0) & (self.objective.spread > HUGE_SPREAD)
+        if self.objective.outputs > 1 and is_huge.any():
+            progress.imprecise = is_huge
+            raise Stopped(Ending.IMPRECISE)
         allowed = 1e-6 * progress.null_loss / progress.rows + LOSS_ROUNDING * here.value + 100 * rounding
         if not self.objective.has_l1 and np.any(here.gradient**2 > allowed * curvature.diagonal):
             raise Stopped(Ending.STALLED)
