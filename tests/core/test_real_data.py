@@ -76,7 +76,8 @@ def test_adult(shared):
     assert "'education=Preschool'" in found.notes[-1]
     assert np.isnan(table.std_err["education=Preschool"])
     known = table.std_err.notna().to_numpy()
-    assert known.sum() > 60
+    assert known[[1, 2, 4, 5, 6]].all()  # the numbers, but for education-num, which education repeats
+    assert known.sum() >= 60
     assert error(table.coef[known], expected.params[known]) < 1e-6
     assert error(table.std_err[known], expected.bse[known]) < 1e-6
     rows, _, reduced = split_up(data.drop(columns=["education", "workclass", "native-country"]), "income", classes=True)

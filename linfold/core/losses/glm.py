@@ -35,6 +35,8 @@ class GLMLoss:
     """The weight of a logarithmic barrier, which keeps each row's predictor off the bounds."""
     barrier_reach: float = 1.0
     """The distance from a bound past which the barrier fades."""
+    is_clipped: bool = False
+    """For held-out rows, whose means no fit can keep in range: count them at its end."""
     outputs = 1
 
     @cached_property
@@ -77,9 +79,9 @@ class GLMLoss:
             return Terms(*fused)
         # A trial step may leave the family's range. The loss is then infinite, and the step is shortened.
         with np.errstate(all="ignore"):
-            is_sided = self.name == "binomial" and self.link in BINOMIAL_SIDES and self.information != "expected"
-            terms = (self._binomial_terms if is_sided else self._unit_terms)(predictor, target)
-            terms = Terms(*(weight * term for term in terms))
+            if self.is_clipped:
+                predictor = np.clip(predictor, self.bounds[0] + 1e-15, self.bounds[1] - 1e-15)
+            terms = Terms(*(weight * term for term in self._unit_terms(predictor, target)))
             for bound, side in zip(self.bounds, (1, -1), strict=True):
                 if self.barrier and np.isfinite(bound):
                     terms = Terms(*map(np.add, terms, self._barrier_terms(side * (predictor - bound), side)))
@@ -87,6 +89,10 @@ class GLMLoss:
             return terms if weight.all() else Terms(*(np.where(weight > 0, term, 0) for term in terms))
 
     def _unit_terms(self, predictor: Floats, target: Floats) -> Terms:
+        if self.name == "binomial" and self.link in BINOMIAL_SIDES and self.has_exact_curvature:
+            return self._binomial_terms(predictor, target)
+        if self.link == "log" and isinstance(self.family, Tweedie) and self.family.power > 1:
+            return self._tweedie_terms(predictor, target, self.family.power)
         mean = self.mean(predictor)
         variance, variance_slope = self.family.variance(mean)
         ratio = mean.slope / np.maximum(variance, TINY)
@@ -107,6 +113,16 @@ class GLMLoss:
         sides = zip(*BINOMIAL_SIDES[self.link](predictor), strict=True)
         value, slope, curvature = (target * success + (1 - target) * failure for success, failure in sides)
         return Terms(value + xlogy(target, target) + xlogy(1 - target, 1 - target), slope, curvature)
+
+    def _tweedie_terms(self, predictor: Floats, target: Floats, p: float) -> Terms:
+        """For the log link, without the mean itself, whose powers overflow long before these do."""
+        first = np.exp((2 - p) * predictor)
+        second = np.where(target > 0, target * np.exp((1 - p) * predictor), 0)
+        if p == 2:
+            value = predictor - np.log(target) + second - 1
+        else:
+            value = target ** (2 - p) / ((1 - p) * (2 - p)) - second / (1 - p) + first / (2 - p)
+        return Terms(value, first - second, (2 - p) * first + (p - 1) * second if self.has_exact_curvature else first)
 
     def _barrier_terms(self, distance: Floats, side: int) -> Terms:
         """−log(1 − exp(−d)) is −log d near the bound, but does not drive far rows further away."""

@@ -97,9 +97,15 @@ def _cloglog_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
     return (value, -ratio, ratio * np.where(hazard < 1e-6, hazard / 2, hazard - 1 + ratio)), (hazard, hazard, hazard)
 
 
+def _log_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
+    odds = 1 / np.expm1(np.maximum(-eta, 0))
+    return (-eta, -np.ones_like(eta), np.zeros_like(eta)), (np.log1p(odds), odds, odds * (1 + odds))
+
+
 BINOMIAL_SIDES: dict[LinkName, Callable[[Floats], tuple[NegativeLog, NegativeLog]]] = {
     "logit": partial(_mirrored, _logit_success),
     "probit": partial(_mirrored, _probit_success),
     "cloglog": _cloglog_sides,
+    "log": _log_sides,
 }
 """Of a success and of a failure. They stay exact in the tails, where the probabilities themselves underflow."""

@@ -203,7 +203,10 @@ class Likelihood:
         count, alphas = len(validation), len(solution.alphas)
         thetas = (self.design.centred(coef) for path in solution.coef[:count] for coef in path)
         problems = validation[np.repeat(np.arange(count), alphas)]
-        answers = differentiate(self.rows, problems, [Probe(self.design, theta, Want.NONE) for theta in thetas])
+        design = self.design
+        if isinstance(design.loss, GLMLoss):
+            design = replace(design, loss=replace(design.loss, is_clipped=True))
+        answers = differentiate(self.rows, problems, [Probe(design, theta, Want.NONE) for theta in thetas])
         losses = np.array([answer.loss for answer in answers])
         # A fold's rows stand for their weight at the training rows' mean weight.
         rows = np.einsum("pfc,fc->p", validation.weights, self.rows.counts)
