@@ -54,6 +54,8 @@ class Candidate:
             for name in ("model", "multiclass", "resample", "alpha")
             if (value := getattr(self, name)) is not None
         }
+        if self.classifies and self.model == "linear":  # alone, it would take numeric labels for quantities
+            own.setdefault("multiclass", ("native",))
         # Without its role, such a column would become a feature.
         if job.features is None and (unused := [getattr(job, role) for role in self.ignored(job)]):
             others["drop"] = (*(job.drop or ()), *unused)

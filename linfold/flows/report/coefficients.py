@@ -91,14 +91,15 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     if inference is not None:
         columns |= {"95% interval": list(map(_range, low, high)), "p": [number(p, 2) for p in p_values]}
     if ratio:
-        title, values = ratio
-        columns[title] = [number(own, 5) for own in values[[*(1 + shown), 0]]]
-        if inference is not None:
-            # Without an intercept, one column's levels have no base of 0, and their intervals are not of a ratio.
-            with np.errstate(over="ignore"):
-                is_own = values[[*(1 + shown), 0]] == np.exp(coef)
-                columns["its interval"] = list(map(_range, np.exp(np.where(is_own, low, np.nan)), np.exp(high)))
-        caption += " A level's ratio is against the base level of its column, whose ratio is 1." * bool(bases)
+        title, values = ratio[0], ratio[1][[*(1 + shown), 0]]
+        with np.errstate(over="ignore"):
+            # Without an intercept, intervals are of each level's own odds or rate, and the values must match them.
+            values = values if inference is None else np.exp(coef)
+            columns[title] = [number(own, 5) for own in values]
+            if inference is not None:
+                columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
+        if bases and (values[:-1][np.isin(shown, bases)] == 1).all():
+            caption += " A level's ratio is against the base level of its column, whose ratio is 1."
     if layout.classes:
         caption += f" A positive one favours the class {layout.classes[layout.positive]}."
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
