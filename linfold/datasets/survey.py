@@ -32,6 +32,8 @@ class Survey:
         """Partitions with at least these `numbers` (by default all), and the extractor that reads them."""
         if self.kept is not None:
             return self.extractor, self.kept
+        if numbers is not None and self.extractor.encoder.missing == "drop":  # their gaps decide which rows there are
+            numbers |= {column.name for column in self.extractor.encoder.numbers} - self.extractor.unprofiled
         extractor = self.extractor if numbers is None else self.extractor.only(numbers)
         return extractor, [piece.batches.map(extractor) for piece in self.table.scan(extractor.columns)]
 

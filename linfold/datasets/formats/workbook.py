@@ -78,7 +78,9 @@ def _rank(rows: Cells, options: ReadOptions, wanted: Collection[str]) -> tuple[i
 
 
 def _cells(book: CalamineWorkbook, name: str, limit: int | None = None) -> Cells:
-    return book.get_sheet_by_name(name).to_python(skip_empty_area=False, nrows=limit, preserve_errors=True)
+    return book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+        skip_empty_area=False, nrows=limit, preserve_errors=True
+    )
 
 
 def _as_text(rows: Cells, notation: Notation) -> str:
