@@ -25,11 +25,22 @@ from linfold.core.model.rules import Classification, Regression, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
-from linfold.datasets.arrays import array_blocks, is_lazy, with_classes
+from linfold.datasets.arrays import array_blocks, with_classes
+from linfold.datasets.lazy import check_paired, computed, is_lazy
 from linfold.errors import ConvergenceError, InputError, SeparationError
 from linfold.estimators import outputs
 from linfold.estimators.coefficients import as_coefficients, blank_model, with_coefficients
-from linfold.estimators.inputs import Data, Features, Inputs, Target, as_matrix, is_reading, is_table, with_data
+from linfold.estimators.inputs import (
+    Data,
+    Features,
+    Inputs,
+    Target,
+    arranged,
+    as_matrix,
+    is_reading,
+    is_table,
+    with_data,
+)
 from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
 from linfold.estimators.running import RowsGoneError, without_rows
@@ -43,6 +54,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     _target: ClassVar[Target]
     _choices: ClassVar[dict[str, tuple[object, ...]]] = {}
+    _is_numbered = False
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit to an array, sparse matrix, data frame, Dask collection or `linfold.read(...)`."""
@@ -116,7 +128,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         elif fit.failure is not None:
             raise fit.failure
         self._adopt_model(Model(data.encoder, fit.predictor), data.columns, data.classes)
-        self._is_flat, self.passes_ = data.is_flat, passes
+        self._is_flat, self._is_numbered, self.passes_ = data.is_flat, data.is_numbered, passes
         self.notes_ = list(map(respelled, [*data.notes, *fit.plan.rebalanced.notes, *fit.notes]))
         self._describe(data, fit)
 
@@ -152,6 +164,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _features(self, X: Any, offset: Any) -> Features:
         encoder = self._model.encoder
+        X = arranged(X, encoder, self._is_numbered)
         by_name = self._columns is not None and (is_table(X) or self._needs_encoding())
         if by_name or is_reading(X):
             from linfold.estimators.tables import table_features
@@ -181,8 +194,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
             with keywords_for(self, X).in_errors():
                 return score_reading(self.model_, X)[metric]
-        y, weight = (np.asarray(values) if is_lazy(values) else values for values in (y, weight))
-        return float(in_memory(y, np.asarray(self.predict(X)), sample_weight=weight))
+        check_paired(X, y=y, sample_weight=weight)
+        return float(in_memory(computed(y), np.asarray(self.predict(X)), sample_weight=computed(weight)))
 
     def __sklearn_is_fitted__(self) -> bool:
         assigned = {"coef_", "intercept_", *["classes_"] * isinstance(self, Classifier)}

@@ -106,6 +106,7 @@ class _FanOut(Classifier):
         member = copy(base)
         member._adopt_model(model, self._columns, classes)
         coef, intercept = member._coefficients()
+        member._is_numbered = self._is_numbered
         member._is_flat = classes is None and len(coef) == 1
         member.coef_, member.intercept_ = (coef[0], intercept[0]) if member._is_flat else (coef, intercept)
         return member

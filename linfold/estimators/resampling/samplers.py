@@ -23,7 +23,8 @@ from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.types import Array, Ints
-from linfold.datasets.arrays import array_rows, chunks_like, delayed_rows, is_lazy, row_chunks
+from linfold.datasets.arrays import array_rows
+from linfold.datasets.lazy import check_paired, chunks_like, computed, delayed_rows, is_lazy, row_chunks
 from linfold.errors import InputError
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
 from linfold.estimators.messages import keywords_for
@@ -75,7 +76,8 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
         self.__dict__.pop("feature_names_in_", None)
         if hasattr(X, "columns") and all(isinstance(name, str) for name in X.columns):
             self.feature_names_in_ = np.array(X.columns, object)
-        return X, y if is_lazy(X) or not is_lazy(y) else y.compute()
+        check_paired(X, y=y)
+        return X, y if is_lazy(X) else computed(y)
 
     def _rebalance(self, rows: Rows, classes: Array, y: Any, **settings: Any) -> Rebalanced:
         strategy, counts, grow = self.sampling_strategy, rows.counts.sum(axis=0), self._method != "under"
