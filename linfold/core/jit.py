@@ -1,30 +1,86 @@
 """How the loops that BLAS cannot express are compiled, and two instructions that Numba lacks."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba notices a change only in a kernel's own file, though what it calls and reads is compiled into it."""
+
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        ingredients = Path(__file__).read_bytes(), *_ingredients(self._py_func, set())
+        return super()._index_key(signature, codegen), sha256(b"".join(ingredients)).hexdigest()
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full disk costs only time
+            super().save_overload(signature, compiled)
+
+
+def _ingredients(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
+    """The source files of a function and of all ours that it calls, and the values of the constants that they read."""
+    value = getattr(value, "py_func", value) if callable(value) else value
+    if isinstance(value, np.ndarray):
+        yield value.tobytes()
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _ingredients(item, seen)
+    elif isinstance(value, int | float | str | np.generic):
+        yield repr(value).encode()
+    elif isinstance(value, FunctionType) and value.__module__.startswith("linfold.") and value not in seen:
+        seen.add(value)
+        yield Path(inspect.getfile(value)).read_bytes()
+        names = set(_names(value.__code__))
+        for name in sorted(names & value.__globals__.keys()):
+            found = value.__globals__[name]
+            is_ours = isinstance(found, ModuleType) and found.__name__.startswith("linfold.")
+            for used in [vars(found)[own] for own in sorted(names & vars(found).keys())] if is_ours else [found]:
+                yield from _ingredients(used, seen)
+        for cell in value.__closure__ or ():
+            yield from _ingredients(cell.cell_contents, seen)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _compiled(function: F, **options: Any) -> F:
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
+    with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+        dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
 
 
 def strict_kernel(function: F) -> F:
     """Compile with IEEE arithmetic exactly as written."""
-    return cast(F, numba.njit(**_OPTIONS)(function))
+    return _compiled(function)
 
 
 def kernel(function: F) -> F:
     """Compile with fused multiply-adds and reordered sums, which vectorise. NaN and infinity survive."""
-    return cast(F, numba.njit(**_OPTIONS, fastmath={"contract", "reassoc", "nsz"})(function))
+    return _compiled(function, fastmath={"contract", "reassoc", "nsz"})
 
 
 def inlined(function: F) -> F:
     """Compile a scalar helper into its callers' loops, keeping the order of its operations."""
-    return cast(F, numba.njit(**_OPTIONS, fastmath={"contract"}, forceinline=True)(function))
+    return _compiled(function, fastmath={"contract"}, forceinline=True)
 
 
 def elementwise(function: F) -> F:
