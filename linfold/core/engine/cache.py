@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,6 +21,7 @@ from dask.delayed import delayed
 from dask.sizeof import sizeof
 
 from linfold.core.engine.bundles import FEWEST_QUICK_TASKS, bundles
+from linfold.core.engine.execute import each
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
 from linfold.errors import InputError, ScratchError
@@ -45,7 +47,15 @@ def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     if cluster() is not None:
         return _hold(partitions, _Room.on_workers())
     store = _Store(_Room.here())
-    return [p if p.in_memory else Partition(_Kept(p, store), in_memory=True) for p in partitions]
+    kept = {p: _Kept(p, store) for p in partitions if not p.in_memory}
+    # In one graph, or each partition would compute again what they share, such as a join.
+    if computed := [Partition(own.fill, p.inputs) for p, own in kept.items() if p.inputs]:
+        each(computed, _exhaust, None)
+    return [Partition(kept[p], in_memory=True) if p in kept else p for p in partitions]
+
+
+def _exhaust(items: Iterable[object]) -> None:
+    deque(items, maxlen=0)
 
 
 def keep(items: Iterable[T]) -> list[Partition[T]]:
@@ -145,8 +155,10 @@ class _Kept(Generic[T]):
         if self.fetchers is not None:
             yield from (fetch() for fetch in self.fetchers)
             return
+        yield from self.fill(*(compute(*self.source.inputs, scheduler="sync") if self.source.inputs else ()))
+
+    def fill(self, *inputs: Any) -> Iterator[T]:
         fetchers = []
-        inputs = compute(*self.source.inputs, scheduler="sync") if self.source.inputs else ()
         for item in self.source.read(*inputs):
             fetchers.append(self.store.put(item))
             yield item
