@@ -9,11 +9,13 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from markdown_it import MarkdownIt
+from matplotlib.path import Path
 from playwright.sync_api import sync_playwright
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import linfold
 from linfold.flows.report.chart import BOTTOM, LEFT, RIGHT, TOP, Axis
+from linfold.flows.report.density import contours
 from linfold.flows.report.page import Report
 
 COLUMN, OTHER = "<b>x</b> | *y* [z](w)", "=1+1 `好瓜` &amp;"
@@ -93,17 +95,17 @@ def test_in_a_browser(odd, artifact):
         assert all(text in page.inner_text("main") for text in (COLUMN, OTHER, YES, NO))
         assert page.locator("b, img, a, script").count() == 0
 
-        # As drawn, the rows of each class lie in its region as often as the model is right.
+        # As drawn, the core of each class's density lies in that class's region.
         inside = page.locator("section", has_text="Decision boundary").evaluate(
-            """card => [...card.querySelectorAll(".points")].flatMap(dots => {
-                const region = card.querySelector(`.region[fill="${dots.getAttribute("stroke")}"]`);
-                const there = region.getScreenCTM().inverse().multiply(dots.getScreenCTM());
-                return [...dots.getAttribute("d").matchAll(/M([\\d.]+),([\\d.]+)/g)]
-                    .map(([, x, y]) => region.isPointInFill(new DOMPoint(+x, +y).matrixTransform(there)));
+            """card => [...card.querySelectorAll(".density:not(.inner)")].map(outer => {
+                const colour = outer.getAttribute("fill"), region = card.querySelector(`.region[fill="${colour}"]`);
+                const core = [...card.querySelectorAll(`.inner[fill="${colour}"]`)].pop(), box = core.getBBox();
+                const there = region.getScreenCTM().inverse().multiply(core.getScreenCTM());
+                const centre = new DOMPoint(box.x + box.width / 2, box.y + box.height / 2);
+                return region.isPointInFill(centre.matrixTransform(there));
             })"""
         )
-        assert len(inside) == 600
-        assert np.mean(inside) == pytest.approx(result.metrics["train_accuracy"], abs=0.02)
+        assert inside == [True, True]
 
         for width in (360, 1240):
             page.set_viewport_size({"width": width, "height": 800})
@@ -157,10 +159,28 @@ def test_a_large_run_draws_a_bounded_sample_that_shows_rare_classes(train, artif
     frame = pd.DataFrame(rng.normal(size=(100_000, 2)), columns=["a", "b"]).assign(y=np.arange(100_000) < 40)
     frame.to_parquet(tmp_path / "rows.parquet")
     run_id = train(tmp_path / "rows.parquet", target="y", model="lda").run_id
-    marks = cards_in(artifact(run_id, "report.html"))["Decision boundary"].iterfind(".//path[@class='points']")
-    common, rare = (len(shares(mark)) for mark in marks)
-    assert 1000 < common < 2000 and rare == 40
+    card = cards_in(artifact(run_id, "report.html"))["Decision boundary"]
+    assert [mark.findtext("title") for mark in card.iterfind(".//path[@class='density']")] == ["False", "True"]
+    assert 1000 < int(re.search(r"Density of ([\d,]+) rows", card.findtext("p"))[1].replace(",", "")) < 2000
     assert artifact(run_id, "passes.txt").read_text().split()[-2:] == ["moments", "scores"]
+
+
+def test_a_density_holds_its_share_of_the_rows_and_shows_no_lone_one():
+    x, noise = np.random.default_rng(0).normal(size=(2, 1500)) * 0.06
+    points = np.column_stack([np.r_[0.5 + x, 0.1, 0.9, 0.9], np.r_[0.5 + x + noise / 2, 0.9, 0.1, 0.1]])
+    levels = [[Path(ring) for ring in rings] for rings in contours(*points.T)]
+    inside = np.array([np.any([ring.contains_points(points) for ring in rings], axis=0) for rings in levels])
+    assert inside.mean(axis=1) == pytest.approx([0.95, 0.8, 0.55, 0.25], abs=0.12)  # smoothing widens them
+    assert not inside[:, -3:].any()
+    assert not contours(*points[:4].T)
+
+
+@pytest.mark.parametrize("options", [{"features": "bmi"}, {"target": "sex", "features": "bmi,bp", "model": "lda"}])
+def test_no_plot_draws_a_row(train, artifact, options):
+    cards = cards_in(artifact(train("sample:diabetes", **options).run_id, "report.html"))
+    assert sum(card.find(".//path[@class='density']") is not None for card in cards.values()) in (1, 3)
+    dots = [len(shares(mark)) for card in cards.values() for mark in card.iterfind(".//path[@class='points']")]
+    assert sum(dots) <= 10  # the calibration's bins
 
 
 def test_a_run_that_scored_no_rows_has_a_report():

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from linfold.core.types import Floats, Mask
+from linfold.flows.report.density import contours
 from linfold.flows.report.markup import Html, joined, name, tag
 
 WIDTH, HEIGHT = 360, 250
@@ -36,11 +37,11 @@ class Axis:
     """Then `low` and `high` are powers of ten."""
 
     @staticmethod
-    def around(title: str, values: ArrayLike, is_log: bool = False, trim: float = 0.0) -> Axis:
-        """With a margin round the finite values, less the share `trim` at each end."""
+    def around(title: str, values: ArrayLike, is_log: bool = False) -> Axis:
+        """With a margin round the finite values."""
         scaled = _scaled(values, is_log).ravel()
         finite = scaled[np.isfinite(scaled)]
-        low, high = np.quantile(finite, [trim, 1 - trim]) if len(finite) else (0, 1)
+        low, high = (finite.min(), finite.max()) if len(finite) else (0, 1)
         size = max(abs(low), abs(high))
         margin = 0.05 * (high - low if high - low > 1e-12 * size else size or 1)
         return Axis(title, float(low - margin), float(high + margin), is_log)
@@ -94,6 +95,12 @@ class Chart:
         places = _pixels(self.x.share(x), self.y.share(y))
         self._mark("points", "".join(f"M{place}h0" for place in places), colour, label)
 
+    def density(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
+        """Nested contours, whose shades add up towards the densest part."""
+        for rank, rings in enumerate(contours(self.x.share(x, 1), self.y.share(y, 1))):
+            outline = "".join(f"M{' '.join(_pixels(*ring[:: 1 + (len(ring) > 40)].T))}z" for ring in rings)
+            self._mark("density inner" if rank else "density", outline, colour, label, fill=colour)
+
     def guide(self, x: float | None = None, y: float | None = None) -> None:
         """A dashed line: upright at `x`, level at `y`, or else the diagonal."""
         across = np.array([0.0, 1.0]) if x is None else self.x.share([x, x])
@@ -110,9 +117,10 @@ class Chart:
             tag("path", d=outline, fill=colour, class_="region", transform=f"matrix({scale} {LEFT} {BOTTOM})")
         )
 
-    def _mark(self, style: str, outline: str, colour: str, label: str) -> None:
+    def _mark(self, style: str, outline: str, colour: str, label: str, fill: str = "") -> None:
         if outline.removeprefix("M"):
-            self.marks.append(tag("path", tag("title", label) if label else "", d=outline, stroke=colour, class_=style))
+            hint = tag("title", label) if label else ""
+            self.marks.append(tag("path", hint, d=outline, stroke=colour, fill=fill, class_=style))
             self.legend |= {label: colour} if label else {}
 
     def html(self) -> Html:

@@ -73,8 +73,10 @@ section:not([class]) .heat { aspect-ratio: 5 / 3; width: 100% }
 .grid { stroke: #eef1f5 }
 .line { fill: none; stroke-width: 1.7; stroke-linejoin: round }
 .points { stroke-width: 4; stroke-linecap: round; opacity: .8 }
+.density { fill-opacity: .22; fill-rule: evenodd; stroke-opacity: .7; stroke-width: .8; stroke-linejoin: round }
+.inner { stroke-opacity: .15 }
 .guide { stroke: #5d6878; stroke-dasharray: 4 3 }
-.region { opacity: .18; shape-rendering: crispEdges }
+.region { opacity: .13; shape-rendering: crispEdges }
 .legend { display: flex; flex-wrap: wrap; gap: 0 12px; justify-content: center; margin: 4px 0 0; padding: 0 }
 .legend li { list-style: none; font-size: 12px; white-space: nowrap }
 .legend i { display: inline-block; width: 9px; height: 9px; margin-right: 5px; border-radius: 50% }

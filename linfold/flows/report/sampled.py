@@ -1,4 +1,4 @@
-"""Cards that plot rows, from the sample that the scoring pass collects."""
+"""Cards that show where rows lie. They draw densities of the scoring pass's sample, never a row of it."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,13 @@ from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Mask
 from linfold.flows.report.chart import BLUE, GREY, ORANGE, Axis, Chart, colour
+from linfold.flows.report.density import FEWEST_ROWS, extent
 from linfold.flows.report.markup import Html, card, part_of
 
 GRID = (147, 102)
 """The cells of a decision boundary, across and up."""
 HISTOGRAM_BINS = 40
 BANDS = 10
-OUTLYING = 0.005
-"""The share of rows at each end that may not stretch an axis."""
 
 Groups = list[tuple[Mask, str, str]]
 """Each one's rows, colour and name."""
@@ -26,11 +25,11 @@ Groups = list[tuple[Mask, str, str]]
 def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Html]:
     if sample.weight is not None:
         sample = sample[sample.weight > 0]
-    if not sample:
+    if len(sample) < FEWEST_ROWS:
         return
-    rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"Drawn: {len(sample):,} rows."
+    rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"Density of {len(sample):,} rows."
     # Only then is the model a function of the plotted columns alone.
-    features = len(encoder.numbers) * (not encoder.categorical and not encoder.sparse and sample.offset is None)
+    features = len(encoder.numbers) * (len(encoder.inputs) == len(encoder.numbers) and not encoder.sparse)
     if isinstance(rule, Regression):
         yield from _residuals(sample, predictor, groups, rows)
         if features == 1:
@@ -38,7 +37,8 @@ def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Pre
     if isinstance(rule, Anomaly):
         distances = predictor.predict(sample).score
         assert distances is not None
-        chart = _histogram(Axis.around("squared distance", np.r_[distances, rule.threshold], True), distances, groups)
+        ends = 10 ** extent(np.log10(distances[distances > 0]))
+        chart = _histogram(Axis.around("squared distance", np.r_[ends, rule.threshold], True), distances, groups)
         chart.guide(x=rule.threshold)
         yield card("Distances", f"Rows past the dashed line are flagged. {rows}", chart.html())
     if predictor.projection is not None and predictor.projection.shape[1]:
@@ -57,20 +57,20 @@ def _groups(sample: Block, test_part: int, predictor: Predictor) -> Groups:
     return [(~tested, GREY if tested.any() else BLUE, "training"), (tested, BLUE, "test")]
 
 
-def _scatter(chart: Chart, x: Floats, y: Floats, groups: Groups) -> Chart:
+def _shade(chart: Chart, x: Floats, y: Floats, groups: Groups) -> Chart:
     for rows, ink, label in groups:
-        chart.points(x[rows], y[rows], ink, label)
+        chart.density(x[rows], y[rows], ink, label)
     return chart
 
 
 def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
     """Each group's outline has the same area, however rare the group."""
     shares, edges = axis.share(values), np.linspace(0, 1, HISTOGRAM_BINS + 1)
+    groups = [group for group in groups if group[0].sum() >= FEWEST_ROWS]
     heights = [np.histogram(shares[rows], edges)[0] / max(rows.sum(), 1) for rows, _, _ in groups]
-    chart = Chart(axis, Axis("share of the group", 0, 1.05 * np.max(heights)))
-    for (rows, ink, label), own in zip(groups, heights, strict=True):
-        if rows.any():
-            chart.line(axis.at(edges).repeat(2), np.r_[0, own.repeat(2), 0], ink, label)
+    chart = Chart(axis, Axis("share of the group", 0, 1.05 * np.max(heights, initial=0.01)))
+    for (_, ink, label), own in zip(groups, heights, strict=True):
+        chart.line(axis.at(edges).repeat(2), np.r_[0, own.repeat(2), 0], ink, label)
     return chart
 
 
@@ -82,38 +82,42 @@ def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -
     bands = np.array_split(np.argsort(fitted), min(BANDS, max(len(sample) // BANDS, 1)))
     centres, means = np.transpose([np.average([fitted[own], actual[own]], 1, weights[own]) for own in bands])
 
-    chart = Chart(Axis.around("predicted", fitted), Axis.around("actual − predicted", np.r_[actual - fitted, 0]))
-    _scatter(chart, fitted, actual - fitted, groups).guide(y=0)
+    across, up = extent(fitted), np.r_[extent(actual - fitted), 0]
+    chart = Chart(Axis.around("predicted", across), Axis.around("actual − predicted", up))
+    _shade(chart, fitted, actual - fitted, groups).guide(y=0)
     chart.line(centres, means - centres, ORANGE, "mean")
     yield card("Residuals", f"Best without a trend. {rows}", chart.html())
-    chart = Chart(Axis.around("predicted", [actual, fitted]), Axis.around(targets[0], [actual, fitted]))
-    _scatter(chart, fitted, actual, groups).guide()
+    both = np.r_[extent(actual), across]
+    chart = Chart(Axis.around("predicted", both), Axis.around(targets[0], both))
+    _shade(chart, fitted, actual, groups).guide()
     yield card("Actual against predicted", f"The diagonal is ideal. {rows}", chart.html())
 
 
 def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
     assert sample.target is not None
     x, y = sample.dense[:, 0], sample.target[:, 0]
-    along = np.linspace(x.min(), x.max(), GRID[0])
+    ordered = np.sort(x)
+    along = np.linspace(ordered[:FEWEST_ROWS].mean(), ordered[-FEWEST_ROWS:].mean(), GRID[0])
     curve = predictor.predict(_block_at(along[:, None], encoder)).value[:, 0]
-    chart = Chart(Axis.around(encoder.numbers[0].name, x), Axis.around(predictor.layout.targets[0], np.r_[y, curve]))
-    _scatter(chart, x, y, groups).line(along, curve, ORANGE, "model")
+    across = Axis.around(encoder.numbers[0].name, extent(x))
+    chart = Chart(across, Axis.around(predictor.layout.targets[0], np.r_[extent(y), curve]))
+    _shade(chart, x, y, groups).line(along, curve, ORANGE, "model")
     return card("Fitted curve", rows, chart.html())
 
 
 def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
     titles = "first discriminant", "second discriminant"
-    axes = [Axis.around(title, own, trim=OUTLYING) for title, own in zip(titles, coordinates.T, strict=False)]
+    axes = [Axis.around(title, extent(own)) for title, own in zip(titles, coordinates.T, strict=False)]
     if len(axes) == 1:
         chart = _histogram(axes[0], coordinates[:, 0], groups)
     else:
-        chart = _scatter(Chart(*axes), coordinates[:, 0], coordinates[:, 1], groups)
+        chart = _shade(Chart(*axes), coordinates[:, 0], coordinates[:, 1], groups)
     return card("LDA projection", f"The view that best parts the classes. {rows}", chart.html())
 
 
 def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
     x, y = sample.dense[:, 0], sample.dense[:, 1]
-    axes = [Axis.around(column.name, own, trim=OUTLYING) for column, own in zip(encoder.numbers, (x, y), strict=True)]
+    axes = [Axis.around(column.name, extent(own)) for column, own in zip(encoder.numbers, (x, y), strict=True)]
     grid = np.meshgrid(*(axis.at((np.arange(n) + 0.5) / n) for axis, n in zip(axes, GRID, strict=True)))
     cells = _block_at(np.column_stack([own.ravel() for own in grid]), encoder)
     decided, chart = predictor.predict(cells, probabilities=False).value.reshape(GRID[::-1]), Chart(*axes)
@@ -124,7 +128,7 @@ def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Gro
         for index in np.unique(decided):
             chart.region(decided == index, colour(index))
         caption = "Each region has the colour of the class predicted there."
-    return card("Decision boundary", f"{caption} {rows}", _scatter(chart, x, y, groups).html())
+    return card("Decision boundary", f"{caption} {rows}", _shade(chart, x, y, groups).html())
 
 
 def _block_at(numbers: Floats, encoder: Encoder) -> Block:
