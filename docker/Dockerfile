@@ -6,7 +6,7 @@ RUN --mount=type=bind,target=/source,rw \
 
 # New volumes take their owner from these folders.
 RUN useradd --create-home --uid 1000 linfold \
-    && install --directory --owner linfold /var/lib/linfold /var/lib/mlflow /var/lib/prefect
+    && install --directory --owner linfold /var/lib/dask /var/lib/linfold /var/lib/mlflow /var/lib/prefect
 USER 1000
 WORKDIR /home/linfold
 

@@ -11,6 +11,18 @@ x-patience: &patience
   timeout: 10s
   start_period: 120s
 
+x-dask-security: &dask-security
+  # Every user of the host can reach a container's ports, so Dask admits only the certificate in its volume.
+  DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION: "true"
+  DASK_DISTRIBUTED__COMM__TLS__CA_FILE: /var/lib/dask/tls.pem
+  DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT: /var/lib/dask/tls.pem
+  DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT: /var/lib/dask/tls.pem
+  DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /var/lib/dask/tls.pem
+
+x-mlflow-login: &mlflow-login
+  MLFLOW_TRACKING_USERNAME: linfold
+  MLFLOW_TRACKING_PASSWORD: ${PREFECT_PASSWORD:?set it in docker/.env}
+
 x-fetch: &fetch import sys, urllib.request; urllib.request.urlopen(sys.argv[1])
 
 # Passed on if they are set.
@@ -61,18 +73,12 @@ services:
 
   mlflow:
     <<: *service
-    command:
-      - mlflow
-      - server
-      - --host=0.0.0.0
-      - --port=5000
-      - --workers=1
-      - --allowed-hosts=mlflow:5000,127.0.0.1:5000,localhost:5000
-      - --artifacts-destination=/var/lib/mlflow
+    command: [python, -m, linfold.flows.servers.mlflow_server, --host=0.0.0.0, --port=5000, --artifacts=/var/lib/mlflow]
     environment:
+      <<: *mlflow-login
       PGPASSWORD: *database-password
       MLFLOW_BACKEND_STORE_URI: postgresql+psycopg2://linfold@postgres:5432/mlflow
-      MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,127.0.0.1:5000,localhost:5000
     ports: ["127.0.0.1:5000:5000"]
     volumes: ["artifacts:/var/lib/mlflow"]
     depends_on:
@@ -83,8 +89,19 @@ services:
 
   dask-scheduler:
     <<: *service
-    command: [dask, scheduler, --host=0.0.0.0, --port=8786, --no-dashboard, "--dashboard-address=127.0.0.1:8787"]
+    command:
+      - sh
+      - -ec
+      - |
+        mkdir -p /var/lib/dask && cd /var/lib/dask && umask 077
+        if [ ! -e tls.pem ]; then
+          openssl req -x509 -newkey rsa:2048 -nodes -days 36500 -subj /CN=linfold -keyout - >new.pem
+          mv new.pem tls.pem
+        fi
+        exec dask scheduler --protocol=tls --host=0.0.0.0 --port=8786 --no-dashboard --dashboard-address=127.0.0.1:8787
+    volumes: ["dask:/var/lib/dask"]
     environment:
+      <<: *dask-security
       # A run without workers fails, and is tried again, instead of blocking its schedule for ever.
       DASK_DISTRIBUTED__SCHEDULER__NO_WORKERS_TIMEOUT: 10 minutes
     healthcheck:
@@ -93,9 +110,11 @@ services:
 
   dask-worker:
     <<: *service
-    command: [dask, worker, "tcp://dask-scheduler:8786", --nthreads=1, "--dashboard-address=127.0.0.1:8790"]
-    environment: *storage
+    command: [dask, worker, "tls://dask-scheduler:8786", --nthreads=1, "--dashboard-address=127.0.0.1:8790"]
+    environment:
+      <<: [*storage, *dask-security]
     volumes:
+      - dask:/var/lib/dask:ro
       - &data ${LINFOLD_DATA:?set it in docker/.env}:/data:ro
     depends_on:
       dask-scheduler: {condition: service_healthy}
@@ -107,7 +126,8 @@ services:
     <<: *service
     command: [prefect, worker, start, --pool=linfold, --type=process, --with-healthcheck]
     environment:
-      <<: *storage
+      <<: [*storage, *dask-security, *mlflow-login]
+      LINFOLD_MLFLOW_UI_URL: http://127.0.0.1:5000
       MLFLOW_TRACKING_URI: http://mlflow:5000
       PREFECT_API_URL: http://prefect:4200/api
       PREFECT_API_AUTH_STRING: *prefect-login
@@ -117,6 +137,7 @@ services:
     volumes:
       - *data
       - home:/var/lib/linfold
+      - dask:/var/lib/dask:ro
     depends_on:
       prefect: {condition: service_healthy}
       mlflow: {condition: service_healthy}
@@ -128,4 +149,5 @@ volumes:
   postgres:
   prefect:
   artifacts:
+  dask:
   home:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 warnings.filterwarnings("ignore", 'Field name "register" in "Job"')
 
 CODE_NAMES = ("dense", "sparse", "exhaustive")
+CONDITION = r"^([a-z][a-z0-9_]*) *([<>]=?) *([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)$"
 
 Several = Annotated[tuple[T, ...], BeforeValidator(split_commas)]
 Names = Several[str]
@@ -34,6 +35,10 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 PerClass = Annotated[dict[str, Positive], BeforeValidator(split_pairs)]
 Metric = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+Conditions = Annotated[
+    tuple[Annotated[str, Field(pattern=CONDITION)], ...],
+    BeforeValidator(lambda value: [one for several in as_list(value) for one in split_commas(several)]),
+]
 
 DATA, MODEL, IMBALANCE, VALIDATION, RUNNING = GROUPS = ("Data", "Model", "Imbalance", "Validation", "Running")
 
@@ -77,7 +82,7 @@ class Job(BaseModel):
     max_levels: Count | None = option(DATA, "N", "pool all but a column's commonest levels", "no pooling")
     weight: str | None = option(DATA, "COLUMN", "row weights")
     offset: str | None = option(DATA, "COLUMN", "added to the linear predictor")
-    exposure: str | None = option(DATA, "COLUMN", "its logarithm is added to the linear predictor")
+    exposure: str | None = option(DATA, "COLUMN", "fit the target per unit of this column, weighted by it")
     missing: Literal["impute", "drop", "error"] = option(
         DATA, "", "missing features; impute is the training mean plus an indicator", default="impute"
     )
@@ -176,6 +181,9 @@ class Job(BaseModel):
         RUNNING, "NAME", "a name, without / : @, to add the model to MLflow's registry under"
     )
     promote: bool = option(RUNNING, "", "move the champion alias to it if it is better", default=False)
+    require: Conditions | None = option(
+        RUNNING, "CONDITION", "a bound such as test_rmse<20, which must hold for a promotion; repeat for several"
+    )
     save: Location | None = option(RUNNING, "PATH", "keep a local copy of the model")
 
     @model_validator(mode="after")
@@ -194,6 +202,8 @@ class Job(BaseModel):
             raise ValueError("--metric needs several models or penalties to pick among, or --promote.")
         if self.promote and not self.register:
             raise ValueError("--promote needs --register NAME.")
+        if self.require and not self.promote:
+            raise ValueError("--require needs --promote.")
         if self.promote and not self.test and self.test_size == 0:
             raise ValueError("--promote needs test rows to judge by. Give --test, or a --test-size above 0.")
         return self

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from io import TextIOWrapper
 from typing import NoReturn
 
 from linfold.cli.options import parse
@@ -10,6 +11,10 @@ from linfold.errors import InputError, LinfoldError
 
 
 def main() -> NoReturn:
+    if sys.getfilesystemencoding() == "ascii":  # the C locale, in which no name or path could hold an accent
+        os.execve(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command, options = parse(sys.argv[1:])
         from linfold.cli.commands import execute

@@ -1,6 +1,7 @@
 """What each command does. Each imports only what it needs, and only once its options are found sound."""
 
 import gc
+import logging
 import os
 import signal
 import sys
@@ -25,11 +26,14 @@ def execute(command: str, options: dict[str, Any]) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     if command != "schedule":  # which has nothing else to show
         os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")  # its page has the full log
+        os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
+        logging.raiseExceptions = False  # or Prefect prints each log line that a lost server does not take
     as_json = options.pop("json", False)
     with redirect_stdout(sys.stderr):
         result, show = _COMMANDS[command](**options)
     if as_json:
-        print(to_json(result, exclude_none=True, inf_nan_mode="null").decode())
+        is_utf8 = sys.stdout.encoding.lower() == "utf-8"
+        print(to_json(result, exclude_none=True, inf_nan_mode="null", ensure_ascii=not is_utf8).decode())
     else:
         show(result)
     gc.freeze()  # spares the exit a last collection
@@ -91,8 +95,10 @@ def _ui(**options: Any) -> Outcome:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), pages(**options) as served:
-        password = f"  (its password is in {served.password_file})" if served.password_file else ""
-        display.say(f"MLflow   {served.mlflow}\nPrefect  {served.prefect}{password}\nCtrl-C closes them.")
+        mlflow, prefect = (
+            f"  (its login is in {path})" if path else "" for path in (served.mlflow_login, served.prefect_login)
+        )
+        display.say(f"MLflow   {served.mlflow}{mlflow}\nPrefect  {served.prefect}{prefect}\nCtrl-C closes them.")
         if sys.stderr.isatty():
             webbrowser.open(served.prefect)
             webbrowser.open(served.mlflow)

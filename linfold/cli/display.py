@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from threading import Event, Thread
 from typing import Any
 
 from rich.console import Console
@@ -16,6 +17,7 @@ from linfold.flows.results import Evaluation, Leaderboard, Published, Tracked, T
 SHOWN_TERMS = 12
 SHOWN_DRIFTS = 10
 UNWRAPPED = 10_000
+QUIET_SECONDS = 30
 
 Row = Sequence[str | float | None]
 
@@ -47,9 +49,10 @@ def show_notes() -> None:
 
 @contextmanager
 def progress() -> Iterator[None]:
-    """Shows a run's notes as they come and, on a terminal, the pass in hand."""
+    """Shows a run's notes as they come, and the pass in hand: on a terminal always, and in a log now and then."""
     show_notes()
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
+    logging.getLogger("linfold.progress").disabled = _remarks.is_terminal
     with Progress(*columns, console=_remarks, transient=True, disable=not _remarks.is_terminal) as bar:
         line = bar.add_task("starting", total=None)
         from linfold.core.engine import Meter
@@ -58,9 +61,20 @@ def progress() -> Iterator[None]:
             # One more than there is, or the clock would stop at the end of the first pass.
             bar.update(line, description=f"pass {meter.passes}: {purpose}", completed=done, total=total + 1)
 
-        meter = Meter(advance)
-        with meter.running():
-            yield
+        def tell_now_and_then() -> None:
+            while not ended.wait(QUIET_SECONDS):
+                [task] = bar.tasks
+                done = f", {task.completed:,.0f} of {task.total - 1:,.0f} partitions" if task.total else ""
+                tell(f"after {task.elapsed:,.0f} s, {task.description}{done}")
+
+        meter, ended = Meter(advance), Event()
+        if not _remarks.is_terminal:
+            Thread(target=tell_now_and_then, daemon=True).start()
+        try:
+            with meter.running():
+                yield
+        finally:
+            ended.set()
 
 
 def training(result: Training) -> None:

@@ -11,7 +11,7 @@ from linfold import __version__
 from linfold.errors import InputError
 from linfold.job import EVALUATING, GROUPS, PREDICTING, RESOURCES, Job, flag
 
-_REPEATED = ("ordinal", "test")
+_REPEATED = ("ordinal", "require", "test")
 
 
 @dataclass(frozen=True)

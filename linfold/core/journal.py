@@ -8,16 +8,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 from zipfile import BadZipFile
 
 from linfold.core.records import Record, read_record, write_record
 
 if TYPE_CHECKING:
+    from linfold.core.block import Block
     from linfold.core.rows import Rows
     from linfold.core.summaries.pools import CellMoments
 
-FORMAT_VERSION = 1
+S = TypeVar("S")
+
+FORMAT_VERSION = 2
+"""A profile of version 1 lacks some counts, which have defaults."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +39,7 @@ class Journal:
 
     def recall(self, kind: str, key: object) -> Record | None:
         with suppress(OSError, BadZipFile):
-            if self.folder and (record := read_record(self._path(kind, key))).pop("version") == FORMAT_VERSION:
+            if self.folder and (record := read_record(self._path(kind, key))).pop("version") <= FORMAT_VERSION:
                 self.recalled.append(kind)
                 return record
         return None
@@ -64,6 +68,25 @@ class Journal:
         return path
 
 
+class ByFile(Protocol):
+    """Sums over the training rows that read only the files whose share is not kept."""
+
+    def __call__(self, rows: Rows) -> CellMoments:
+        """The moments of the training cells."""
+
+    def fold(
+        self,
+        rows: Rows,
+        summarize: Callable[[Block], S],
+        empty: S,
+        purpose: str,
+        key: object,
+        pack: Callable[[S], Record],
+        unpack: Callable[[Record], S | None],
+    ) -> S:
+        """Any other summary. `key` is all that it depends on but the rows."""
+
+
 @dataclass(frozen=True, eq=False)
 class Past:
     """What earlier runs of a job left for its rows."""
@@ -72,7 +95,7 @@ class Past:
     """Of a run on these very rows that did not reach its end."""
     coefficients: Journal = field(default_factory=Journal)
     """Of the latest run, whose rows may have been others."""
-    cell_moments: Callable[[Rows], CellMoments] | None = None
+    cell_moments: ByFile | None = None
     """Adds up the training cells' moments, reading only the files that are new."""
     lineage: tuple[str, ...] = ()
     """What has been done to the rows since they were encoded."""

@@ -128,15 +128,22 @@ def _await_worker(client: Any) -> None:
 
 
 def _start_workers(job: Job, stack: ExitStack) -> None:
+    """Whoever reaches a scheduler or a worker can run code, so they admit only a certificate made for this run."""
+    import dask.config
     from distributed import Client, LocalCluster
+    from distributed.system import MEMORY_LIMIT
 
+    # They serve HTTP even without a dashboard.
+    stack.enter_context(dask.config.set({f"distributed.{role}.http.routes": [] for role in ("scheduler", "worker")}))
     workers = LocalCluster(
         n_workers=job.workers,
         threads_per_worker=1,
-        memory_limit=None if job.memory_limit else "auto",  # ours bounds the data, where Dask's kills the process
+        # Ours bounds the data, where Dask's kills the process.
+        memory_limit=None if job.memory_limit else MEMORY_LIMIT // (job.workers or 1),
+        security=True,
         host=LOOPBACK,
         dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},  # it serves HTTP even without a dashboard
+        scheduler_kwargs={"dashboard_address": f"{LOOPBACK}:0"},
         local_directory=job.scratch,
     )
     stack.enter_context(Client(stack.enter_context(workers)))

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
-from linfold.core.journal import digest
+from linfold.core.layout import Layout
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.selection.scoring import score_and_sample
+from linfold.core.solvers.curvature import WIDEST_HESSIAN
 from linfold.core.training import Fit, fit_all
-from linfold.datasets.prepare import Dataset
+from linfold.datasets.prepare import Dataset, level_notes
 from linfold.datasets.values import HiddenMissing
 from linfold.errors import InputError, LinfoldError
 from linfold.flows import evidence
 from linfold.flows.candidates import Candidate
+from linfold.flows.incremental import only_new_files, why_all_files
 from linfold.flows.loading import Loaded, load, row_signatures, split
 from linfold.flows.plan import recipe_of
 from linfold.flows.run import Run
 from linfold.flows.state import State
-from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
+from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG
 from linfold.flows.trial import Failure, Trial
 
 T = TypeVar("T")
-
-KEPT_PASSES = {"profile", "profile training rows", "moments"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,9 @@ class Contest:
     """Best first."""
     failures: list[Failure]
     signatures: dict[str, str]
+    scored: Rows
+    new_files: tuple[str, ...] | None
+    """The locations of those that were scored, where an incremental run has left others unread."""
 
     @property
     def tags(self) -> dict[str, str]:
@@ -56,46 +58,32 @@ def hold_contest(run: Run, state: State, thorough: bool) -> Contest:
     if not job.model:
         run.note(f"No --model is given, so the model is {loaded.candidates[0].model}.")
     dataset = run.stage("split", split, job, loaded)
-    run.note(*dataset.notes)
+    run.note(*dataset.notes, *level_notes(loaded.profile, dataset))
     run.log(evidence.of_split(job, loaded.candidates, dataset))
     recipes = {candidate: recipe_of(job, candidate, dataset.rows.layout) for candidate in loaded.candidates}
+    if job.robust:
+        _check_robust(recipes.values(), dataset.rows.layout)
     resampled, unsampled = run.stage("resample", _resample, dataset.rows, recipes)
     fits, unfitted = run.stage("fit", _fit, resampled, recipes)
-    scored, signatures = dataset.rows, row_signatures(job, loaded, dataset)
-    if job.incremental and _is_carried_over(run, list(fits.values())):
-        dataset, scored, signatures = _only_new_files(run, loaded, dataset, signatures)
+    scored, signatures, new_files = dataset.rows, row_signatures(job, loaded, dataset), None
+    if job.incremental and (why := why_all_files(run, loaded, next(iter(fits.values())))):
+        run.note(f"Read every file, since {why}.")
     elif job.incremental:
-        run.note("Read every file, since this job needs all the rows again.")
+        dataset, scored, signatures, new_files = only_new_files(run, loaded, dataset, signatures)
     if resumed := loaded.memory.resumed:
         run.note(f"Resumed a run that did not end, with its {', '.join(resumed)}.")
     trials = run.stage("evaluate", _evaluate, scored, fits, loaded.metric)
-    return Contest(loaded, dataset, trials, unsampled + unfitted, signatures)
+    return Contest(loaded, dataset, trials, unsampled + unfitted, signatures, scored, new_files)
 
 
-def _is_carried_over(run: Run, fits: list[Fit]) -> bool:
-    """Whether kept summaries were enough. Choosing a winner or a champion takes scores on all the rows."""
-    plan = fits[0].plan
-    has_summaries = plan.loss is None and plan.rows.past.cell_moments and not plan.request.problems.has_draws
-    is_judged = run.job.compares or run.job.promote
-    return bool(has_summaries and not is_judged and set(run.meter.purposes) <= KEPT_PASSES)
-
-
-def _only_new_files(
-    run: Run, loaded: Loaded, dataset: Dataset, signatures: dict[str, str]
-) -> tuple[Dataset, Rows, dict[str, str]]:
-    """The counts, the rows to score and their signatures, where older files are left unread."""
-    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.memory.new_sources()
-    is_old = np.array([source not in new for source in survey.sources])
-    unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
-    dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
-    run.log(Entry(metrics=evidence.row_counts(dataset)))
-    scope = " The model is that of all the files; the scores are of the rows that were read." * bool(is_old.any())
-    run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files.{scope}")
-    if is_old.any():
-        names = sorted(source.name for source in new)
-        own = ("train", "cv") if loaded.test else signatures
-        signatures = signatures | {part: digest([signatures[part], names]) for part in own}
-    return dataset, rows.picking(np.pad(~is_old, (0, len(rows.census) - len(is_old)), constant_values=True)), signatures
+def _check_robust(recipes: Iterable[Recipe], layout: Layout) -> None:
+    """Before the fit, which may take hours."""
+    is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
+    if not is_plain or layout.width >= WIDEST_HESSIAN:
+        raise InputError(
+            f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
+            f"has {layout.is_term.sum():,}. Leave it out."
+        )
 
 
 def _resample(rows: Rows, recipes: dict[Candidate, Recipe]) -> tuple[dict[Candidate, Rebalanced], list[Failure]]:

@@ -1,128 +1,248 @@
-"""Takes a finished model to MLflow and its registry, or keeps it in the home until that can be done."""
+"""A finished model waits in the home, with all its records, until MLflow and its registry have taken it."""
 
 from __future__ import annotations
 
 import json
+import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from linfold.core.model.model import Model
-from linfold.datasets.prepare import Dataset
-from linfold.errors import InputError
+from linfold.core.rows import Rows
+from linfold.errors import InputError, LinfoldError
+from linfold.flows import evidence
 from linfold.flows.cluster import resources, watching
-from linfold.flows.home import home
+from linfold.flows.home import home, locked
 from linfold.flows.promotion import Challenger, judge
-from linfold.flows.results import Promotion, Published, Registration
+from linfold.flows.results import Promotion, Published, Registration, Standing
 from linfold.flows.seen import SEEN_FILE, Seen
+from linfold.flows.servers.postponed import FinalState, has_postponed, postpone
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import MODEL_FILE, Entry, as_params
+from linfold.flows.tracking.records import ERROR_TAG, MODEL_FILE, Ending, Entry, as_params
+from linfold.flows.tracking.signature import signature_of
 from linfold.job import Job
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no child runs, and knows neither its flow run nor the conditions of its promotion."""
 _DOCUMENT = "delivery.json"
 _CHALLENGER_FILE = "challenger.model"
 
 
 @dataclass(frozen=True)
+class ChildRun:
+    """One candidate of a comparison. It has no model if it failed."""
+
+    name: str
+    entry: Entry
+    model: Model | None
+
+    def standing(self, run_id: str = "", model_uri: str | None = None) -> Standing:
+        scores = {key: value for key, value in self.entry.metrics.items() if key.startswith(("train_", "cv_", "test_"))}
+        return Standing(self.name, run_id, scores, model_uri, self.entry.tags.get(ERROR_TAG))
+
+
+@dataclass(frozen=True)
 class Delivery:
     run_id: str
+    flow_run_id: str | None
     job: Job
     model: Model
+    entry: Entry
+    """What its run has yet to record."""
     challenger: Challenger | None
     """What stands for the model in a promotion, if the job asks for one."""
+    children: Sequence[ChildRun]
 
-    def send(self, dataset: Dataset | None) -> Published:
-        """`dataset` has the test rows for a promotion; without it they are read from the job's data."""
-        uri = log_model(self.run_id, self.model)
+    def send(self, rows: Rows | None) -> tuple[Published, list[Standing]]:
+        """Each step may be repeated, and the alias moves last.
+
+        `rows` has the test rows for a promotion; without it they are read from the job's data.
+        """
+        store = open_store()
+        store.log(self.run_id, self.entry)
+        uri = _log_model(self.run_id, self.model)
+        if standings := list(map(self._send_child, self.children)):
+            store.log(self.run_id, evidence.of_standings(standings))
         if not (name := self.job.register):
-            return Published(self.run_id, uri, None)
-        version = open_store().register(name, uri, self.run_id)
-        promotion = self._promote(name, version, self.challenger, dataset) if self.challenger else None
-        return Published(self.run_id, uri, Registration(name, version, promotion))
+            return Published(self.run_id, uri, None), standings
+        version = store.register(name, uri, self.run_id)
+        promotion = self._promote(name, version, self.challenger, rows) if self.challenger else None
+        return Published(self.run_id, uri, Registration(name, version, promotion)), standings
 
-    def _promote(self, name: str, version: int, challenger: Challenger, dataset: Dataset | None) -> Promotion:
+    def _send_child(self, child: ChildRun) -> Standing:
+        store = open_store()
+        run_id = store.start_child(self.run_id, child.name)
+        store.log(run_id, child.entry)
+        uri = _log_model(run_id, child.model) if child.model else None
+        store.end_run(run_id, Ending("FINISHED" if child.model else "FAILED"))
+        return child.standing(run_id, uri)
+
+    def _promote(self, name: str, version: int, challenger: Challenger, rows: Rows | None) -> Promotion:
         store = open_store()
         while True:  # another run may move the alias while we judge
             champion = store.champion(name)
-            if champion is None:
-                promotion = Promotion(True, "Promoted: there was no champion.")
-            elif champion == version:
-                promotion = Promotion(True, "Promoted before publishing was interrupted.")
-            else:
-                promotion = judge(self.job, challenger, champion, dataset)
+            if champion == version:
+                return Promotion(True, "Promoted before publishing was interrupted.")
+            promotion = judge(self.job, challenger, version, champion, rows)
             if not promotion.promoted or store.crown(name, version, champion):
-                break
-        record = as_params({f"promotion.{key}": value for key, value in asdict(promotion).items()})
-        store.tag_version(name, version, record)
-        scores = {"promotion_score": promotion.score, "promotion_champion_score": promotion.champion_score}
-        metrics = {key: value for key, value in scores.items() if value is not None}
-        store.log(self.run_id, Entry(tags=record, metrics=metrics))
-        return promotion
+                return promotion
 
-    def keep(self, unlogged: Entry) -> Path:
-        """Store it, with what its run has yet to record, whole or not at all. Returns the model's file."""
+    @contextmanager
+    def kept(self) -> Iterator[Path]:
+        """Store it, whole or not at all, and give the model's file. It stays unless the block succeeds."""
         draft = Path(tempfile.mkdtemp(prefix=".", dir=_waiting()))
-        self.model.save(draft / MODEL_FILE)
-        if self.challenger:
-            self.challenger.model.save(draft / _CHALLENGER_FILE)
-            (draft / SEEN_FILE).write_bytes(self.challenger.seen.to_bytes())
-        unlogged.write_files(draft / "artifacts")
+        with locked(draft):
+            try:
+                self._write(draft)
+                folder = draft.rename(_waiting() / self.run_id)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+            yield folder / MODEL_FILE
+            shutil.rmtree(folder)
+
+    def _write(self, folder: Path) -> None:
+        children = [
+            {"name": child.name, "entry": _write_run(folder / f"child-{number}", child.entry, child.model)}
+            for number, child in enumerate(self.children)
+        ]
         document = {
             "version": FORMAT_VERSION,
             "job": self.job.options(),
-            "metric": self.challenger and self.challenger.metric,
-            "entry": asdict(replace(unlogged, files={})),
+            "flow_run_id": self.flow_run_id,
+            "entry": _write_run(folder, self.entry, self.model),
+            "children": children,
         }
-        (draft / _DOCUMENT).write_text(json.dumps(document, default=float))
-        return draft.rename(_waiting() / self.run_id) / MODEL_FILE
+        if challenger := self.challenger:
+            challenger.model.save(folder / _CHALLENGER_FILE)
+            (folder / SEEN_FILE).write_bytes(challenger.seen.to_bytes())
+            document |= {"metric": challenger.metric, "unmet": challenger.unmet, "files": challenger.files}
+        (folder / _DOCUMENT).write_text(json.dumps(document, default=float))
 
     @staticmethod
-    def kept(folder: Path) -> tuple[Delivery, Entry]:
+    def read(folder: Path) -> Delivery:
         document = json.loads((folder / _DOCUMENT).read_text())
-        if document["version"] != FORMAT_VERSION:
-            raise InputError(f"{folder} was written by another version of linfold. Publish it with that one.")
+        if document["version"] > FORMAT_VERSION:
+            raise InputError(f"{folder} needs a newer linfold. Publish it with the one that wrote it.")
         challenger = None
-        if metric := document["metric"]:
-            seen = Seen.from_bytes((folder / SEEN_FILE).read_bytes())
-            challenger = Challenger(Model.load(folder / _CHALLENGER_FILE), seen, metric)
-        files = {path.name: path.read_bytes() for path in (folder / "artifacts").iterdir()}
-        delivery = Delivery(folder.name, Job.of(document["job"]), Model.load(folder / MODEL_FILE), challenger)
-        return delivery, Entry(**document["entry"] | {"files": files})
+        if metric := document.get("metric"):
+            seen, files = Seen.from_bytes((folder / SEEN_FILE).read_bytes()), document.get("files")
+            unmet, files = tuple(document.get("unmet", ())), None if files is None else tuple(files)
+            challenger = Challenger(Model.load(folder / _CHALLENGER_FILE), seen, metric, unmet, files)
+        children = []
+        for number, child in enumerate(document.get("children", ())):
+            path = folder / f"child-{number}" / MODEL_FILE
+            model = Model.load(path) if path.exists() else None
+            children.append(ChildRun(child["name"], _read_entry(path.parent, child["entry"]), model))
+        job, entry = Job.of(document["job"]), _read_entry(folder, document["entry"])
+        model = Model.load(folder / MODEL_FILE)
+        return Delivery(folder.name, document.get("flow_run_id"), job, model, entry, challenger, children)
 
 
-def log_model(run_id: str, model: Model) -> str:
+def _write_run(folder: Path, entry: Entry, model: Model | None) -> dict[str, Any]:
+    """Returns the part of the entry that is no file."""
+    folder.mkdir(exist_ok=True)
+    if model:
+        model.save(folder / MODEL_FILE)
+    entry.write_files(folder / "artifacts")
+    return asdict(replace(entry, files={}))
+
+
+def _read_entry(folder: Path, values: dict[str, Any]) -> Entry:
+    return replace(Entry(**values), files={path.name: path.read_bytes() for path in folder.glob("artifacts/*")})
+
+
+def _log_model(run_id: str, model: Model) -> str:
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, MODEL_FILE))
-        return open_store().log_model(run_id, path.read_bytes(), () if model.encoder.sparse else model.encoder.inputs)
+        return open_store().log_model(run_id, path.read_bytes(), signature_of(model))
+
+
+def verdict_entry(promotion: Promotion | None) -> Entry:
+    if promotion is None:
+        return Entry()
+    scores = {"promotion_score": promotion.score, "promotion_champion_score": promotion.champion_score}
+    tags = as_params({f"promotion.{key}": value for key, value in asdict(promotion).items()})
+    return Entry(tags=tags, metrics={key: value for key, value in scores.items() if value is not None})
+
+
+def final_state(registration: Registration | None) -> FinalState:
+    """A held promotion needs someone's attention, so its run stands out in Prefect by the name of its state."""
+    is_held = registration and registration.promotion and registration.promotion.held
+    return FinalState("COMPLETED", registration.describe() if registration else None, "Held" if is_held else None)
+
+
+def waiting_runs() -> list[str]:
+    """Oldest first, without those that a process is delivering. The drafts of killed processes are removed."""
+    times = {}
+    for folder in _waiting().iterdir():
+        with suppress(OSError), locked(folder, wait=False):
+            if not folder.name.startswith("."):
+                times[folder.name] = (folder / _DOCUMENT).stat().st_mtime
+            elif any(folder.iterdir()):  # an empty one may be about to be locked
+                shutil.rmtree(folder)
+    return sorted(times, key=times.__getitem__)
 
 
 def publish_kept(run_ids: Sequence[str] = (), **running: Any) -> list[Published]:
-    """Finish these runs, or all whose models are waiting, oldest first.
+    """Finish these runs, or all whose models are waiting, oldest first. One that fails does not hold up the rest.
 
     `running` holds the options that say where a promotion is judged, since the job's own cluster may be long gone.
     """
-    folders = {folder.name: folder for folder in sorted(_waiting().glob("[!.]*"), key=lambda f: f.stat().st_mtime)}
+    waiting = waiting_runs()
     for run_id in run_ids:
-        if run_id not in folders:
+        if run_id not in waiting:
             raise InputError(
-                f"No model of run {run_id} waits in {_waiting()}. Waiting: {', '.join(folders) or 'none'}."
+                f"No model of run {run_id} waits in {_waiting()}. Waiting: {', '.join(waiting) or 'none'}."
             )
-    return [_finish(folder, running) for run_id, folder in folders.items() if run_id in run_ids or not run_ids]
+    open_store().end_abandoned_runs()
+    published, errors = [], []
+    for run_id in (run_id for run_id in waiting if run_id in run_ids or not run_ids):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(_waiting() / run_id))
+            except FileNotFoundError:  # another process has published it
+                continue
+            try:
+                published.append(_finish(_waiting() / run_id, running))
+            except LinfoldError as error:
+                errors.append(error)
+    _tell_prefect()
+    if errors:
+        for one in published:
+            logging.getLogger("linfold").info("Published run %s as %s.", one.run_id, one.model_uri)
+        raise errors[0]
+    return published
 
 
 def _finish(folder: Path, running: dict[str, Any]) -> Published:
-    delivery, unlogged = Delivery.kept(folder)
-    store = open_store()
-    store.log(delivery.run_id, unlogged)
+    delivery = Delivery.read(folder)
     with resources(Job.of({"data": delivery.job.data} | running)), watching():
-        published = delivery.send(None)
-    store.end_run(delivery.run_id, "FINISHED")
+        published, _ = delivery.send(None)
+    registration = published.registration
+    version = (registration.name, registration.version) if registration else None
+    entry = verdict_entry(registration.promotion if registration else None)
+    if delivery.flow_run_id:
+        postpone(delivery.flow_run_id, replace(final_state(registration), is_correction=True))
+    with suppress(LinfoldError):  # the ending is kept, and the next run sends it
+        open_store().end_run(delivery.run_id, Ending("FINISHED", entry, version))
     shutil.rmtree(folder)
     return published
+
+
+def _tell_prefect() -> None:
+    if has_postponed():
+        from prefect import get_client
+
+        from linfold.flows.servers.connect import explaining, prefect_server
+        from linfold.flows.servers.endings import end_postponed
+
+        with suppress(LinfoldError), prefect_server(), explaining(), get_client(sync_client=True) as client:
+            end_postponed(client)
 
 
 def _waiting() -> Path:

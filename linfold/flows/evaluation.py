@@ -1,10 +1,7 @@
 """The evaluation flow: a model's scores on new labelled rows, and how far their features have drifted."""
 
 import numpy as np
-from prefect import flow
-from pydantic import BaseModel
 
-from linfold import __version__
 from linfold.core.journal import digest
 from linfold.core.model.model import Model
 from linfold.core.selection.metrics import Scores
@@ -15,42 +12,31 @@ from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
 from linfold.flows.models import open_model, table_for
 from linfold.flows.results import Drift, Evaluation
-from linfold.flows.run import UNSTORED, Run
+from linfold.flows.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
 from linfold.flows.trial import metrics_of
-from linfold.job import Job, Location
 
 
-class Scoring(BaseModel):
-    model: Location
-    job: Job
-    """The data, how to read it, and the options for running."""
-
-
-@flow(name="linfold-evaluate", version=__version__, **UNSTORED)
-def evaluate_flow(scoring: Scoring) -> Evaluation:
-    run = Run(scoring.job, "evaluate", [scoring.model])
-    given = {name: value for name, value in scoring.job.options().items() if name in scoring.job.model_fields_set}
-    with run.active(given | scoring.model_dump(mode="json", include={"model"})):
-        model, dataset = run.stage("load", _load, run, scoring.model)
-        scores, overview = run.stage("evaluate", _evaluate, run, model, dataset)
-        assert overview.columns is not None
-        drifts = drift(model, overview.columns)
-        table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
-        run.log(
-            Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
-        )
-        result = Evaluation(
-            run_id=run.id,
-            flow_run_id=run.flow_run_id,
-            rows=dict(dataset.counts),
-            passes=run.meter.passes,
-            metrics=metrics_of(scores),
-            drift=drifts,
-            seconds=run.seconds,
-            notes=run.notes,
-        )
-        report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, overview))
+def evaluate(location: str, run: Run) -> Evaluation:
+    model, dataset = run.stage("load", _load, run, location)
+    scores, overview = run.stage("evaluate", _evaluate, run, model, dataset)
+    assert overview.columns is not None
+    drifts = drift(model, overview.columns)
+    table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
+    run.log(
+        Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
+    )
+    result = Evaluation(
+        run_id=run.id,
+        flow_run_id=run.flow_run_id,
+        rows=dict(dataset.counts),
+        passes=run.meter.passes,
+        metrics=metrics_of(scores),
+        drift=drifts,
+        seconds=run.seconds,
+        notes=run.notes,
+    )
+    report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, overview))
     return result
 
 

@@ -20,7 +20,7 @@ from linfold.datasets.prepare import Dataset
 from linfold.datasets.table import Table
 from linfold.flows.candidates import Candidate
 from linfold.flows.plan import split_of
-from linfold.flows.report.coefficients import predictor_names
+from linfold.flows.report.coefficients import predictor_names, ratios
 from linfold.flows.results import Standing
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.flows.trial import Trial
@@ -32,7 +32,7 @@ MOST_LISTED_COEFFICIENTS = 200_000
 def of_job(job: Job, **resolved: Any) -> Entry:
     """Training from the stored file leaves the registry and any saved copy of this run's model alone."""
     options = job.options() | resolved
-    kept = {name: value for name, value in options.items() if name not in ("register", "promote", "save")}
+    kept = {name: value for name, value in options.items() if name not in ("register", "promote", "require", "save")}
     if not job.compares:
         kept.pop("metric", None)  # it judged the promotion only
     return Entry(files={"job.toml": f"# linfold {__version__}\n{tomli_w.dumps(kept)}"})
@@ -110,7 +110,7 @@ def _by_class(layout: Layout, header: Sequence[Any], matrix: Array) -> str:
 
 
 def inference_of(fit: Fit, robust: bool) -> Inference | None:
-    return coefficient_table(fit, robust) if fit.has_inference or robust else None
+    return coefficient_table(fit, robust) if fit.has_inference else None
 
 
 def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
@@ -125,9 +125,11 @@ def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
         return Entry()
     rows = [("intercept", *predictor.intercept.tolist())]
     rows += ((predictor.layout.terms[slot], *predictor.coef[slot].tolist()) for slot in slots)
-    return Entry(
-        files={"coefficients.csv": as_csv(("term", *(predictor_names(predictor) if width > 1 else ["coef"])), rows)}
-    )
+    header = ["term", *(predictor_names(predictor) if width > 1 else ["coef"])]
+    if ratio := ratios(predictor):
+        header.append(ratio[0].replace(" ", "_"))
+        rows = [(*row, value) for row, value in zip(rows, ratio[1][[0, *(1 + slots)]].tolist(), strict=True)]
+    return Entry(files={"coefficients.csv": as_csv(header, rows)})
 
 
 def of_standings(standings: Sequence[Standing]) -> Entry:

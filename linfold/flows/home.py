@@ -1,7 +1,11 @@
 """The folder that holds the embedded servers' state."""
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from urllib.request import getproxies
 
 from linfold.errors import InputError
 
@@ -17,9 +21,26 @@ def home() -> Path:
     return folder
 
 
+@contextmanager
+def locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Locks a folder itself, so that no lock file outlives it. Raises an `OSError` if it is taken or has gone."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if not os.path.samestat(os.fstat(handle), folder.stat()):
+            raise FileNotFoundError(folder)
+        yield
+    finally:
+        os.close(handle)
+
+
 def tracking_uri() -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or embedded_tracking_uri()
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
 
 
-def embedded_tracking_uri() -> str:
-    return f"sqlite:///{home() / 'mlflow.db'}"
+def bypass_proxies_on_loopback() -> None:
+    """A proxy cannot reach this machine's own servers, and would be sent their passwords."""
+    proxies = getproxies()
+    if proxies.keys() - {"no"} and proxies.get("no") != "*":
+        spared = ",".join([proxies.get("no", ""), os.environ.get("NO_PROXY", ""), LOOPBACK, "localhost", "::1"])
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(dict.fromkeys(filter(None, spared.split(","))))

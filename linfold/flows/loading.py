@@ -15,6 +15,7 @@ from linfold.flows.candidates import Candidate, candidates_of
 from linfold.flows.cluster import require_visible
 from linfold.flows.models import read_options
 from linfold.flows.plan import metric_of, roles_of, split_of
+from linfold.flows.requirements import check_names
 from linfold.flows.state import Memory, State
 from linfold.job import Job
 
@@ -32,6 +33,7 @@ class Loaded:
 def load(job: Job, state: State, thorough: bool) -> Loaded:
     if job.metric and job.metric not in HIGHER_IS_BETTER:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
+    check_names(job.require or ())
     table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
     test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
     if job.save:
@@ -42,7 +44,17 @@ def load(job: Job, state: State, thorough: bool) -> Loaded:
     # A NaN that only the fit came upon would change the profile of every file.
     found = profile(memory.table, roles_of(job), thorough or job.incremental, memory.ledger)
     candidates = candidates_of(job, found.targets)
+    _check_metric(job.metric, candidates[0])
     return Loaded(table, test, found, candidates, metric_of(job, candidates), memory)
+
+
+def _check_metric(metric: str | None, candidate: Candidate) -> None:
+    """Or the first model would become a champion that no other could be compared with."""
+    if metric in (None, "deviance") or candidate.model == "anomaly":
+        return
+    if (metric in ("rmse", "mae", "r2")) == candidate.on_classes:
+        usual = "balanced_accuracy, f1, roc_auc or log_loss" if candidate.on_classes else "rmse, mae, r2 or deviance"
+        raise InputError(f"--metric {metric} does not apply to these models. Use one such as {usual}.")
 
 
 def _check_destination(path: Path, inputs: list[File]) -> None:

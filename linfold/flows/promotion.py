@@ -1,35 +1,37 @@
-"""Whether a new model beats the champion, on the same rows, which neither trained on."""
+"""Whether a new model takes the champion's place: for a gain beyond noise, on data like that which it knew."""
 
 from __future__ import annotations
 
+import math
+import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from linfold.core.block import Block
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
-from linfold.core.sampling.chance import Keys, key_of, mix
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
-from linfold.core.selection.scoring import score
-from linfold.core.types import Mask
-from linfold.datasets.prepare import Dataset, labelled_rows
+from linfold.datasets.prepare import labelled_rows
 from linfold.datasets.table import open_for
-from linfold.errors import InputError
-from linfold.flows.models import open_model, read_options
-from linfold.flows.results import Promotion
+from linfold.errors import InputError, TransientError
+from linfold.flows.models import read_options
+from linfold.flows.paired import Jackknife, RowIds
+from linfold.flows.redaction import Redactor
+from linfold.flows.results import Metrics, Promotion
 from linfold.flows.seen import SEEN_FILE, Seen
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.trial import metrics_of
 from linfold.job import Job
 
 FEWEST_ROWS = 20
 """Left after the rows that a model has seen are taken out; fewer would make the verdict a matter of luck."""
-MOST_ROWS = 2_000_000
-"""More test rows are sampled down to about this many, since the driver holds their ids."""
-TIE = 1e-9
-"""A smaller relative gain is rounding."""
+TIE = 1e-4
+"""A smaller relative gain is not worth a change of model, however certain it is."""
+WORSE_ERRORS = 1.5
+"""A regression's typical error is far worse from this many times the recorded one."""
+WORSE_SHARE = 0.1
+"""A classifier's score is far worse once it has fallen by this, or its log loss has risen by twice this."""
+CHANGED_SCALE = 3
+"""A column has changed its scale once its standard deviation has by this factor, or its mean by so many of them."""
 
 
 @dataclass(frozen=True)
@@ -38,29 +40,76 @@ class Challenger:
     """As it was before any refit on the test rows."""
     seen: Seen
     metric: str
+    unmet: tuple[str, ...] = ()
+    """Why it fails `--require`."""
+    files: tuple[str, ...] | None = None
+    """The locations of the files to judge on, where an incremental run has left the others unread."""
 
 
-def judge(job: Job, challenger: Challenger, version: int, dataset: Dataset | None) -> Promotion:
+def judge(job: Job, challenger: Challenger, version: int, incumbent: int | None, rows: Rows | None) -> Promotion:
     """A champion that cannot be fairly scored keeps its place, and the reason is recorded.
 
-    Without the `dataset` that the challenger was trained on, its test rows are found in the data by their values.
+    Without the `rows` that the challenger was scored on, its test rows are found in the data by their values.
     """
-    model, metric = challenger.model, challenger.metric
+    name = str(job.register)
+    if challenger.unmet:
+        return _held(" ".join(challenger.unmet), incumbent)
     try:
-        champion = open_model(f"models:/{job.register}/{version}")
-        if _task(champion) != _task(model):
-            raise InputError("They differ in target, classes or weights.")
-        is_same_scale = all(champion.about[key] == model.about[key] for key in ("model", "family"))
-        if metric == "deviance" and not is_same_scale and not model.encoder.layout.classes:
-            metric = "rmse"
-        ours, theirs, count = _fair_rows(job, dataset, challenger, champion, version)
-        new, old = _score(ours, model, metric), _score(theirs, champion, metric)
+        registered_model(name, version)
     except InputError as error:
-        return Promotion(False, f"Not promoted: it cannot be compared with version {version}. {error}", version)
-    promoted = (new - old if HIGHER_IS_BETTER[metric] else old - new) > TIE * abs(old)
-    verdict = "Promoted" if promoted else "Not promoted"
-    reason = f"{verdict}: {metric} is {new:.5g} against {old:.5g} for version {version}, on {count:,} rows."
-    return Promotion(promoted, reason, version, metric, count, new, old)
+        return _held(f"version {version} cannot be read back. {error}", incumbent)
+    if incumbent is None:
+        return Promotion(True, "Promoted: there was no champion.")
+    if challenger.files == ():
+        return Promotion(False, "Not promoted: no file is new, so there are no rows to judge by.", incumbent)
+    remedy = f"If that is as it should be, move the alias champion of {name} to version {version} in MLflow."
+    try:
+        promotion = _compare(job, challenger, incumbent, rows)
+    except TransientError:
+        raise
+    except InputError as error:
+        why = Redactor(job).stored(error)
+        promotion = _held(f"it cannot be compared with version {incumbent}. {why}", incumbent)
+    return replace(promotion, reason=f"{promotion.reason} {remedy}") if promotion.held else promotion
+
+
+def registered_model(name: str, version: int) -> Model:
+    with tempfile.TemporaryDirectory() as folder:
+        return Model.load(open_store().download_version(name, version, folder))
+
+
+def _held(why: str, incumbent: int | None) -> Promotion:
+    return Promotion(False, f"Not promoted: {why}", incumbent, held=True)
+
+
+def _compare(job: Job, challenger: Challenger, version: int, rows: Rows | None) -> Promotion:
+    model, metric, champion = challenger.model, challenger.metric, registered_model(str(job.register), version)
+    if _task(champion) != _task(model):
+        raise InputError("They differ in target, classes or weights.")
+    is_same_scale = all(champion.about[key] == model.about[key] for key in ("model", "family"))
+    if metric == "deviance" and not is_same_scale and not model.encoder.layout.classes:
+        metric = "rmse"
+    ours, theirs, ids = _fair_rows(job, rows, challenger, champion, version)
+    new, old = Jackknife.of(ours, ids, model.predictor), Jackknife.of(theirs, ids, champion.predictor)
+    if not all(math.isfinite(scores.metrics.get(metric, math.nan)) for scores in (new, old)):
+        raise InputError(f"One of them has no {metric} on these rows. Give another --metric.")
+    score, champion_score = new.metrics[metric], old.metrics[metric]
+    gain = score - champion_score if HIGHER_IS_BETTER[metric] else champion_score - score
+    margin = max(new.margin(metric, old), TIE * abs(champion_score))
+    reason = f"{metric} is {score:.5g} against {champion_score:.5g} for version {version}, on {len(ids):,} rows."
+
+    recorded = _held_out_scores(open_store().version_metrics(str(job.register), version))
+    watched = ["deviance" if is_same_scale else "rmse"] if "rmse" in old.metrics else [metric, "roc_auc", "log_loss"]
+    change = None
+    if declined := [name for name in watched if _is_far_worse(name, old, recorded)]:
+        change = _lasting_decline(declined, new, recorded) or _changed_scale(model, champion, new.metrics, recorded)
+    if change:
+        reason = f"the data is unlike that of version {version}: {change}. Check the new files. Its {reason}"
+    elif 0 < gain <= margin:
+        reason += f" The gain is within the noise of {margin:.2g}."
+    promoted = gain > margin and not change
+    reason = f"{'Promoted' if promoted else 'Not promoted'}: {reason}"
+    return Promotion(promoted, reason, version, metric, len(ids), score, champion_score, margin, bool(change))
 
 
 def _task(model: Model) -> object:
@@ -68,68 +117,79 @@ def _task(model: Model) -> object:
     return [(t.name, t.labels) for t in encoder.targets], encoder.weight, model.about["model"] == "anomaly"
 
 
+def _held_out_scores(metrics: Metrics) -> Metrics:
+    """Of a run's metrics, the scores on the best kind of rows that it has."""
+    pairs = [(key.partition("_"), value) for key, value in metrics.items()]
+    return {name: value for part in ("train", "cv", "test") for (own, _, name), value in pairs if own == part}
+
+
+def _is_far_worse(metric: str, scores: Jackknife, recorded: Metrics) -> bool:
+    if metric not in scores.metrics or metric not in recorded:
+        return False
+    now, then = scores.metrics[metric], recorded[metric]
+    if "rmse" in scores.metrics:  # with no allowance for noise, which a few wild rows would make vast
+        return not now <= then * WORSE_ERRORS ** (2 if metric == "deviance" else 1)
+    decline = then - now if HIGHER_IS_BETTER[metric] else now - then
+    least = WORSE_SHARE * {"log_loss": 2, "deviance": 4}.get(metric, 1)
+    return decline > max(least, math.sqrt(2) * scores.margin(metric))
+
+
+def _lasting_decline(declined: list[str], new: Jackknife, recorded: Metrics) -> str | None:
+    """Where the world has changed, a new fit is as good as the champion once was. On corrupt rows neither is."""
+    for metric in declined:
+        if _is_far_worse(metric, new, recorded):
+            shown = "rmse" if "rmse" in recorded and new.metrics.get("rmse", 0) > recorded["rmse"] else metric
+            return f"{shown} is {new.metrics[shown]:.5g}, far worse than the {recorded[shown]:.5g} that it recorded"
+    return None
+
+
+def _changed_scale(model: Model, champion: Model, metrics: Metrics, recorded: Metrics) -> str | None:
+    """A change of units, or wild values, which a new fit absorbs at the cost of the ordinary rows."""
+    now, then = _spreads(model, metrics), _spreads(champion, recorded)
+    for name in filter(then.__contains__, now):
+        (mean, deviation), (old_mean, old_deviation) = now[name], then[name]
+        if old_deviation and not 1 / CHANGED_SCALE < deviation / old_deviation < CHANGED_SCALE:
+            return f"the standard deviation of {name!r} went from {old_deviation:.3g} to {deviation:.3g}"
+        if old_deviation and abs(mean - old_mean) > CHANGED_SCALE * old_deviation:
+            return f"the mean of {name!r} went from {old_mean:.3g} to {mean:.3g}"
+    return None
+
+
+def _spreads(model: Model, metrics: Metrics) -> dict[str, tuple[float, float]]:
+    """The mean and standard deviation of each numeric column. A target's deviation follows from its scores."""
+    predictor, targets = model.predictor, model.encoder.targets
+    numbers = zip(model.encoder.numbers, predictor.feature_mean, np.sqrt(predictor.feature_variance), strict=False)
+    spreads = {column.name: (mean, deviation) for column, mean, deviation in numbers if not column.is_time}
+    if len(targets) == 1 and "rmse" in metrics and "r2" in metrics:
+        spreads[targets[0].name] = (0, metrics["rmse"] / math.sqrt(max(1 - metrics["r2"], 1e-16)))
+    return spreads
+
+
 def _fair_rows(
-    job: Job, dataset: Dataset | None, challenger: Challenger, champion: Model, version: int
-) -> tuple[Rows, Rows, int]:
-    """The test rows that are new to both, as each model encodes them, and their number."""
-    held_out = dataset and challenger.model.about["held_out"]
-    dataset = dataset or _labelled(job, challenger.model)
-    ours, theirs = dataset.rows, _labelled(job, champion).rows
-    everything = _Ids(None, int(min(MOST_ROWS / max(dataset.counts["test"], 1), 1) * 2**53))
-    if held_out and champion.about["held_out"] == held_out:
+    job: Job, rows: Rows | None, challenger: Challenger, champion: Model, version: int
+) -> tuple[Rows, Rows, RowIds]:
+    """The rows as each model encodes them, and which of them are test rows that are new to both."""
+    model = challenger.model
+    ours, theirs = rows or _labelled(job, model, challenger.files), _labelled(job, champion, challenger.files)
+    if rows and model.about["held_out"] and champion.about["held_out"] == model.about["held_out"]:
         # Both held out these very rows, so training rows with equal values are coincidences.
-        ids = everything.among(ours, None).among(theirs, None)
+        ids = RowIds.sampling(ours).among(ours, None).among(theirs, None)
+        fewest = 2
     else:
-        theirs_seen = Seen.from_bytes(open_store().version_file(str(job.register), version, SEEN_FILE))
-        ids = everything.among(ours, challenger.seen).among(theirs, theirs_seen)
-        if len(ids) < FEWEST_ROWS:
-            raise InputError(f"Only {len(ids)} test rows are new to both. Give --test with fresh rows.")
-    return ours.map(ids.select), theirs.map(ids.select), len(ids)
+        seen = Seen.from_bytes(open_store().version_file(str(job.register), version, SEEN_FILE))
+        ids = RowIds.sampling(ours).among(ours, challenger.seen.finder(model.encoder))
+        ids, fewest = ids.among(theirs, seen.finder(champion.encoder)), FEWEST_ROWS
+    if len(ids) < fewest:
+        raise InputError(f"Only {len(ids)} test rows are new to both. Give --test with fresh rows.")
+    return ours, theirs, ids
 
 
-def _labelled(job: Job, model: Model) -> Dataset:
+def _labelled(job: Job, model: Model, files: tuple[str, ...] | None) -> Rows:
     data, labels = (job.test, None) if job.test else (job.data, job.target_file)
-    return labelled_rows(open_for(model.encoder, list(data), read_options(job), labels), model)
-
-
-def _score(rows: Rows, model: Model, metric: str) -> float:
-    metrics = metrics_of(score(rows, [model.predictor])[0])
-    if f"test_{metric}" not in metrics:
-        raise InputError(f"One of them has no {metric} on these rows. Give another --metric.")
-    return metrics[f"test_{metric}"]
-
-
-@dataclass(frozen=True, eq=False)
-class _Ids:
-    """A set of rows, by a hash of file and record number."""
-
-    keys: Keys | None
-    """Sorted; None stands for all rows."""
-    limit: int
-    """Rows whose key, cut to 53 bits, is past this are sampled out."""
-
-    def __len__(self) -> int:
-        return 0 if self.keys is None else len(self.keys)
-
-    def among(self, rows: Rows, seen: Seen | None) -> _Ids:
-        """Those in the test part of `rows` that are not `seen`."""
-        found = rows.fold(partial(self._find, rows.split.test, seen), "find rows for the promotion")
-        return replace(self, keys=np.sort(np.concatenate(found)))
-
-    def select(self, block: Block) -> Block:
-        return block[self._holds(block)]
-
-    def _find(self, part: int, seen: Seen | None, block: Block) -> list[Keys]:
-        block = block[self._holds(block) & (block.part == part)]
-        return [_keys(block if seen is None or not len(block) else block[seen.lacks(block)])]
-
-    def _holds(self, block: Block) -> Mask:
-        keys = _keys(block)
-        if self.keys is None:
-            return keys >> np.uint64(11) < self.limit
-        return np.searchsorted(self.keys, keys, "right") > np.searchsorted(self.keys, keys)
-
-
-def _keys(block: Block) -> Keys:
-    assert block.records is not None
-    return mix(key_of(block.source), block.records)
+    table = open_for(model.encoder, list(data), read_options(job), labels)
+    if files is not None:
+        wanted = set(files)
+        table = replace(table, sources=tuple(source for source in table.sources if source.location in wanted))
+        if not table.sources:
+            raise InputError("The files that were new to it are gone.")
+    return labelled_rows(table, model).rows

@@ -34,6 +34,10 @@ class Promotion:
     rows: int | None = None
     score: float | None = None
     champion_score: float | None = None
+    margin: float | None = None
+    """The gain that chance could have given."""
+    held: bool = False
+    """It was withheld for a reason that needs attention, and not merely for being no better."""
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,33 @@ import json
 import logging
 import platform
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from copy import copy
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any, ParamSpec, TypeVar, cast
 
-from prefect import get_client, get_run_logger, task
-from prefect.artifacts import create_link_artifact
+import httpx
+from prefect import flow, get_client, get_run_logger, task
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
+from prefect.states import Failed
 
 from linfold import __version__
 from linfold.core.engine import Meter
-from linfold.credentials import MASK, conceal, secrets_in
-from linfold.errors import LinfoldError, UnavailableError
+from linfold.credentials import conceal
+from linfold.errors import LinfoldError
 from linfold.flows.cluster import resources, watching
-from linfold.flows.servers.crashes import mark_crashed
+from linfold.flows.redaction import Redactor
+from linfold.flows.servers.connect import explaining, prefect_answers, prefect_server, stop_sending
+from linfold.flows.servers.endings import as_state, end_postponed
+from linfold.flows.servers.postponed import FinalState, postpone
 from linfold.flows.tracking.recorder import guard, open_store
-from linfold.flows.tracking.records import FLOW_RUN_TAG, PARENT_TAG, Entry, Status, as_params
+from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, Ending, Entry, as_params
 from linfold.job import Job
 
 P = ParamSpec("P")
@@ -35,15 +40,72 @@ R = TypeVar("R")
 
 UNSTORED: dict[str, Any] = {"persist_result": False, "result_serializer": "json"}
 """For flows and tasks. Prefect stores a failure even when it stores no results, by default as a pickle."""
+LISTED_VALUES = 20
+"""Of an option, among a flow run's parameters, which Prefect limits to 512 kB."""
 
 _LIBRARIES = ("dask", "mlflow", "numba", "numpy", "pandas", "prefect", "pyarrow", "scipy")
 _terminal = logging.getLogger("linfold")
+_progress = logging.getLogger("linfold.progress")
+
+
+def tracked(
+    command: str, job: Job, params: Mapping[str, Any], work: Callable[[Run], R], locations: Sequence[str] = ()
+) -> R:
+    """`work` as one Prefect flow run, recorded as one MLflow run.
+
+    Its result or error passes beside Prefect, which gets only a final state. So Prefect stores no message that
+    quotes the data, and a server that is lost meanwhile changes nothing about the outcome.
+    """
+    redactor, results = Redactor(job, locations), list[R]()
+    errors: list[Exception] = []
+    endings: list[tuple[str, FinalState]] = []
+
+    def perform(job: dict[str, Any]) -> State[None]:
+        try:
+            run = start()
+            with run.active(params):
+                results.append(work(run))
+            final = run.final_state
+        except Exception as error:
+            errors.append(redactor.concealed(error))
+            final = FinalState("FAILED", redactor.stored(error))
+            get_run_logger().error("%s", final.message)
+        endings.append((str(flow_run.id), final))
+        if not prefect_answers():
+            stop_sending()
+            raise Abort  # which Prefect lets pass without calling its server
+        return as_state(final)
+
+    def start() -> Run:
+        return Run(job, command, redactor)
+
+    as_flow = flow(name=f"linfold-{command}", version=__version__, **UNSTORED)(perform)
+    with prefect_server(), explaining():
+        try:
+            as_flow({name: _abridged(value) for name, value in params.items()}, return_state=True)
+        except (Abort, httpx.HTTPError):
+            if not endings:
+                raise
+            postpone(*endings[0])
+            _terminal.info("Prefect does not answer. The next run will tell it how this one ended.")
+        guard(endings[0][0], None)
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+def _abridged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _abridged(item) for key, item in list(value.items())[:LISTED_VALUES]}
+    if isinstance(value, list) and len(value) > LISTED_VALUES:
+        return [*value[:LISTED_VALUES], f"and {len(value) - LISTED_VALUES:,} more"]
+    return value
 
 
 @task(cache_policy=NO_CACHE, **UNSTORED)
-def _stage(work: Callable[[], None]) -> None:
+def _stage(work: Callable[[], State[None] | None]) -> State[None] | None:
     """Inputs and outputs travel in a closure, since Prefect would walk through every partition of them."""
-    work()
+    return work()
 
 
 def _connection() -> dict[str, Any]:
@@ -53,42 +115,42 @@ def _connection() -> dict[str, Any]:
 
 
 class Run:
-    def __init__(self, job: Job, command: str, locations: Sequence[str] = ()) -> None:
-        self.job = job
+    def __init__(self, job: Job, command: str, redactor: Redactor) -> None:
+        self.job, self.redactor = job, redactor
         self.store = open_store()
         self.meter = Meter()
         self.notes: list[str] = []
         self.seconds: dict[str, float] = {}
         self.unlogged = Entry()
         """What MLflow has yet to take. An outage does not stop the work."""
-        self.is_cut_off = False
-        self._secrets = [secret for location in (*job.locations, *locations) for secret in secrets_in(location)]
+        self.version: tuple[str, int] | None = None
+        """The registered version, once the model is delivered."""
+        self.is_delivered = False
+        """From then on the registry may have changed, so that no fault of a server may fail the run."""
+        self.until_ended = ExitStack()
+        self.final_state = FinalState("COMPLETED")
         self.flow_run_id = str(flow_run.id)
-        self._tags = {
+        self.tags = {
             FLOW_RUN_TAG: self.flow_run_id,
             "prefect.flow_run_url": conceal(str(flow_run.ui_url)),
             "mlflow.source.name": f"linfold {command}",
         }
+        self._is_cut_off = False
         guard(self.flow_run_id, _connection())
-        for abandoned in self.store.end_abandoned_runs():
-            with get_client(sync_client=True) as client:
-                mark_crashed(client, abandoned)
-        self.id = self.store.start_run(job.experiment, str(flow_run.name), self._tags)
+        self.store.end_abandoned_runs()
+        self.id = self.store.start_run(job.experiment, str(flow_run.name), self.tags)
 
     @contextmanager
     def active(self, params: Mapping[str, Any]) -> Iterator[Run]:
         """The body of the flow, with the job's resources."""
-        with self._ending(self.id):
-            try:
+        with self.until_ended, self._ending():
+            with suppress(httpx.HTTPError):
                 self._link()
-                versions = {"linfold": __version__, "python": platform.python_version()}
-                versions |= {name: version(name) for name in _LIBRARIES}
-                self.log(Entry(as_params(params), files={"versions.json": json.dumps(versions, indent=2)}))
-                with self._concealing(), resources(self.job), self.meter.running():
-                    yield self
-            finally:
-                self.log(self.closing_entry())
-            self.flush()
+            versions = {"linfold": __version__, "python": platform.python_version()}
+            versions |= {name: version(name) for name in _LIBRARIES}
+            self.log(Entry(as_params(params), files={"versions.json": json.dumps(versions, indent=2)}))
+            with resources(self.job), self.meter.running():
+                yield self
 
     def closing_entry(self) -> Entry:
         timings = {f"seconds_{name}": seconds for name, seconds in self.seconds.items()}
@@ -96,88 +158,79 @@ class Run:
         texts = {name: "\n".join([*lines, ""]) for name, lines in files.items() if lines}
         return Entry(metrics={"passes": self.meter.passes, **timings}, files=texts)
 
-    @contextmanager
-    def child(self, name: str) -> Iterator[str]:
-        run_id = self.store.start_run(self.job.experiment, name, self._tags | {PARENT_TAG: self.id})
-        with self._ending(run_id):
-            yield run_id
-
     def stage(self, name: str, work: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """`work` as a timed Prefect task. Tasks whose names share a first word share a timing."""
         results: list[R] = []
+        errors: list[Exception] = []
 
-        def attempt() -> None:
-            with self._concealing(), watching():
-                results.append(work(*args, **kwargs))
+        def attempt() -> State[None] | None:
+            try:
+                with watching():
+                    results.append(work(*args, **kwargs))
+            except Exception as error:
+                if not (results and self.is_delivered):  # a cluster that is lost by then has done its work
+                    errors.append(error)
+                    return Failed(message=self.redactor.stored(error))
+            return None
 
         started = time.perf_counter()
-        try:
-            _stage.with_options(name=name, task_run_name=name)(attempt)
-        finally:
-            kind = name.split()[0]
-            self.seconds[kind] = self.seconds.get(kind, 0) + time.perf_counter() - started
+        _stage.with_options(name=name, task_run_name=name)(attempt, return_state=True)
+        kind, seconds = name.split()[0], time.perf_counter() - started
+        self.seconds[kind] = self.seconds.get(kind, 0) + seconds
+        if errors:
+            raise errors[0]
+        _progress.info("%s: done in %.1f s", name, seconds)
         return results[0]
 
-    def log(self, entry: Entry) -> None:
+    def defer(self, entry: Entry) -> None:
+        """Record this with whatever is next sent to MLflow."""
         self.unlogged += entry
-        if not self.is_cut_off:  # each further attempt would wait out the client's retries
-            with self.despite_outage():
-                self.flush()
 
-    def flush(self) -> None:
-        if self.unlogged != Entry():
-            self.store.log(self.id, self.unlogged)
-        self.unlogged, self.is_cut_off = Entry(), False
-
-    @contextmanager
-    def despite_outage(self) -> Iterator[None]:
-        """For records that are not worth a model."""
+    def log(self, entry: Entry) -> None:
+        """Record this now if MLflow answers, and otherwise at the end."""
+        self.defer(entry)
+        if self._is_cut_off:  # each further attempt would wait out the client's retries
+            return
         try:
-            yield
-        except UnavailableError:
-            self.is_cut_off = True
-            self.note("MLflow does not answer. The work goes on.")
+            self.store.log(self.id, self.unlogged)
+            self.unlogged = Entry()
+        except LinfoldError:
+            self._is_cut_off = True
+            self.note("MLflow does not take this run's records. The work goes on.")
 
     def note(self, *notes: str) -> None:
         """Tell the terminal, Prefect and MLflow, once."""
-        for note in map(self._conceal, notes):
+        for note in map(self.redactor.conceal, notes):
             if note not in self.notes:
                 self.notes.append(note)
                 _terminal.info("%s", note)
                 get_run_logger().info("%s", note)
+
+    def summarize(self, markdown: str) -> None:
+        """For the flow run's page."""
+        with suppress(httpx.HTTPError):
+            if prefect_answers():
+                create_markdown_artifact(markdown, key="report")
 
     def _link(self) -> None:
         context = cast(FlowRunContext, FlowRunContext.get())
         assert context.flow_run is not None
         context.client.update_flow_run(context.flow_run.id, tags=[*context.flow_run.tags, f"mlflow:{self.id}"])
         create_link_artifact(self.store.run_url(self.id), f"MLflow run {self.id}", key="mlflow-run")
+        with get_client(sync_client=True) as client:
+            end_postponed(client)
 
     @contextmanager
-    def _ending(self, run_id: str) -> Iterator[None]:
+    def _ending(self) -> Iterator[None]:
+        """An ending that MLflow does not take is kept, and the next run sends it."""
         try:
             yield
         except BaseException as error:
-            status: Status = "FAILED" if isinstance(error, Exception) else "KILLED"
+            entry = self.unlogged + self.closing_entry() + Entry(tags={ERROR_TAG: self.redactor.stored(error)})
             with suppress(LinfoldError):  # the first failure is the one to report
-                reason = self._conceal(str(error) or "Interrupted")
-                self.store.end_run(run_id, status, Entry(tags={"linfold.error": reason}))
+                self.store.end_run(self.id, Ending("FAILED" if isinstance(error, Exception) else "KILLED", entry))
             raise
-        self.store.end_run(run_id, "FINISHED")
-
-    @contextmanager
-    def _concealing(self) -> Iterator[None]:
-        """Prefect logs whole tracebacks, so an error that cites a credential is replaced first."""
         try:
-            yield
-        except Exception as error:
-            shown = "".join(traceback.format_exception(error))
-            if not any(secret in shown for secret in self._secrets):
-                raise
-            concealed = copy(error) if isinstance(error, LinfoldError) else LinfoldError()
-            concealed.args = (self._conceal(str(error)),)
-            raise concealed from None
-
-    def _conceal(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return conceal(text)
+            self.store.end_run(self.id, Ending("FINISHED", self.unlogged + self.closing_entry(), self.version))
+        except LinfoldError:
+            self.note("MLflow did not take this run's last records. The next run, or `linfold publish`, sends them.")

@@ -1,5 +1,6 @@
 """The flow that a schedule starts: one attempt at the job, and more after transient faults."""
 
+import traceback
 from datetime import UTC
 from typing import Annotated, Self
 
@@ -10,12 +11,14 @@ from prefect.runtime import flow_run
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from linfold import __version__
-from linfold.errors import TransientError, UnpublishedError
+from linfold.errors import LinfoldError, TransientError, UnpublishedError
 from linfold.flows import launch
-from linfold.flows.delivery import publish_kept
+from linfold.flows.delivery import final_state, publish_kept, waiting_runs
 from linfold.flows.models import predict
+from linfold.flows.redaction import Redactor
+from linfold.flows.results import Registration
 from linfold.flows.run import UNSTORED
-from linfold.flows.servers.crashes import SCHEDULE_FLOW
+from linfold.flows.servers.endings import SCHEDULE_FLOW, as_state
 from linfold.job import EVALUATING, PREDICTING, RESOURCES, Job, Location, Names
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
@@ -52,10 +55,12 @@ class Routine(BaseModel):
 
 
 @flow(name=SCHEDULE_FLOW, version=__version__, **UNSTORED)
-def scheduled_flow(routine: Routine) -> None:
+def scheduled_flow(routine: Routine) -> State[None]:
     """Each attempt to train or evaluate is a subflow, with an MLflow run of its own."""
     time = flow_run.scheduled_start_time.astimezone(UTC).strftime(TIME_FORMAT)
+    redactor = Redactor(routine.job)
     trained: list[str] = []
+    registrations: list[Registration | None] = [None]
 
     @task(
         name=routine.command,
@@ -66,19 +71,27 @@ def scheduled_flow(routine: Routine) -> None:
         **UNSTORED,
     )
     def attempt() -> None:
-        if trained:
-            publish_kept(trained, **{name: getattr(routine.job, name) for name in RESOURCES})
-            return
         try:
-            _perform(routine, time)
-        except UnpublishedError as error:
-            trained.append(error.run_id)
-            raise
+            registrations.append(_publish(routine, trained[0]) if trained else _perform(routine, time))
+        except Exception as error:
+            if isinstance(error, UnpublishedError):
+                trained.append(error.run_id)
+            traceback.print_exception(redactor.concealed(error), limit=0 if isinstance(error, LinfoldError) else None)
+            is_transient = isinstance(error, _TRANSIENT) or bool(trained)
+            raise (TransientError if is_transient else LinfoldError)(redactor.stored(error)) from None
 
     attempt()
+    return as_state(final_state(registrations[-1]))
 
 
-def _perform(routine: Routine, time: str) -> None:
+def _publish(routine: Routine, run_id: str) -> Registration | None:
+    if run_id not in waiting_runs():  # its owner was quicker
+        return None
+    published = publish_kept([run_id], **{name: getattr(routine.job, name) for name in RESOURCES})
+    return published[0].registration if published else None
+
+
+def _perform(routine: Routine, time: str) -> Registration | None:
     if routine.evaluate:
         launch.evaluate(routine.evaluate, routine.job)
     elif routine.predict:
@@ -87,8 +100,9 @@ def _perform(routine: Routine, time: str) -> None:
         for note in (*written.notes, f"Wrote {written.rows:,} predictions to {out}"):
             get_run_logger().info("%s", note)
     else:
-        launch.train(routine.job)
+        return launch.train(routine.job).registration
+    return None
 
 
 def _is_transient(_task: object, _run: object, state: State) -> bool:
-    return isinstance(state.result(raise_on_failure=False), _TRANSIENT)
+    return isinstance(state.result(raise_on_failure=False), TransientError)

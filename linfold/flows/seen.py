@@ -3,79 +3,145 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from linfold.core.block import Block
-from linfold.core.rows import Rows
+from linfold.core.model.encoder import Encoder
+from linfold.core.records import Record
 from linfold.core.sampling.chance import Keys, key_of, mix
-from linfold.core.types import Array, Mask
+from linfold.core.types import Array, Label, Mask
+from linfold.datasets.prepare import Dataset
 from linfold.errors import InputError
 
 SEEN_FILE = "seen_rows.npz"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KEPT = 1 << 20
+PURPOSE = "hash the training rows"
+_LARGEST = 2**64 - 1
 
 
 @dataclass(frozen=True, eq=False)
 class Seen:
-    """The `KEPT` smallest hashes of the rows as the model encodes them.
+    """The hashes of the training rows up to `limit`, which is lowered to keep at most `KEPT`.
 
-    Past that many rows it speaks only for rows that hash as low, which are a fair sample.
+    It speaks only for rows that hash as low, which are a fair sample.
     """
 
     hashes: Keys
+    limit: int = _LARGEST
+    version: int = FORMAT_VERSION
 
     @staticmethod
-    def in_rows(rows: Rows, with_test: bool) -> Seen:
-        return rows.fold(partial(_seen_in, rows.split.test + with_test), "remember the training rows")
+    def of(dataset: Dataset) -> Seen:
+        """An incremental job keeps each file's hashes, with some to spare for when other files have gone."""
+        rows, hasher = dataset.rows, RowHasher(dataset.encoder)
+        limit = min(2 * KEPT * _LARGEST // max(dataset.counts["train"], 1), _LARGEST)
+        summarize = partial(_seen_in, hasher, rows.split.test, limit)
+        if by_file := rows.past.cell_moments:
+            return by_file.fold(rows, summarize, Seen(np.empty(0, np.uint64)), PURPOSE, hasher.key, _pack, _unpack)
+        return rows.fold(summarize, PURPOSE)
 
     def __add__(self, other: Seen) -> Seen:
-        return Seen(_smallest(np.concatenate([self.hashes, other.hashes])))
+        return _smallest(np.concatenate([self.hashes, other.hashes]), min(self.limit, other.limit))
 
-    def lacks(self, block: Block) -> Mask:
-        """The rows that are certainly new."""
-        hashes = row_hashes(block)
-        at = np.searchsorted(self.hashes, hashes)
-        is_past = at == len(self.hashes)
-        return np.where(is_past, len(self.hashes) < KEPT, self.hashes.take(at, mode="clip") != hashes)
+    def finder(self, encoder: Encoder) -> Callable[[Block], Mask]:
+        """Finds the rows that are certainly new, in blocks of the model's `encoder`."""
+        return partial(self._lacks, RowHasher(encoder) if self.version > 1 else _hashes_by_position)
+
+    def _lacks(self, hasher: Callable[[Block], Keys], block: Block) -> Mask:
+        hashes = hasher(block)
+        is_absent = np.searchsorted(self.hashes, hashes, "right") == np.searchsorted(self.hashes, hashes)
+        return np.asarray(is_absent & (hashes <= np.uint64(self.limit)))
 
     def to_bytes(self) -> bytes:
-        np.savez(buffer := io.BytesIO(), version=FORMAT_VERSION, hashes=self.hashes)
+        np.savez(buffer := io.BytesIO(), version=self.version, hashes=self.hashes, limit=np.uint64(self.limit))
         return buffer.getvalue()
 
     @staticmethod
     def from_bytes(content: bytes) -> Seen:
         stored = np.load(io.BytesIO(content))
-        if stored["version"] != FORMAT_VERSION:
-            raise InputError(f"Its {SEEN_FILE} was written by another version of linfold.")
-        return Seen(stored["hashes"])
+        version, hashes = int(stored["version"]), stored["hashes"]
+        if version > FORMAT_VERSION:
+            raise InputError(f"Its {SEEN_FILE} needs a newer linfold.")
+        if version == 1:
+            return Seen(hashes, int(hashes[-1]) if len(hashes) == 1 << 20 else _LARGEST, version)
+        return Seen(hashes, int(stored["limit"]))
 
 
-def _seen_in(parts: int, block: Block) -> Seen:
-    hashes = row_hashes(block)
-    return Seen(_smallest(hashes if block.part is None else hashes[block.part < parts]))
+def _pack(seen: Seen) -> Record:
+    return {"hashes": seen.hashes, "limit": seen.limit}
 
 
-def _smallest(hashes: Keys) -> Keys:
-    ordered = np.sort(hashes, kind="stable")  # merges sorted runs in linear time
-    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))[:KEPT]
+def _unpack(record: Record) -> Seen:
+    return Seen(**record)
 
 
-def row_hashes(block: Block) -> Keys:
-    """A sum of one key for each column and value."""
+def _seen_in(hasher: RowHasher, test_part: int, limit: int, block: Block) -> Seen:
+    hashes = hasher(block)
+    return _smallest(hashes if block.part is None else hashes[block.part < test_part], limit)
+
+
+def _smallest(hashes: Keys, limit: int) -> Seen:
+    ordered = np.sort(hashes[hashes <= np.uint64(limit)], kind="stable")  # merges sorted runs in linear time
+    distinct = np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+    return Seen(distinct[:KEPT], int(distinct[KEPT - 1]) if len(distinct) > KEPT else limit)
+
+
+class RowHasher:
+    """A sum of one key for each column and value. New levels, classes and means change no row's hash."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.sparse = np.array(encoder.sparse_numbers) if encoder.sparse_numbers else np.arange(encoder.sparse)
+        self.sparse += encoder.sparse_start
+        self.numbers = np.array([key_of(column.name)[0] for column in encoder.numbers], np.uint64)
+        self.flagged = [slot for slot, column in enumerate(encoder.numbers) if column.indicator]
+        self.levels = [_label_keys(column.name, (*column.levels, None)) for column in encoder.categorical]
+        self.classes = _label_keys("", encoder.layout.classes)
+        pools = [(column.name, column.levels) for column in encoder.categorical if column.pooled]
+        self.key = pools, [target.labels for target in encoder.targets if encoder.is_multilabel]
+        """What the hashes do depend on: which levels are outside a pool, and which label of a target is positive."""
+
+    def __call__(self, block: Block) -> Keys:
+        keys = mix(self.numbers, _bits(block.dense[:, : len(self.numbers)]))
+        keys[:, self.flagged] *= block.dense[:, block.dense.shape[1] - len(self.flagged) :] == 0
+        hashes: Keys = keys.sum(axis=1)
+        if block.codes is not None:
+            for level_keys, codes in zip(self.levels, block.codes.T, strict=True):
+                hashes += level_keys[codes]
+        if block.labels is not None:
+            hashes += self.classes[block.labels]
+        if block.target is not None:
+            hashes += _by_column("target", block.target)
+        return hashes if block.sparse is None else hashes + _by_entry(block.sparse, self.sparse[block.sparse.indices])
+
+
+def _label_keys(column: str, labels: tuple[Label | None, ...]) -> Keys:
+    spellings = (label if isinstance(label, str | None) else float(label) for label in labels)
+    return np.array([key_of(column, spelling)[0] for spelling in spellings], np.uint64)
+
+
+def _hashes_by_position(block: Block) -> Keys:
+    """Those of format version 1, of the values as they are encoded."""
     hashes = np.zeros(len(block), np.uint64)
     for name in ("dense", "codes", "labels", "target"):
         if (values := getattr(block, name)) is not None:
-            values = values.reshape(len(block), values.size // len(block))
-            hashes += _keys(name, np.arange(values.shape[1]), values).sum(axis=1)
-    if (sparse := block.sparse) is not None:
-        keys = _keys("sparse", sparse.indices, sparse.data)
-        hashes += np.diff(np.cumulative_sum(keys, include_initial=True)[sparse.indptr])
-    return hashes
+            hashes += _by_column(name, values.reshape(len(block), values.size // len(block)))
+    return hashes if block.sparse is None else hashes + _by_entry(block.sparse, block.sparse.indices)
 
 
-def _keys(name: str, columns: Array, values: Array) -> Keys:
-    return mix(mix(key_of(name), columns), np.asarray(values, np.float64).view(np.uint64))
+def _by_column(name: str, values: Array) -> Keys:
+    return np.asarray(mix(mix(key_of(name), np.arange(values.shape[1])), _bits(values)).sum(axis=1))
+
+
+def _by_entry(sparse: csr_array, columns: Array) -> Keys:
+    keys = mix(mix(key_of("sparse"), columns), _bits(sparse.data))
+    return np.diff(np.cumulative_sum(keys, include_initial=True).take(sparse.indptr))
+
+
+def _bits(values: Array) -> Keys:
+    return np.asarray(values, np.float64).view(np.uint64)

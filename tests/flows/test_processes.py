@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 import httpx
@@ -144,8 +145,12 @@ def test_ui_serves_both_pages_until_it_is_ended(mlflow):
     port = free_port()
     process = start("ui", "--port", port, stdout=subprocess.PIPE)
     try:
-        urls = [process.stdout.readline().split()[1] for _ in range(2)]
-        assert ["<html" in httpx.get(url, follow_redirects=True, timeout=60).text for url in urls] == [True, True]
+        lines = [process.stdout.readline().split() for _ in range(2)]
+        urls, login = [line[1] for line in lines], Path(lines[0][-1].rstrip(")"))
+        owner, runs = tuple(login.read_text().split(":")), f"{urls[0]}/api/2.0/mlflow/experiments/search?max_results=1"
+        assert all("<html" in httpx.get(url, auth=owner, follow_redirects=True, timeout=60).text for url in urls)
+        answers = [httpx.get(runs, auth=user, timeout=60).status_code for user in (owner, None, (owner[0], "other"))]
+        assert answers == [200, 401, 401] and stat.S_IMODE(login.stat().st_mode) == 0o600
         family = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.terminate()

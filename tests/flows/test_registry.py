@@ -15,6 +15,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss
 
 import linfold
 from linfold.core.block import Block
+from linfold.core.model.encoder import Encoder, NumberColumn
 from linfold.errors import InputError
 from linfold.flows import seen
 
@@ -62,12 +63,14 @@ def test_rows_that_either_model_trained_on_never_judge(promote, make_loans, tmp_
 
 def test_past_its_size_the_memory_of_rows_still_calls_no_seen_row_new(monkeypatch):
     monkeypatch.setattr(seen, "KEPT", 100)
+    encoder = Encoder(numbers=(NumberColumn(name="a"), NumberColumn(name="b")))
     values = np.arange(4000.0).reshape(-1, 2)
     old, new = Block(values[:1000]), Block(values[1000:])
-    memory = seen._seen_in(1, old[:300]) + seen._seen_in(1, old[300:])
+    first, rest = (seen._seen_in(seen.RowHasher(encoder), 1, 2**64 - 1, rows) for rows in (old[:300], old[300:]))
+    memory = seen.Seen.from_bytes((first + rest).to_bytes())
     assert len(memory.hashes) == 100
-    assert not memory.lacks(old).any()
-    assert 50 < memory.lacks(new).sum() < 200
+    assert not memory.finder(encoder)(old).any()
+    assert 50 < memory.finder(encoder)(new).sum() < 200
 
 
 @contextmanager

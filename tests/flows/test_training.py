@@ -105,9 +105,9 @@ def test_a_failed_run_is_marked_in_both(train, loans, mlflow, prefect, experimen
     [run] = mlflow.search_runs(experiment_names=[experiment], output_format="list")
     assert (run.info.status, run.data.params["target"]) == ("FAILED", "defualt")
     assert "defualt" in run.data.tags["linfold.error"]
-    assert prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state_type"] == "FAILED"
-    stored = [json.loads(path.read_text()) for path in home.glob("prefect/storage/*")]
-    assert any("defualt" in record["message"] for record in stored)  # as text, not as a pickle
+    state = prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state"]
+    assert (state["type"], state["message"]) == ("FAILED", run.data.tags["linfold.error"])
+    assert not list(home.glob("prefect/storage/*"))  # where Prefect would pickle the error
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

@@ -15,11 +15,13 @@ from pathlib import Path
 
 import httpx
 import yaml
+from distributed import Client, Security
 
 from tests.operations.support import PROJECT, free_ports, program, wait_until
 
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/of:postgres", "PREFECT_PASSWORD": "password-of-prefect"}
 PORTS = ("4200", "5000", "5432", "8080", "8786", "8787", "8790")
+OWNER = {"auth": ("linfold", SECRETS["PREFECT_PASSWORD"]), "timeout": 60}
 
 
 def compose_config(**variables):
@@ -88,9 +90,14 @@ class Stack:
         """As `docker compose exec prefect-worker linfold ...` would run it."""
         return self.machine.start("linfold", *arguments, **self.environment("prefect-worker") | environment)
 
+    def dask(self):
+        certificate = self.environment("prefect-worker")["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"]
+        security = Security(tls_ca_file=certificate, tls_client_cert=certificate)
+        return Client(self.local("tls://dask-scheduler:8786"), security=security, set_as_default=False)
+
     def prefect(self, path, method="POST", **body):
-        url, login = self.local(f"http://prefect:4200/api/{path}"), ("linfold", SECRETS["PREFECT_PASSWORD"])
-        answer = httpx.request(method, url, json=body or None, auth=login, timeout=60).raise_for_status()
+        url = self.local(f"http://prefect:4200/api/{path}")
+        answer = httpx.request(method, url, json=body or None, **OWNER).raise_for_status()
         return answer.content and answer.json()
 
     def deployment(self, name):
@@ -113,11 +120,11 @@ class Stack:
     def mlflow_runs(self, experiment):
         """Oldest first, with metrics, parameters and tags as dictionaries."""
         api = self.local("http://mlflow:5000/api/2.0/mlflow")
-        found = httpx.get(f"{api}/experiments/get-by-name", params={"experiment_name": experiment}, timeout=60).json()
+        found = httpx.get(f"{api}/experiments/get-by-name", params={"experiment_name": experiment}, **OWNER).json()
         query = {"experiment_ids": [found["experiment"]["experiment_id"]], "order_by": ["start_time"]}
-        runs = httpx.post(f"{api}/runs/search", json=query, timeout=60).json().get("runs", [])
+        runs = httpx.post(f"{api}/runs/search", json=query, **OWNER).json().get("runs", [])
         return [run["info"] | {e["key"]: e["value"] for part in run["data"].values() for e in part} for run in runs]
 
     def artifact(self, run, name):
         url = self.local("http://mlflow:5000/get-artifact")
-        return httpx.get(url, params={"run_id": run["run_id"], "path": name}, timeout=60).raise_for_status().text
+        return httpx.get(url, params={"run_id": run["run_id"], "path": name}, **OWNER).raise_for_status().text

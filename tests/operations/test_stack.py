@@ -1,16 +1,19 @@
 """Schedules and outages, against Prefect and MLflow servers on PostgreSQL and a Dask cluster."""
 
+import asyncio
 import signal
 import socket
 from contextlib import suppress
 from itertools import pairwise
 
+import httpx
 import pandas as pd
 import psutil
 import pytest
 import tomli_w
 import yaml
-from distributed import Client
+from distributed import Security
+from distributed.comm.core import FatalCommClosedError, connect
 
 import linfold
 from tests.operations.stack import SECRETS, Stack, compose_config
@@ -60,7 +63,7 @@ def test_the_compose_file_keeps_secrets_out_and_ports_on_loopback():
 
 
 def test_a_work_pool_trains_on_schedule_on_the_files_of_the_hour_and_never_twice_at_once(stack, write_job, tmp_path):
-    scheduler = stack.local("tcp://dask-scheduler:8786")
+    scheduler = stack.local("tls://dask-scheduler:8786")
     job = write_job("nightly", data="day-*.parquet", target="y", scheduler=scheduler, experiment="nightly")
     timing = ("--cron", EVERY_FEW_SECONDS, "--timezone", "Asia/Tokyo")
     linfold.write_synthetic(tmp_path / "day-1.parquet", 300, 3)
@@ -112,7 +115,8 @@ def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_jo
 
 def test_killing_a_served_schedule_mid_run_leaves_nothing_running_and_frees_its_slot(stack, write_job):
     with socket.create_server(("127.0.0.1", 0)) as silent:  # the run waits for this "scheduler" to greet it
-        job = write_job("doomed", data="a.csv", experiment="doomed", scheduler=f"127.0.0.1:{silent.getsockname()[1]}")
+        address = f"tls://127.0.0.1:{silent.getsockname()[1]}"
+        job = write_job("doomed", data="a.csv", experiment="doomed", scheduler=address)
         server = stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--evaluate", "a.model")
         silent.settimeout(PATIENCE)
         with silent.accept()[0]:
@@ -131,7 +135,7 @@ def test_killing_a_served_schedule_mid_run_leaves_nothing_running_and_frees_its_
 
 def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_job, tmp_path):
     data = linfold.write_synthetic(tmp_path / "rows.parquet", 2000, 3, "classes")
-    scheduler = stack.local("tcp://dask-scheduler:8786")
+    scheduler = stack.local("tls://dask-scheduler:8786")
     registering = ("--target", "y", "--register", "outage", "--promote", "--metric", "log_loss")
     weak = stack.linfold("train", data, *registering, "--features", "x0", "--json")
     job = write_job("retried", data=str(data), target="y", scheduler=scheduler, experiment="retried", register="again")
@@ -144,7 +148,7 @@ def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_jo
     stack.prefect(f"deployments/{stack.deployment('retried-train')['id']}/create_flow_run", name="now")
     comparing = ("--model", "logistic,lda", "--scheduler", scheduler, "--experiment", "by-hand")
     by_hand = stack.linfold("train", data, *registering, *comparing)
-    with Client(scheduler, set_as_default=False) as client:
+    with stack.dask() as client:
         wait_until(lambda: client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)) == 2)
     stack.running["mlflow"].stop()
     stack.start("dask-worker")
@@ -158,7 +162,8 @@ def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_jo
 
     [published] = stack.linfold("publish", kept.parent.name, "--json").json["published"]
     promotion = published["registration"]["promotion"]
-    [run] = stack.mlflow_runs("by-hand")
+    run, *children = stack.mlflow_runs("by-hand")
+    assert {child["run_name"]: child["status"] for child in children} == {"logistic": "FINISHED", "lda": "FINISHED"}
     assert (run["status"], promotion["promoted"], promotion["champion"]) == ("FINISHED", True, 1)
     assert promotion["score"] == pytest.approx(run["test_log_loss"]) and promotion["rows"] == run["rows_test"]
     assert "x2" in stack.artifact(run, "coefficients.csv") and run["passes"] > 0
@@ -169,6 +174,22 @@ def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_jo
     assert retried["state_type"] == "COMPLETED" and stack.attempts(retried) > 1
     assert [run["status"] for run in stack.mlflow_runs("retried")] == ["FINISHED"]  # published, not trained again
     assert not list(waiting.iterdir())
+
+
+def test_every_service_admits_only_its_owner_and_links_open_from_the_host(stack):
+    for url in ("http://mlflow:5000/api/2.0/mlflow/experiments/search", "http://prefect:4200/api/flow_runs/filter"):
+        assert httpx.post(stack.local(url), json={"max_results": 1}).status_code == 401
+    for scheme, security in (("tcp", None), ("tls", Security.temporary())):
+        with pytest.raises((OSError, FatalCommClosedError)):
+            asyncio.run(connect(f"{scheme}://127.0.0.1:{stack.ports['8786']}", 1, **_arguments(security)))
+    stack.linfold("train", "sample:iris", "--model", "lda", LINFOLD_MLFLOW_UI_URL="http://localhost:1").ends()
+    [link] = stack.prefect("artifacts/latest/filter", artifacts={"key": {"any_": ["mlflow-run"]}})
+    assert "(http://localhost:1/#/experiments/" in link["data"]
+    assert stack.services["prefect-worker"]["environment"]["LINFOLD_MLFLOW_UI_URL"] == "http://127.0.0.1:5000"
+
+
+def _arguments(security):
+    return security.get_connection_args("client") if security else {}
 
 
 def test_no_service_logs_a_secret(stack):

@@ -1,9 +1,8 @@
 """What the report of each kind of run holds."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-
-from prefect.artifacts import create_markdown_artifact
 
 from linfold.core.inference import Inference
 from linfold.core.model.encoder import Encoder
@@ -32,10 +31,10 @@ NAMED_SOURCES = 3
 
 def attach(run: Run, report: Report) -> None:
     """The page goes to MLflow, and the summary to Prefect."""
-    run.log(report.entry())
+    run.defer(report.entry())
     url = run.store.run_url(run.id, f"/artifacts/{FILE}")
     link = f"[The whole report, in MLflow](<{url}>)"
-    create_markdown_artifact(f"{report.markdown()}\n\n{link}", key="report")
+    run.summarize(f"{report.markdown()}\n\n{link}")
 
 
 _few = partial(listed, most=NAMED_SOURCES, spell=str)
@@ -50,13 +49,17 @@ def of_training(
         facts["intervals"] = "need alpha 0 and no resampling"
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
-    if registration := result.registration:
-        facts["registry"] = registration.describe()
     cards, excerpts = list(_trial_cards(dataset, winner, published, inference)), []
     if result.candidates:
         excerpts.append(_standings(result.candidates, result.metric))
         cards.insert(0, _leaderboard(excerpts[0], result.candidates))
     return Report(result.model, _subject(job, dataset.encoder), facts, result.metrics, result.notes, cards, excerpts)
+
+
+def with_outcome(report: Report, result: Training) -> Report:
+    """With what is known only once the model has been delivered."""
+    registry = {"registry": result.registration.describe()} if result.registration else {}
+    return replace(report, facts={**report.facts, "passes": str(result.passes), **registry})
 
 
 def of_candidate(job: Job, dataset: Dataset, trial: Trial) -> Report:

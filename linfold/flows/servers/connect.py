@@ -1,24 +1,34 @@
-"""Points Prefect at the configured server, or else at the embedded one."""
+"""Points Prefect at the configured server, or else at the embedded one, and stops waiting for one that is lost."""
 
+import time
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
+import httpx
 from prefect import get_client, settings
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
 from linfold.credentials import conceal
-from linfold.errors import UnavailableError
+from linfold.errors import LinfoldError, UnavailableError
+from linfold.flows.home import bypass_proxies_on_loopback
 from linfold.flows.servers.embedded import EmbeddedServer
+
+PROBE_SECONDS = 10
+SENDING_SECONDS = 30
 
 
 @contextmanager
 def prefect_server() -> Iterator[EmbeddedServer | None]:
     """Yields the embedded server, if that is the one in use."""
+    bypass_proxies_on_loopback()
     with ExitStack() as stack:
         server = None
-        if url := settings.get_current_settings().api.url:
-            _check_answers(url)
+        if settings.get_current_settings().api.url:
+            with explaining(), get_client(sync_client=True) as client, _without_retries():
+                client.request("GET", "/health", timeout=_probe_seconds())
         else:
             server = EmbeddedServer.of_home()
             stack.enter_context(server.running())
@@ -32,13 +42,63 @@ def prefect_server() -> Iterator[EmbeddedServer | None]:
                     }
                 )
             )
-        # Task states and logs are sent in the background, and must arrive while the server is held.
-        stack.callback(EventsWorker.drain_all)
-        stack.callback(APILogWorker.drain_all)
+        stack.callback(_finish_sending)
         yield server
 
 
-def _check_answers(url: str) -> None:
-    with get_client(sync_client=True) as client:
-        if error := client.api_healthcheck():
-            raise UnavailableError(conceal(f"The Prefect server at {url} does not answer: {error}"))
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Makes a fault of the server one line."""
+    try:
+        yield
+    except httpx.HTTPError as error:
+        server = conceal(f"The Prefect server at {settings.get_current_settings().api.url}")
+        if not isinstance(error, httpx.HTTPStatusError):
+            raise UnavailableError(f"{server} does not answer: {conceal(str(error)) or 'no reply'}") from None
+        status = error.response.status_code
+        remedy = " Check PREFECT_API_AUTH_STRING or PREFECT_API_KEY." * (status in (401, 403))
+        kind = UnavailableError if status >= 500 or status in (408, 429) else LinfoldError
+        raise kind(f"{server} answers {status} {error.response.reason_phrase}.{remedy}") from None
+
+
+def prefect_answers() -> bool:
+    """One request that needs the password. Prefect's own calls would each retry for a minute."""
+    try:
+        with get_client(sync_client=True) as client, _without_retries():
+            client.request("GET", "/admin/version", timeout=_probe_seconds())
+    except httpx.HTTPError as error:
+        return isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 404  # as from Prefect Cloud
+    return True
+
+
+def _without_retries() -> Any:
+    return settings.temporary_settings({"client.max_retries": 0})
+
+
+def _probe_seconds() -> float:
+    return min(PROBE_SECONDS, settings.get_current_settings().api.request_timeout)
+
+
+def _finish_sending() -> None:
+    """Task states and logs are sent in the background, and must arrive while the server is held."""
+    senders = _senders()
+    sending = {sender._drain() for sender, _ in senders}
+    deadline = time.monotonic() + SENDING_SECONDS
+    while wait(sending, timeout=2).not_done:
+        if time.monotonic() > deadline or not prefect_answers():
+            stop_sending(senders)
+            return
+
+
+def stop_sending(senders: list[tuple[Any, Any]] | None = None) -> None:
+    """Drop what is queued. Prefect has no call for this, and would try each item for ten seconds before exiting."""
+    for sender, task in senders or _senders():
+        sender._stop()
+        if task is not None:
+            sender._loop.call_soon_threadsafe(task.cancel)
+        sender._loop.call_soon_threadsafe(sender._done_event.set)
+
+
+def _senders() -> list[tuple[Any, Any]]:
+    services = list(cast(Any, EventsWorker)._instances.values())  # which all of Prefect's services share
+    return [(one, one._task) for one in services if isinstance(one, EventsWorker | APILogWorker) and one._started]

@@ -1,6 +1,7 @@
 """The web pages of MLflow and Prefect."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -25,35 +26,45 @@ from linfold.flows.tracking.records import MLFLOW_UI_PORT
 class Pages:
     mlflow: str
     prefect: str
-    password_file: Path | None
+    mlflow_login: Path | None
+    prefect_login: Path | None
+    """The file that holds `user:password`, for a server that is ours."""
 
 
 @contextmanager
 def pages(port: int = MLFLOW_UI_PORT) -> Iterator[Pages]:
     """Serves whichever of the two is embedded, and gives the addresses of both."""
     with ExitStack() as stack:
-        mlflow = tracking_uri()
+        mlflow, login = tracking_uri(), None
         if not mlflow.startswith("http"):
-            mlflow = stack.enter_context(_mlflow_page(port))
+            mlflow = stack.enter_context(_mlflow_page(port, login := _login_file()))
         embedded = stack.enter_context(prefect_server())
-        yield Pages(
-            conceal(mlflow), conceal(str(get_current_settings().ui_url)), embedded.password_file if embedded else None
-        )
+        prefect = conceal(str(get_current_settings().ui_url))
+        yield Pages(conceal(mlflow), prefect, login, embedded.password_file if embedded else None)
+
+
+def _login_file() -> Path:
+    """It lasts, so that a browser can remember it."""
+    (path := home() / "mlflow.password").touch(mode=0o600)
+    if not path.read_text():
+        path.write_text(f"linfold:{secrets.token_urlsafe(24)}")
+    return path
 
 
 @contextmanager
-def _mlflow_page(port: int) -> Iterator[str]:
+def _mlflow_page(port: int, login: Path) -> Iterator[str]:
     try:
         socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError) as error:
         raise InputError(f"Cannot listen on port {port}: {error}. Give another --port.") from None
     open_store().open()  # creates the store under our lock, which MLflow's server would not take
-    log = home() / "mlflow-ui.log"
+    log, (user, password) = home() / "mlflow-ui.log", login.read_text().strip().split(":", 1)
+    options = f"--host={LOOPBACK}", f"--port={port}", f"--artifacts={home() / 'mlartifacts'}"
+    settings = {"BACKEND_STORE_URI": tracking_uri(), "TRACKING_USERNAME": user, "TRACKING_PASSWORD": password}
     with log.open("w") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"],
-            env=os.environ
-            | {"MLFLOW_BACKEND_STORE_URI": tracking_uri(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+            [sys.executable, "-P", "-m", "linfold.flows.servers.mlflow_server", *options],
+            env=os.environ | {f"MLFLOW_{name}": value for name, value in settings.items()},
             cwd=home(),
             stdin=subprocess.DEVNULL,
             stdout=output,

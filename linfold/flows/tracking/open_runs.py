@@ -1,15 +1,21 @@
 """The runs of a home that have not been ended, so that none stays RUNNING whatever became of its process.
 
-Each is an empty file named by its id. The owner holds a lock on it, which the system releases however the
-owner ends, so an unlocked file is a run that nobody will end.
+Each is a file named by its id. The owner holds a lock on it, which the system releases however the owner ends,
+so an unlocked file is a run that nobody will end. It is empty, or holds the ending that MLflow could not take.
 """
 
 import fcntl
+import json
+from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import IO
 
+from linfold.core.records import stand_in
 from linfold.credentials import conceal
 from linfold.flows.home import home
+from linfold.flows.tracking.records import Ending, Entry
+
+FORMAT_VERSION = 1
 
 
 class OpenRuns:
@@ -24,21 +30,30 @@ class OpenRuns:
         fcntl.flock(self.held[run_id], fcntl.LOCK_EX)
         draft.rename(self.folder / run_id)
 
-    def abandon(self, run_id: str) -> None:
-        if file := self.held.pop(run_id, None):
-            file.close()
+    def postpone(self, run_id: str, ending: Ending) -> None:
+        texts = {name: content for name, content in ending.entry.files.items() if isinstance(content, str)}
+        document = asdict(replace(ending, entry=replace(ending.entry, files=texts)))
+        with stand_in(self.folder / run_id) as draft:
+            draft.write_text(json.dumps({"version": FORMAT_VERSION, "ending": document}, default=float))
+        self._release(run_id)
 
     def remove(self, run_id: str) -> None:
         (self.folder / run_id).unlink(missing_ok=True)
-        self.abandon(run_id)
+        self._release(run_id)
 
-    def abandoned(self) -> list[str]:
-        return [path.name for path in self.folder.glob("[!.]*") if self._is_unlocked(path.name)]
+    def _release(self, run_id: str) -> None:
+        if file := self.held.pop(run_id, None):
+            file.close()
 
-    def _is_unlocked(self, run_id: str) -> bool:
-        try:
-            with (self.folder / run_id).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except (BlockingIOError, FileNotFoundError):
-            return False
-        return True
+    def abandoned(self) -> dict[str, Ending | None]:
+        """With None for those whose process was killed."""
+        endings: dict[str, Ending | None] = {}
+        for path in self.folder.glob("[!.]*"):
+            try:
+                with path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    stored = json.loads(file.read() or "{}").get("ending")
+            except (BlockingIOError, FileNotFoundError):
+                continue
+            endings[path.name] = stored and Ending(**stored | {"entry": Entry(**stored["entry"])})
+        return endings

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from linfold.credentials import conceal
 from linfold.errors import LinfoldError, UnavailableError
-from linfold.flows.home import home, tracking_uri
+from linfold.flows.home import bypass_proxies_on_loopback, home, tracking_uri
 
 if TYPE_CHECKING:
     from linfold.flows.tracking.store import Store
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _MLFLOW_DEFAULTS = {
     "MLFLOW_UV_AUTO_DETECT": "false",  # or the user's project files are copied into the model
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # MLflow's own default waits four minutes for a dead server
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
@@ -56,6 +57,7 @@ class _Recorder:
     """Forwards method calls."""
 
     def __init__(self) -> None:
+        bypass_proxies_on_loopback()
         self.line, theirs = Pipe()
         with theirs, (home() / "mlflow.log").open("a") as log:
             self.process = subprocess.Popen(
@@ -117,8 +119,7 @@ def _serve(line: Connection) -> None:
             line.send((ticket, answer))
     for flow_run_id, connection in guarded.items():
         if connection:
-            with suppress(Exception):  # a server that is down must not keep the other from hearing
-                _mark_crashed(flow_run_id, connection)
+            _mark_crashed(flow_run_id, connection)
     with suppress(Exception):
         store.end_open_runs()
     os._exit(0)
@@ -127,10 +128,14 @@ def _serve(line: Connection) -> None:
 def _mark_crashed(flow_run_id: str, connection: dict[str, Any]) -> None:
     from prefect.client.orchestration import SyncPrefectClient
 
-    from linfold.flows.servers.crashes import mark_crashed
+    from linfold.flows.servers.endings import end_flow_run
+    from linfold.flows.servers.postponed import KILLED, postpone
 
-    with SyncPrefectClient(**connection) as client:
-        mark_crashed(client, flow_run_id)
+    try:
+        with SyncPrefectClient(**connection) as client:
+            end_flow_run(client, flow_run_id, KILLED)
+    except Exception:  # a server that is down must not keep the other from hearing
+        postpone(flow_run_id, KILLED)
 
 
 if __name__ == "__main__":

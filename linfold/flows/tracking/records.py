@@ -13,6 +13,7 @@ Status = Literal["FINISHED", "FAILED", "KILLED"]
 CHAMPION = "champion"
 PARENT_TAG = "mlflow.parentRunId"
 FLOW_RUN_TAG = "prefect.flow_run_id"
+ERROR_TAG = "linfold.error"
 METRIC_TAG = "linfold.metric"
 ROWS_TAG = "linfold.{}_rows"
 """For train, cv and test: runs with the same value were scored on the same rows."""
@@ -39,6 +40,16 @@ class Entry:
         folder.mkdir(exist_ok=True)
         for name, content in self.files.items():
             (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@dataclass(frozen=True)
+class Ending:
+    """A run's status, with its last records."""
+
+    status: Status
+    entry: Entry = Entry()
+    version: tuple[str, int] | None = None
+    """The name and number of the registered version that gets the entry's `promotion.*` tags too."""
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,11 @@
 
 import math
 import os
+import re
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -16,29 +17,45 @@ from filelock import FileLock
 from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
-from mlflow.types import ColSpec, Schema
-from mlflow.types.schema import AnyType
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
 from linfold import __version__
 from linfold.credentials import conceal
 from linfold.errors import InputError
-from linfold.flows.home import LOOPBACK, embedded_tracking_uri, home
+from linfold.flows.home import LOOPBACK, home
+from linfold.flows.servers.postponed import KILLED, postpone
 from linfold.flows.tracking.open_runs import OpenRuns
-from linfold.flows.tracking.records import CHAMPION, FLOW_RUN_TAG, MLFLOW_UI_PORT, MODEL_FILE, Entry, PastRun, Status
+from linfold.flows.tracking.records import (
+    CHAMPION,
+    ERROR_TAG,
+    FLOW_RUN_TAG,
+    MLFLOW_UI_PORT,
+    MODEL_FILE,
+    PARENT_TAG,
+    Ending,
+    Entry,
+    PastRun,
+)
 
 LOADER = "linfold.flows.tracking.pyfunc"
 _OUTAGES = (requests.ConnectionError, requests.Timeout, requests.exceptions.RetryError, OperationalError)
+# MLflow keeps an answer's status, and the cause of a failed download, only in its message.
+_STATUS = r"(?:error code|too many|Error\(.) ?(?:{0})\b|\b(?:{0}) (?:Client|Server) Error"
+_BUSY = re.compile(_STATUS.format("408|429|502|503|504") + "|Max retries exceeded|timed out|TEMPORARILY_UNAVAILABLE")
+_REFUSED = re.compile(_STATUS.format("401|403|500"))
 
 # An example would copy the user's rows into the model.
 warnings.filterwarnings("ignore", ".*An input example was not provided")
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """Whether the server, or its database, gave no answer. MLflow wraps the cause in errors of its own."""
+    """Whether the server, or its database, is silent or busy. MLflow wraps the cause in errors of its own."""
     if error is None:
         return False
-    return isinstance(error, _OUTAGES) or is_outage(error.__cause__ or error.__context__)
+    is_busy = isinstance(error, MlflowException) and bool(_BUSY.search(error.message))
+    return is_busy or isinstance(error, _OUTAGES) or is_outage(error.__cause__ or error.__context__)
 
 
 @contextmanager
@@ -74,20 +91,35 @@ class Store:
         self.experiment_ids[run.info.run_id] = run.info.experiment_id
         return str(run.info.run_id)
 
+    def start_child(self, parent_id: str, name: str) -> str:
+        """Or find it, if an earlier attempt got that far."""
+        experiment_id = self.client.get_run(parent_id).info.experiment_id
+        for run in self.client.search_runs([experiment_id], f"tags.`{PARENT_TAG}` = '{parent_id}'"):
+            if run.info.run_name == name:
+                return str(run.info.run_id)
+        return str(self.client.create_run(experiment_id, tags={PARENT_TAG: parent_id}, run_name=name).info.run_id)
+
     def _experiment_id(self, name: str) -> str:
         with self.lock:
             if self.client.get_experiment_by_name(name) is None:
-                is_embedded = self.uri == embedded_tracking_uri()
                 with _ignoring("RESOURCE_ALREADY_EXISTS"):  # another host was quicker
-                    return self.client.create_experiment(name, (home() / "artifacts").as_uri() if is_embedded else None)
+                    return self.client.create_experiment(name, self._artifact_location())
             experiment = self.client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage == "deleted":
             raise InputError(f"The experiment {name!r} was deleted. Restore it, or give another --experiment.")
         return str(experiment.experiment_id)
 
+    def _artifact_location(self) -> str | None:
+        """A server chooses its own. For a database MLflow would take the working folder, which a work pool deletes."""
+        scheme = re.split("[+:]", self.uri)[0]
+        if scheme == "sqlite":
+            return (Path(str(make_url(self.uri).database)).absolute().parent / "artifacts").as_uri()
+        return (home() / "artifacts").as_uri() if scheme in ("postgresql", "mysql", "mssql") else None
+
     def run_url(self, run_id: str, page: str = "?workflowType=machine_learning") -> str:
         """Without a workflow type, MLflow opens a run in its view for generative models."""
         site = conceal(self.uri) if self.uri.startswith("http") else f"http://{LOOPBACK}:{MLFLOW_UI_PORT}"
+        site = os.environ.get("LINFOLD_MLFLOW_UI_URL") or site
         return f"{site.rstrip('/')}/#/experiments/{self.experiment_ids[run_id]}/runs/{run_id}{page}"
 
     def log(self, run_id: str, entry: Entry) -> None:
@@ -109,36 +141,48 @@ class Store:
                 entry.write_files(Path(folder))
                 self.client.log_artifacts(run_id, folder)
 
-    def end_run(self, run_id: str, status: Status, entry: Entry | None = None) -> None:
+    def end_run(self, run_id: str, ending: Ending) -> None:
+        """If MLflow does not take the ending, it is kept for a later run to send."""
         try:
-            if entry:
-                self.log(run_id, entry)
-            self.client.set_terminated(run_id, status)
-            self.open_runs.remove(run_id)
-        finally:
-            self.open_runs.abandon(run_id)  # if MLflow is down, a later run ends it
+            self._end(run_id, ending)
+        except Exception:
+            self.open_runs.postpone(run_id, ending)
+            raise
+        self.open_runs.remove(run_id)
+
+    def _end(self, run_id: str, ending: Ending) -> None:
+        self.log(run_id, ending.entry)
+        if ending.version:
+            name, version = ending.version
+            for key, value in ending.entry.tags.items():
+                if key.startswith("promotion."):
+                    self.client.set_model_version_tag(name, str(version), key, value)
+        may_have_failed = ending.status == "FINISHED" and run_id not in self.open_runs.held
+        if may_have_failed and ERROR_TAG in self.client.get_run(run_id).data.tags:
+            self.client.delete_tag(run_id, ERROR_TAG)
+        self.client.set_terminated(run_id, ending.status)
 
     def end_open_runs(self) -> None:
         for run_id in list(self.open_runs.held):
-            self.end_run(run_id, "KILLED")
+            self.end_run(run_id, Ending("KILLED"))
 
-    def end_abandoned_runs(self) -> list[str]:
-        """Mark the runs that earlier processes could not end, and return the ids of their flow runs."""
-        flow_runs = []
-        for run_id in self.open_runs.abandoned():
-            with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+    def end_abandoned_runs(self) -> None:
+        """End the runs that earlier processes could not. Prefect is to hear of those that were killed."""
+        for run_id, ending in self.open_runs.abandoned().items():
+            with _ignoring("RESOURCE_DOES_NOT_EXIST"), _ignoring("INVALID_PARAMETER_VALUE"):  # or it was deleted
                 run = self.client.get_run(run_id)
-                flow_runs.append(run.data.tags[FLOW_RUN_TAG])
-                if (run.info.status, run.info.lifecycle_stage) == ("RUNNING", "active"):
-                    self.client.set_terminated(run_id, "KILLED")
+                if ending is None:
+                    postpone(run.data.tags[FLOW_RUN_TAG], KILLED)
+                if run.info.status == "RUNNING" or (ending and ending.status == "FINISHED"):
+                    self._end(run_id, ending or Ending("KILLED"))
             self.open_runs.remove(run_id)
-        return flow_runs
 
-    def log_model(self, run_id: str, content: bytes, columns: Sequence[str]) -> str:
-        """Wrap a model file as a pyfunc model, and return its URI."""
-        logged = self.client.create_logged_model(self.client.get_run(run_id).info.experiment_id, "model", run_id)
-        # Typed columns would reject integers for floats, nulls and categories, which the encoder reads.
-        signature = ModelSignature(Schema([ColSpec(AnyType(), name) for name in columns])) if columns else None
+    def log_model(self, run_id: str, content: bytes, signature: dict[str, str] | None) -> str:
+        """Wrap a model file as a pyfunc model, unless the run has one already, and return its URI."""
+        run = self.client.get_run(run_id)
+        if run.outputs and run.outputs.model_outputs:
+            return f"models:/{run.outputs.model_outputs[0].model_id}"
+        logged = self.client.create_logged_model(run.info.experiment_id, "model", run_id)
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, MODEL_FILE).write_bytes(content)
             mlflow.pyfunc.save_model(
@@ -146,7 +190,7 @@ class Store:
                 loader_module=LOADER,
                 data_path=os.path.join(folder, MODEL_FILE),
                 mlflow_model=Model(logged.artifact_location, run_id, model_id=logged.model_id),
-                signature=signature,
+                signature=ModelSignature.from_dict(signature) if signature else None,
                 pip_requirements=[f"linfold=={__version__}"],
             )
             self.client.log_model_artifacts(logged.model_id, os.path.join(folder, "model"))
@@ -160,12 +204,19 @@ class Store:
         try:
             path = Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "data", MODEL_FILE)
         except MlflowException as error:
-            if is_outage(error):
+            if is_outage(error) or _REFUSED.search(error.message):
                 raise
             raise InputError(conceal(f"MLflow at {self.uri} has no model {uri}: {error.message}")) from None
         if not path.exists():
             raise InputError(conceal(f"{uri} is not a linfold model."))
         return path
+
+    def download_version(self, name: str, version: int, folder: str) -> Path:
+        """The model file of a registered version. Only a listing without it counts as its absence."""
+        files = get_artifact_repository(self.client.get_model_version_download_uri(name, str(version)))
+        if f"data/{MODEL_FILE}" not in (file.path for file in files.list_artifacts("data")):
+            raise InputError(conceal(f"There is no linfold model at {files.artifact_uri}."))
+        return Path(files.download_artifacts(f"data/{MODEL_FILE}", folder))
 
     def register(self, name: str, model_uri: str, run_id: str) -> int:
         """Add a version to the registered model, unless the run has one already, and return its number."""
@@ -198,9 +249,12 @@ class Store:
         with tempfile.TemporaryDirectory() as folder:
             return Path(self.client.download_artifacts(run_id, file, folder)).read_bytes()
 
-    def tag_version(self, name: str, version: int, tags: Mapping[str, str]) -> None:
-        for key, value in tags.items():
-            self.client.set_model_version_tag(name, str(version), key, value)
+    def version_metrics(self, name: str, version: int) -> dict[str, float]:
+        """Of the run that made a registered version, if it is still there."""
+        if run_id := self.client.get_model_version(name, str(version)).run_id:
+            with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+                return dict(self.client.get_run(run_id).data.metrics)
+        return {}
 
     def finished_runs(self, experiment: str) -> list[PastRun]:
         found = self.client.get_experiment_by_name(experiment)

@@ -1,0 +1,76 @@
+"""Which files an incremental run reads and scores, and why, where it has to read them all."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from linfold.core.journal import digest
+from linfold.core.rows import Rows
+from linfold.core.training import Fit
+from linfold.datasets.prepare import Dataset
+from linfold.flows import evidence, seen
+from linfold.flows.loading import Loaded
+from linfold.flows.run import Run
+from linfold.flows.tracking.records import Entry
+from linfold.wording import counted
+
+KEPT_PASSES = {"profile", "profile training rows", "moments", "collinearity", seen.PURPOSE}
+"""These read only the files whose summaries are not kept."""
+
+
+def why_all_files(run: Run, loaded: Loaded, fit: Fit) -> str | None:
+    """None if the kept summaries were enough."""
+    plan = fit.plan
+    if not loaded.memory.ledger.by_file:
+        return "the data has no size or time of change to tell its versions apart"
+    if run.job.compares:
+        return "candidates are ranked on all the rows"
+    if plan.loss is not None:
+        return f"a {fit.recipe.model} model has no summary that spares its rows; it started from any earlier fit"
+    if plan.request.problems.has_draws or "smote" in fit.recipe.rebalance.method:
+        return "new rows change which of the old ones are resampled"
+    if not plan.rows.past.cell_moments:
+        return "no summary of each file could be kept for this job"
+    return _need(run.meter.purposes)
+
+
+def _need(purposes: Sequence[str]) -> str | None:
+    others = [purpose for purpose in dict.fromkeys(purposes) if purpose not in KEPT_PASSES]
+    if {"TSQR", "residuals"} & set(others):
+        return "nearly collinear columns, or a nearly perfect fit, would cost the summaries too many digits"
+    return f"a step needs the rows themselves ({', '.join(others)})" if others else None
+
+
+def only_new_files(
+    run: Run, loaded: Loaded, dataset: Dataset, signatures: dict[str, str]
+) -> tuple[Dataset, Rows, dict[str, str], tuple[str, ...] | None]:
+    """The counts, the rows to score, their signatures and, if older files are left unread, the new ones' locations."""
+    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.memory.new_sources()
+    is_old = np.array([source not in new for source in survey.sources])
+    unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
+    dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
+    run.defer(Entry(metrics=evidence.row_counts(dataset)))
+    scope = " The model is that of all the files; the scores are of the rows that were read." * bool(is_old.any())
+    run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files.{scope}")
+    if not is_old.any():
+        return dataset, rows, signatures, None
+    names = sorted(source.name for source in new)
+    own = ("train", "cv") if loaded.test else signatures
+    signatures = signatures | {part: digest([signatures[part], names]) for part in own}
+    scored = rows.picking(np.pad(~is_old, (0, len(rows.census) - len(is_old)), constant_values=True))
+    return dataset, scored, signatures, tuple(sorted(source.location for source in new))
+
+
+@contextmanager
+def noting_rereads(run: Run, loaded: Loaded, new_files: tuple[str, ...] | None) -> Iterator[None]:
+    """Tells of older files that the steps after scoring read after all."""
+    first = run.meter.passes
+    yield
+    if new_files is None:
+        return
+    if need := _need(run.meter.purposes[first:]):
+        run.note(f"Read every file after the fit, since {need}.")
+    elif older := {source.location for source in loaded.memory.ledger.read}.difference(new_files):
+        run.note(f"Read {counted(len(older), 'older file')} after the fit, to keep summaries that were missing.")
