@@ -14,7 +14,14 @@ from linfold.core.model.encoder import Dialect, Encoder, LevelColumn, NumberColu
 from linfold.core.types import Floats, Label
 from linfold.datasets.cells import is_text
 from linfold.datasets.formats.header import NOTATION_CELLS, is_unnamed
-from linfold.datasets.identifiers import is_id, is_written_index, may_number_rows, numbers_rows, why_not_levels
+from linfold.datasets.identifiers import (
+    are_serial_dates,
+    is_id,
+    is_suspect,
+    is_written_index,
+    numbers_rows,
+    why_not_levels,
+)
 from linfold.datasets.kinds import Kind, Sample, spelled_kind, typed_kind, value_type
 from linfold.datasets.notation import Notation, notation_of
 from linfold.datasets.numbers import are_numbers
@@ -158,9 +165,9 @@ class _Columns:
         self.table, self.roles, self.candidates = table, roles, candidates
         typed = {name: typed_kind(table.types[name]) for name in (*candidates, *roles.reserved)}
         typed |= {name: typed[name] or "text" for name in candidates if table.is_categorical(name)}
-        numbering = [name for name in candidates if roles.features is None and may_number_rows(name)]
+        suspects = [name for name in candidates if roles.features is None and is_suspect(name)]
         self.sample = Sample.of(
-            table, [n for n, kind in typed.items() if not kind or (kind == "number" and n in numbering)]
+            table, [n for n, kind in typed.items() if not kind or (kind == "number" and n in suspects)]
         )
         found = {
             name: (kind, "")
@@ -170,7 +177,7 @@ class _Columns:
         }
         self.kinds: dict[str, Kind] = {name: kind for name, (kind, _) in found.items()}
         self.units = {name: unit for name, (_, unit) in found.items() if unit}
-        self.whole_numbers = {name: values for name in numbering if (values := self._whole_numbers(name)) is not None}
+        self.whole_numbers = {name: values for name in suspects if (values := self._whole_numbers(name)) is not None}
 
     def _whole_numbers(self, name: str) -> Floats | None:
         if self.kinds[name] not in ("number", "digits") or not are_numbers(cells := self.sample.cells[name]):
@@ -205,6 +212,8 @@ class _Columns:
         is_numbering = name in self.whole_numbers and not is_id(name) and len(self.candidates) > 1
         if is_numbering and numbers_rows(name, self.whole_numbers[name]):
             return "a numbering of the rows (name in --features to use)"
+        if name in self.whole_numbers and are_serial_dates(name, self.whole_numbers[name]):
+            kind = "time"
         return {
             "time": "dates or times (name in --features or --categorical to use)",
             "unusable": "neither numbers nor text",

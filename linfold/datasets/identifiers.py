@@ -32,6 +32,7 @@ _NUMBERING = (
     rf"(({_RECORD}|s|sl|sr|lfd) ?)?(no|nr|nro|num|number|numero|nummer|key|index|idx)|({_RECORD}) ?code|level 0"
     r"|row ?(name|label)?s?|record|obs|observation|case|serial|seq|pk|instant|序号|序號|номер|#|№|n[°º]"
 )
+_DATE = "(.* )?(date|datum|fecha|dt)|date .*|day"
 _WRITTEN_INDEX = r"Unnamed: \d+(\.\d+)*|__index_level_\d+__|__null_dask_index__|\.\.\.1|X\.\d+"
 
 
@@ -55,14 +56,22 @@ def is_entity(name: str) -> bool:
     return bool(re.fullmatch(rf"({_ENTITY}) ?(id|no|number|name|key|code)?", _words(name)))
 
 
-def may_number_rows(name: str) -> bool:
-    return is_id(name) or name == "X" or bool(re.fullmatch(_NUMBERING, _words(name)))
+def is_suspect(name: str) -> bool:
+    """Whether whole numbers under this name may be something other than a measurement."""
+    return is_id(name) or name == "X" or bool(re.fullmatch(f"{_NUMBERING}|{_DATE}", _words(name)))
+
+
+def are_serial_dates(name: str, values: Floats) -> bool:
+    """A spreadsheet saves a date that lost its format as days since 1900."""
+    return bool(re.fullmatch(_DATE, _words(name)) and values.min() >= 20_000 and values.max() <= 60_000)
 
 
 def numbers_rows(name: str, values: Floats) -> bool:
     """For a name such as `index` or `invoice_no`, which could be a measurement's, by the first whole `values`."""
     if name == "X":  # R's name for row names that it has read back, and also a textbook's for its regressor
         return len(values) >= 100 and np.array_equal(values, np.arange(len(values)) + 1)
+    if not re.fullmatch(_NUMBERING, _words(name)):
+        return False
     counts_up = len(values) > 3 and np.mean(np.diff(values) == 1) > 0.9  # starting again in each file
     return bool(counts_up) or is_unique(len(np.unique(values)), len(values))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar
+from unicodedata import normalize
 
 import pyarrow as pa
 
@@ -77,7 +78,7 @@ def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger |
     targets = tuple(_described(target, counts) for target, counts in counted)
     spellings = {**found.tally.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
     distinct = plan.identifiers | {name: (own.count, own.rows) for name, own in found.tally.distinct.items()}
-    return Profile(found, roles, targets, (*notes, *_case_notes(spellings)), distinct)
+    return Profile(found, roles, targets, (*notes, *_spelling_notes(spellings)), distinct)
 
 
 def _revised(findings: Findings, plan: Draft, found: Survey) -> Findings:
@@ -108,12 +109,12 @@ def _refuse_numbers_among_words(found: Survey, roles: Roles) -> None:
                 engine.fold([piece.batches.map(as_numbers) for piece in found.table.scan([name])], len, None)
 
 
-def _case_notes(spellings: Mapping[str, Iterable[Label]]) -> Iterator[str]:
+def _spelling_notes(spellings: Mapping[str, Iterable[Label]]) -> Iterator[str]:
     for name, values in spellings.items():
         first: dict[str, Label] = {}
         for value in sorted(values):
-            if (other := first.setdefault(str(value).casefold(), value)) != value:
-                yield f"Column {name!r} has both {other!r} and {value!r}, which count as different."
+            if (other := first.setdefault(normalize("NFKC", str(value)).casefold().rstrip("."), value)) != value:
+                yield f"Column {name!r} has both {other!r} and {value!r}, which count as different values."
                 break
 
 

@@ -94,6 +94,11 @@ def test_measurements_stay(name, values):
     assert load(NOISE.assign(**{name: values})).dataset.rows.layout.dense == ("x", name)
 
 
+def test_dates_that_a_spreadsheet_saved_as_numbers_are_dates():
+    loaded = load(NOISE.assign(order_date=46_000 + np.arange(400) % 9, day=np.arange(400) % 31))
+    assert loaded.dataset.encoder.features == ("x", "day")
+
+
 def test_every_column_of_x_stays():
     X = pd.DataFrame({"id": np.arange(400), "x": NOISE.x, "note": "a"})
     assert linfold.LinearRegression().fit(X, 2.0 * X.id).coef_[0] == pytest.approx(2)

@@ -96,7 +96,7 @@ def test_a_file_without_a_header_takes_names(write):
     assert_same_rows(load(write("a,b,c,d\n" + BODY, "renamed.csv"), columns=list(PEOPLE), skip_rows=1), PEOPLE)
     with pytest.raises(InputError, match=r"no header that names 'y'.*columns="):
         load(path)
-    with pytest.raises(InputError, match="--columns gives 2 names"):
+    with pytest.raises(InputError, match="columns= gives 2 names"):
         load(path, columns=["a", "y"])
 
 
@@ -138,8 +138,11 @@ def test_totals_are_noticed_in_a_column_that_is_not_used(write):
         load(write("id,x,y\n" + "1,2,3\n" * 9 + "Total,18,27\n"), drop="id")
 
 
-def test_labels_that_differ_in_case_are_pointed_out(write):
-    assert "both 'Yes' and 'yes'" in load(write(CLEAN.replace("yes", "Yes", 1))).notes
+@pytest.mark.parametrize("spelling", ["Yes", "yes.", "ｙｅｓ"])
+def test_labels_that_differ_only_in_spelling_are_pointed_out(write, spelling):
+    assert (
+        "both {!r} and {!r}".format(*sorted([spelling, "yes"])) in load(write(CLEAN.replace("yes", spelling, 1))).notes
+    )
 
 
 @pytest.mark.parametrize(("cells", "mark", "values"), [("1,234;12", ",", [1.234, 12]), ("1.234;12", ",", [1234, 12])])

@@ -109,7 +109,7 @@ def reference(frame, options, trains):
     return sm.WLS(frame.y[trains], design[trains], weight[trains]).fit().predict(design).to_numpy()
 
 
-@pytest.mark.filterwarnings("ignore:.*unseen in training")
+@pytest.mark.filterwarnings("ignore:.*unseen in training", "ignore:.*rank-deficient")
 @pytest.mark.parametrize(("seed", "on_cluster"), [(0, False), (1, False), (2, True)])
 def test_every_format_gives_one_model_that_reads_every_format(request, tmp_path, seed, on_cluster):
     frame, options = generated(seed)

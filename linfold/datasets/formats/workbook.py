@@ -90,5 +90,5 @@ def _as_text(rows: Cells, notation: Notation) -> str:
         digits = repr(cell).removesuffix(".0")
         return (digits + "0" * (notation.is_doubtful and digits[-4:-3] == ".")).replace(".", notation.decimal)
 
-    csv.writer(text := io.StringIO()).writerows(map(spelled, row) for row in rows)
+    csv.writer(text := io.StringIO()).writerows(map(spelled, row) if row.count("") < len(row) else () for row in rows)
     return text.getvalue()
