@@ -53,12 +53,14 @@ class Model:
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has model format {version}, which needs a newer linfold.")
         settings = {name.removeprefix("rule."): values.pop(name) for name in list(values) if name.startswith("rule.")}
-        encoder = Encoder.model_validate(encoding if version > 1 else _with_dialect(encoding))
+        encoder = Encoder.model_validate(encoding if version > 1 else _from_version_1(encoding))
         predictor = Predictor(layout=encoder.layout, rule=_RULES[rule](**settings), **values)
         return Model(encoder, predictor, about)
 
 
-def _with_dialect(encoding: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 knew of the training text only what the options said."""
+def _from_version_1(encoding: dict[str, Any]) -> dict[str, Any]:
+    """It knew of the training text only what the options said, and took NA for a value wherever its training did."""
     given = {name: encoding["options"][name] for name in ("delimiter", "encoding", "decimal")}
-    return encoding | {"dialect": given | {"grouped": given["decimal"] is not None}}
+    markers = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>", "\\N")
+    levels = [column | {"literals": markers if column["is_literal"] else ()} for column in encoding["categorical"]]
+    return encoding | {"dialect": given | {"grouped": given["decimal"] is not None}, "categorical": levels}
