@@ -144,8 +144,7 @@ class Run:
     def active(self, params: Mapping[str, Any]) -> Iterator[Run]:
         """The body of the flow, with the job's resources."""
         with self.until_ended, self._ending():
-            with suppress(httpx.HTTPError):
-                self._link()
+            self._tell_prefect(self._link)
             versions = {"linfold": __version__, "python": platform.python_version()}
             versions |= {name: version(name) for name in _LIBRARIES}
             self.log(Entry(as_params(params), files={"versions.json": json.dumps(versions, indent=2)}))
@@ -208,9 +207,13 @@ class Run:
 
     def summarize(self, markdown: str) -> None:
         """For the flow run's page."""
+        self._tell_prefect(lambda: create_markdown_artifact(markdown, key="report"))
+
+    def _tell_prefect(self, call: Callable[[], object]) -> None:
+        """For records that are not worth a model, nor a wait."""
         with suppress(httpx.HTTPError):
             if prefect_answers():
-                create_markdown_artifact(markdown, key="report")
+                call()
 
     def _link(self) -> None:
         context = cast(FlowRunContext, FlowRunContext.get())
