@@ -25,6 +25,7 @@ from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.connect import prefect_server
 from linfold.job import Job, explain
 
+MOST_JOB_BYTES = 450_000
 NO_OVERLAP = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
 
 
@@ -80,6 +81,10 @@ def _routine(job: Job, options: dict[str, Any]) -> Routine:
     given = options | {
         name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if ":/" not in path
     }
+    if len(job.model_dump_json()) > MOST_JOB_BYTES:
+        raise InputError(
+            f"Prefect stores a scheduled job of up to {MOST_JOB_BYTES // 1000} kB. Name its files by a folder or glob."
+        )
     try:
         return Routine.model_validate({"job": job} | given)
     except ValidationError as error:

@@ -18,6 +18,7 @@ from linfold.flows.scheduling import schedule
         ({}, {"predict": "a.model", "out": "a.xlsx"}, "format of a.xlsx"),
         ({}, {"predict": "a.model", "evaluate": "a.model"}, "together"),
         ({"resample": "smote"}, {"evaluate": "a.model"}, "'resample' does not apply to --evaluate"),
+        ({"test": [f"{number:0100}.csv" for number in range(5000)]}, {}, "by a folder or glob"),
         ({"test": "s3://key:opensesame@lake/a.csv"}, {}, "cannot hold credentials"),
     ],
 )
