@@ -83,10 +83,10 @@ def spelled_kind(cells: pa.Array, is_untyped: bool, is_target: bool) -> tuple[Ki
     def share(pattern: str) -> float:
         return float(matches(cells, pattern).mean())
 
-    if is_untyped and share(_DIGITS) and share(r"\d+") == 1:
-        return "digits", ""
     if is_untyped and are_numbers(cells):
-        return "number", ""
+        return "digits" if share(_DIGITS) and share(r"\d+") == 1 else "number", ""
+    if share(r"\P{Nd}*") >= 0.5 > share(INFINITY):  # words, which spares them every other pattern
+        return "boolean" if is_untyped and share(BOOLEAN) == 1 else "text", ""
     if share(ANY_TIME) > 0.5:
         return "time", ""
     if not is_untyped and share(r"[+-]?\d+") == 1:
@@ -96,7 +96,7 @@ def spelled_kind(cells: pa.Array, is_untyped: bool, is_target: bool) -> tuple[Ki
         return "number", "" if 2 * units[""] >= units.total() else max(
             sorted(filter(None, units)), key=units.__getitem__
         )
-    return "boolean" if is_untyped and share(BOOLEAN) == 1 else "text", ""
+    return "text", ""
 
 
 def _are_quantities(cells: pa.Array, is_target: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -58,7 +59,8 @@ THOUSAND_OR_FRACTION = r"[+\-−]?[1-9]\d{0,2}[.,]\d{3}"
 
 SYMBOL = r"(?:[%‰]|[A-Z]{0,3}\p{Sc})"
 _CURRENCY = r"USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|BRL|MXN|SEK|NOK|DKK|PLN|ZAR|Rs\.?|Rp|RM|kr\.?"
-_WORD = r"(?:(?:sq|cu|per)\.? )?[\pL°℃][\pL°/²³.]{0,11}[23]?"
+_LETTER = "A-Za-z°µÀ-ɏΑ-ӿ℃ぁ-힣"  # a pattern with all of Unicode's takes milliseconds to compile
+_WORD = rf"(?:(?:sq|cu|per)\.? )?[{_LETTER}][{_LETTER}/²³.]*[23]?"
 _GAP = "[ \u00a0\u202f]*"
 QUANTITY = (
     rf"(?P<open>\(?)(?P<sign>[+\-−]?)(?P<prefix>(?:{SYMBOL}|{_CURRENCY})?){_GAP}(?P<number>{ANY_NUMBER})"
@@ -82,12 +84,14 @@ def unit_key(unit: str) -> str:
 
 def notation_of(cells: pa.Array, width: int = 1, delimiter: str | None = None) -> Notation:
     """The notation that most of the cells agree with. They are rows of `width`, end to end."""
-    cells = tidy(cells, ())
-    # These currencies have no thousandths, and their countries no decimal comma.
-    dollars = matches(cells, r"[-(]?(?:[$£₹¥₩]|Rs\.?) ?\d{1,3},\d{3}\)?").reshape(-1, width)
+    if not pc.any(pc.match_substring_regex(cells, r"[.,]\d")).as_py():
+        return Notation(delimiter=delimiter)
+    cells, dollars = tidy(cells, ()), np.zeros((1, width), bool)
     # A point before a word proves little: 1.6 TDI is an engine, in any language.
-    is_quantity = pa.array(matches(cells, rf".*(?:{SYMBOL}|{_CURRENCY}).*|.*\d,\d.*\pL\.?"))
-    cells = pc.replace_with_mask(cells, is_quantity, quantities(cells.filter(is_quantity))["number"])
+    if (is_quantity := matches(cells, rf".*(?:{SYMBOL}|{_CURRENCY}).*|.*\d,\d.*[{_LETTER}]\.?")).any():
+        # These currencies have no thousandths, and their countries no decimal comma.
+        dollars = matches(cells, r"[-(]?(?:[$£₹¥₩]|Rs\.?) ?\d{1,3},\d{3}\)?").reshape(-1, width)
+        cells = pc.replace_with_mask(cells, pa.array(is_quantity), quantities(cells.filter(is_quantity))["number"])
     point, comma, grouped_point, grouped_comma = (
         matches(cells, Notation(mark, grouped).pattern).reshape(-1, width) for grouped in (False, True) for mark in ".,"
     )

@@ -125,6 +125,35 @@ def test_every_way_to_predict_takes_raw_rows_and_agrees(
     assert mlflow.get_run(scored["run_id"]).data.metrics["test_balanced_accuracy"] == pytest.approx(expected)
 
 
+def test_a_served_model_reads_its_requests_as_predict_does(train, mlflow, home, tmp_path):
+    effects = {"007": 100, "7": 40, "None": 50, "": 20}
+    rows = pd.DataFrame([(code, n) for code in [*effects, "A12", "B5", "C9"] for n in range(4)], columns=["code", "n"])
+    rows["y"] = rows.code.map(effects).fillna(0) + 1.5 * rows.n
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+    uri = train(tmp_path / "rows.csv", target="y", test_size=0).model_uri
+
+    loaded = mlflow.pyfunc.load_model(uri)
+    signature = loaded.metadata.signature
+    described = [[(spec.name, spec.type.name) for spec in side] for side in (signature.inputs, signature.outputs)]
+    assert described == [[("n", "double"), ("code", "string")], [("prediction", "double")]]
+    assert loaded.predict({"code": ["007", "7"], "n": [1, 2]}).prediction.tolist() == pytest.approx([101.5, 43])
+    with served(uri, home) as url:
+
+        def ask(**request):
+            headers = {} if "json" in request else {"Content-Type": "text/csv"}
+            return httpx.post(url, headers=headers, timeout=120, **request).json()
+
+        for answer in (
+            ask(content="code,n\n007,1\nNone,1\n,1\n"),
+            ask(content="N;code\r\n1,0;007\r\n1;None\r\n1;\r\n"),
+            ask(json={"dataframe_split": {"columns": ["code", "n"], "data": [["007", 1], ["None", 1], [None, 1]]}}),
+            ask(json={"inputs": {"code": ["007", "None", None], "n": [1, 1, 1]}}),
+        ):
+            assert [row["prediction"] for row in answer["predictions"]] == pytest.approx([101.5, 51.5, 21.5])
+        for answer in (ask(content="code,n\n007,few\n"), ask(json={"dataframe_records": [{"code": "7", "n": "few"}]})):
+            assert "column 'n': 'few' is not a number" in answer["message"]
+
+
 def test_evaluate_measures_how_far_each_feature_has_drifted(train, loans, experiment, tmp_path):
     result = train(loans, target="default", test_size=0)
     before = pd.read_csv(loans)
