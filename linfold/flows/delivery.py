@@ -88,7 +88,8 @@ class Delivery:
             champion = store.champion(name)
             if champion == version:
                 return Promotion(True, "Promoted before publishing was interrupted.")
-            promotion = judge(self.job, challenger, version, champion, rows)
+            with watching():
+                promotion = judge(self.job, challenger, version, champion, rows)
             if not promotion.promoted or store.crown(name, version, champion):
                 return promotion
 
@@ -221,7 +222,7 @@ def publish_kept(run_ids: Sequence[str] = (), **running: Any) -> list[Published]
 
 def _finish(folder: Path, running: dict[str, Any]) -> Published:
     delivery = Delivery.read(folder)
-    with resources(Job.of({"data": delivery.job.data} | running)), watching():
+    with resources(Job.of({"data": delivery.job.data} | running)):
         published, _ = delivery.send(None)
     registration = published.registration
     version = (registration.name, registration.version) if registration else None

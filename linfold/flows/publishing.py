@@ -11,6 +11,7 @@ from linfold.errors import LinfoldError, UnpublishedError
 from linfold.flows import evidence, report
 from linfold.flows.contest import Contest
 from linfold.flows.delivery import ChildRun, Delivery, final_state, verdict_entry, waiting_runs
+from linfold.flows.home import home
 from linfold.flows.incremental import noting_rereads
 from linfold.flows.promotion import Challenger
 from linfold.flows.refitting import refit_on_all_rows
@@ -80,18 +81,24 @@ def _challenger(run: Run, contest: Contest, seen: Seen | None) -> Challenger:
 
 
 def _deliver(run: Run, delivery: Delivery, contest: Contest) -> tuple[Published, list[Standing]]:
-    kept = run.until_ended.enter_context(delivery.kept())
-    run.unlogged = Entry()
-    remedy = f"The model is kept at {kept}. Finish the run with `linfold publish {run.id}`."
+    try:
+        kept = run.until_ended.enter_context(delivery.kept())
+        remedy = f" The model is kept at {kept}. Finish the run with `linfold publish {run.id}`."
+        run.unlogged = Entry()
+    except (OSError, LinfoldError):  # --save and MLflow may have room
+        run.note(f"Cannot keep the model in {home()}. Check that its disk has room.")
+        remedy = ""
     if run.job.save:
         try:
             delivery.model.save(run.job.save)
         except LinfoldError as error:
-            raise LinfoldError(f"{error} {remedy}") from None
+            raise LinfoldError(f"{error}{remedy}") from None
     try:
         sent, standings = delivery.send(contest.scored)
     except LinfoldError as error:
-        raise UnpublishedError(f"{str(error).rstrip('.')}. {remedy}", run.id) from None
+        if not remedy:
+            raise
+        raise UnpublishedError(f"{str(error).rstrip('.')}.{remedy}", run.id) from None
     run.is_delivered, run.final_state = True, final_state(sent.registration)
     if registration := sent.registration:
         run.version = registration.name, registration.version

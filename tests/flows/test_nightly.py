@@ -1,6 +1,7 @@
 """A nightly job costs what its new files cost, and leaves nothing behind that no job can use."""
 
 import os
+import queue
 import shutil
 import time
 from pathlib import Path
@@ -13,6 +14,8 @@ import pytest
 from pyarrow import parquet
 
 import linfold
+from linfold.cli import display
+from linfold.core.engine.meter import begin_pass
 from linfold.errors import InputError
 
 ROWS = 400
@@ -174,3 +177,25 @@ def test_a_log_gets_a_line_for_each_stage_and_accents_in_any_locale(command, tmp
     assert stages == ["load", "split", "resample", "fit", "evaluate", "publish"] and "city=好瓜" in done.stdout
     assert "city=好瓜" in command(*words, "--json", PYTHONIOENCODING="ascii").json["coefficients"]
     assert "city=\\u597d" in command(*words, PYTHONIOENCODING="latin-1").stdout
+
+
+def test_a_log_hears_now_and_then_of_a_long_pass(monkeypatch):
+    lines = queue.Queue()
+    monkeypatch.setattr(display, "QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(display, "show_notes", int)
+    monkeypatch.setattr(display, "tell", lines.put)
+    with display.progress():
+        begin_pass("moments", 8)(3)
+        while not (line := lines.get(timeout=60)).endswith("3 of 8 partitions"):
+            pass
+    assert "s, pass 1: moments" in line
+
+
+def test_a_home_without_room_costs_neither_the_saved_model_nor_the_records(train, prices, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("linfold.flows.delivery.Delivery._write", full_disk)
+    result = train(prices, target="price", save=tmp_path / "saved.model")
+    assert linfold.load(tmp_path / "saved.model") and linfold.load(result.model_uri)
+    assert any(note.startswith("Cannot keep the model") for note in result.notes)
