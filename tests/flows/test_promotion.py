@@ -155,3 +155,9 @@ def test_the_files_of_a_database_outlast_the_working_folder(command, prices, tmp
     shutil.rmtree(tmp_path / "run")
     command("predict", "models:/m@champion", prices, "--out", "out.csv", **store)
     assert len(pd.read_csv("out.csv")) == 400
+
+
+def test_an_experiment_that_keeps_its_files_in_a_workers_folder_is_refused(train, prices, mlflow, experiment, tmp_path):
+    mlflow.create_experiment(experiment, str(tmp_path / "tmpa1b2_c3prefect" / "mlruns" / "1"))
+    with pytest.raises(InputError, match="temporary folder of a Prefect worker"):
+        train(prices, target="price")

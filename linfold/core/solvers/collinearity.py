@@ -25,7 +25,7 @@ MOST_ROUNDING = 1e-10
 
 def is_exactly_collinear(rows: Rows, factor: Factor, columns: Columns, intercept: bool) -> bool:
     """False unless the rows keep summaries by file. Relations among levels alone are exact by their nature."""
-    if (by_file := rows.past.cell_moments) is None or factor.rank == len(factor.order):
+    if (by_file := rows.past.cell_moments) is None or factor.is_full_rank:
         return False
     layout, null = rows.layout, factor.null_space()
     numeric = np.flatnonzero(layout.is_numeric & null.any(axis=1))

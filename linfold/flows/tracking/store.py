@@ -45,6 +45,7 @@ _OUTAGES = (requests.ConnectionError, requests.Timeout, requests.exceptions.Retr
 _STATUS = r"(?:error code|too many|Error\(.) ?(?:{0})\b|\b(?:{0}) (?:Client|Server) Error"
 _BUSY = re.compile(_STATUS.format("408|429|502|503|504") + "|Max retries exceeded|timed out|TEMPORARILY_UNAVAILABLE")
 _REFUSED = re.compile(_STATUS.format("401|403|500"))
+_IN_A_WORKERS_FOLDER = re.compile(r"/tmp\w+prefect/mlruns/")
 
 # An example would copy the user's rows into the model.
 warnings.filterwarnings("ignore", ".*An input example was not provided")
@@ -107,6 +108,11 @@ class Store:
             experiment = self.client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage == "deleted":
             raise InputError(f"The experiment {name!r} was deleted. Restore it, or give another --experiment.")
+        if _IN_A_WORKERS_FOLDER.search(experiment.artifact_location):  # MLflow's default, or an earlier release's
+            raise InputError(
+                f"The experiment {name!r} keeps its files in {experiment.artifact_location}, a temporary folder of a "
+                "Prefect worker. Rename it in MLflow, or give another --experiment."
+            )
         return str(experiment.experiment_id)
 
     def _artifact_location(self) -> str | None:
