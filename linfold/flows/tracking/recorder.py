@@ -115,7 +115,8 @@ def _serve(line: Connection) -> None:
                 answer = error
             except Exception as error:
                 kind, fault = (UnavailableError, "does not answer") if is_outage(error) else (LinfoldError, "failed")
-                answer = kind(conceal(f"MLflow at {store.uri} {fault}: {' '.join(str(error).split())}"))
+                reason = " ".join(str(error).partition("Response body:")[0].split())  # which may be a whole page
+                answer = kind(conceal(f"MLflow at {store.uri} {fault}: {reason}"))
             line.send((ticket, answer))
     for flow_run_id, connection in guarded.items():
         if connection:
