@@ -20,8 +20,10 @@ from prefect.settings import temporary_settings
 
 import linfold
 from linfold.errors import LinfoldError, TransientError, UnpublishedError
+from linfold.flows import launch
 from linfold.flows.delivery import publish_kept
 from linfold.flows.run import Run
+from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.embedded import EmbeddedServer
 from linfold.flows.tracking.recorder import _Recorder
 from tests.operations.relay import Relay
@@ -247,6 +249,32 @@ def test_a_failure_during_an_outage_is_recorded_by_the_next_run(servers, job, at
     [flow_run] = servers.prefect("flow_runs/filter", flow_runs={"id": {"any_": [run["prefect.flow_run_id"]]}})
     assert (run["status"], flow_run["state_type"]) == ("FAILED", "FAILED")
     assert "no column 'absent'" in run["linfold.error"] == flow_run["state"]["message"]
+
+
+def test_a_run_that_is_interrupted_while_it_delivers_keeps_its_model(servers, job, at):
+    at["register"] = lambda: signal.default_int_handler(signal.SIGINT, None)
+    with servers.connected():
+        with pytest.raises(KeyboardInterrupt):
+            linfold.train(job)
+        assert (servers.runs(job.experiment)[0]["status"], servers.latest_state()) == ("KILLED", "CRASHED")
+        publish_kept()
+    assert_all_agree(servers, job)
+
+
+def test_a_scheduled_run_outlasts_a_restart_of_prefect(servers, job, at, monkeypatch):
+    def train_then_mend(job):
+        try:
+            return train(job)
+        finally:
+            servers.mend()
+
+    train, at["fit"] = launch.train, lambda: servers.fail("prefect", 503)
+    monkeypatch.setattr(launch, "train", train_then_mend)
+    with servers.connected():
+        state = scheduled_flow(Routine(job=job, retries=0), return_state=True)
+        publish_kept()
+    assert state.is_completed() and "Promoted" in state.message
+    assert_all_agree(servers, job)
 
 
 def test_the_command_says_one_line_of_a_lost_prefect_and_does_not_wait(servers):
