@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import comb
 
@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from linfold.core.model.encoder import Dialect, Encoder, LevelColumn, NumberColumn, TargetColumn, TargetKind
 from linfold.core.types import Floats, Label
-from linfold.datasets.cells import is_text
+from linfold.datasets.cells import is_text, matches
 from linfold.datasets.formats.header import NOTATION_CELLS, is_unnamed
 from linfold.datasets.identifiers import (
     are_serial_dates,
@@ -23,7 +23,7 @@ from linfold.datasets.identifiers import (
     why_not_levels,
 )
 from linfold.datasets.kinds import Kind, Sample, spelled_kind, typed_kind, value_type
-from linfold.datasets.notation import Notation, notation_of
+from linfold.datasets.notation import Notation, notation_of, quantities
 from linfold.datasets.numbers import are_numbers
 from linfold.datasets.roles import Roles, candidates_of
 from linfold.datasets.table import Table
@@ -44,6 +44,8 @@ class Findings:
     distinct: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """How many values a column has, in how many rows."""
     literals: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    unread: Mapping[str, str] = field(default_factory=dict)
+    """For a column, a cell that could not be read as the first rows had suggested."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,6 @@ class Draft:
     """How to read the columns; their levels and means are still to be learned."""
 
     extractor: Extractor
-    unsure: frozenset[str]
-    """Columns taken for numbers although their first rows were blank."""
     doubted: dict[str, bool]
     """Columns that are levels or identifiers as their values repeat or not, and whether each holds numbers."""
     identifiers: dict[str, tuple[int, int]]
@@ -62,7 +62,7 @@ class Draft:
 
 def draft(table: Table, roles: Roles, findings: Findings) -> Draft:
     candidates, left_out = candidates_of(table, roles)
-    columns = _Columns(table, roles, candidates)
+    columns = _Columns(table, roles, candidates, findings.unread)
     numbers, levels, doubted, identifiers = [], [], {}, {}
     for name in candidates:
         kind, is_levels = columns.kinds[name], name in roles.categorical or table.is_categorical(name)
@@ -112,8 +112,9 @@ def draft(table: Table, roles: Roles, findings: Findings) -> Draft:
     if roles.time is not None:
         is_time = columns.kinds[roles.time] not in _NUMBERS
         extractor = replace(extractor, time=NumberColumn(name=roles.time, is_time=is_time))
-    unsure = frozenset(column.name for column in numbers if columns.kinds[column.name] == "blank" and not column.order)
-    return Draft(extractor, unsure, doubted, identifiers, notes)
+    if encoder.dialect.decimal == "." and not table.options.decimal:
+        columns.refuse_grouping_points(encoder.units)
+    return Draft(extractor, doubted, identifiers, notes)
 
 
 def check_features(table: Table, roles: Roles, plan: Draft) -> None:
@@ -161,14 +162,13 @@ def _order(name: str, levels: Sequence[Label]) -> tuple[str, ...]:
 class _Columns:
     """The kinds of a table's columns, and what follows from them."""
 
-    def __init__(self, table: Table, roles: Roles, candidates: Sequence[str]) -> None:
+    def __init__(self, table: Table, roles: Roles, candidates: Sequence[str], unread: Mapping[str, str]) -> None:
         self.table, self.roles, self.candidates = table, roles, candidates
         typed = {name: typed_kind(table.types[name]) for name in (*candidates, *roles.reserved)}
         typed |= {name: typed[name] or "text" for name in candidates if table.is_categorical(name)}
         suspects = [name for name in candidates if roles.features is None and is_suspect(name)]
-        self.sample = Sample.of(
-            table, [n for n, kind in typed.items() if not kind or (kind == "number" and n in suspects)]
-        )
+        sampled = [name for name, kind in typed.items() if not kind or (kind == "number" and name in suspects)]
+        self.sample = Sample.of(table, sampled, unread)
         found = {
             name: (kind, "")
             if kind
@@ -240,6 +240,16 @@ class _Columns:
         is_float = any(map(pa.types.is_floating, types))
         target_kind: TargetKind = "boolean" if kind == "boolean" else "float" if is_float else "integer"
         return TargetColumn(name=name, kind=target_kind)
+
+    def refuse_grouping_points(self, names: Iterable[str]) -> None:
+        """Amounts are often pasted from elsewhere, so other columns say little about `2.850 €` beside `950 €`."""
+        for name in names:
+            numbers = quantities(self.sample.cells[name])["number"].drop_null()
+            if not matches(numbers, ".*,.*").any() and notation_of(numbers).is_doubtful:
+                raise InputError(
+                    f"The points in column {name!r} could set thousands apart, though other numbers have a decimal "
+                    "point. If so, take them out; if not, give --decimal ."
+                )
 
     def dialect(self) -> Dialect:
         """The notation that the user named, or that all the files which show one agree on."""

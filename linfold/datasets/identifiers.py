@@ -26,14 +26,23 @@ _RECORD = (
     f"{_ENTITY}|application|case|claim|contract|entry|event|invoice|item|line|listing|loan|movie|obs|observation|order"
     "|passenger|policy|product|record|ref|reference|row|sample|seq|sequence|serial|shop|store|ticket|transaction"
 )
-_ID = rf"(.* )?(id|uid|uuid|guid)|id [a-z]+|({_RECORD})id|.*(编号|編號|番号|번호)|ид|идентификатор"
-_ABOUT_IDS = r".*\b(n|num|count|total|has|is|valid|same|unique|distinct|per|age|days|len|length|score)\b.*"
-_NUMBERING = (
-    rf"(({_RECORD}|s|sl|sr|lfd) ?)?(no|nr|nro|num|number|numero|nummer|key|index|idx)|({_RECORD}) ?code|level 0"
-    r"|row ?(name|label)?s?|record|obs|observation|case|serial|seq|pk|instant|序号|序號|номер|#|№|n[°º]"
+_ID = (
+    rf"(.* )?(id|uid|uuid|guid)|([a-z]+ )?id [a-z]+|({_RECORD}|object)id( \d)?|.*(编号|編號|番号|번호)|ид|идентификатор"
 )
-_DATE = "(.* )?(date|datum|fecha|dt)|date .*|day"
-_WRITTEN_INDEX = r"Unnamed: \d+(\.\d+)*|__index_level_\d+__|__null_dask_index__|\.\.\.1|X\.\d+"
+_ABOUT_IDS = (
+    r".*\b(n|num|count|total|has|is|valid|same|unique|distinct|per|age|days|len|length|score"
+    r"|[cm]m|inch|width|size|diameter)\b.*"  # an inner diameter is an ID too
+)
+_NUMBERING = (
+    rf"(({_RECORD}|encounter|s|sl|sr|lfd) ?)?(code )?(no|nr|nbr|nro|num|number|numero|nummer|key|index|idx)"
+    rf"|({_RECORD}) ?code|level 0|row ?(name|label)?s?|record|obs|observation|case|serial|seqn?|pk|[fp]id|mrn|instant"
+    r"|序号|序號|номер|#|№|n[°º]"
+)
+_COUNT_OR_NUMBERING = "num|number|obs|observation"
+_DATE = r"(.* )?(?<!\bto )(date|datum|fecha|dt)|date .*|day"
+_WRITTEN_INDEX = r"Unnamed(: |\.\.)\d+(\.\d+|_[xy])*|__index_level_\d+__|__null_dask_index__|\.\.\.1"
+_READ_BACK = r"X(\.\d+)?"
+"""R's names for row names that it has read back, and also a textbook's for its regressors."""
 
 
 def _words(name: str) -> str:
@@ -58,7 +67,7 @@ def is_entity(name: str) -> bool:
 
 def is_suspect(name: str) -> bool:
     """Whether whole numbers under this name may be something other than a measurement."""
-    return is_id(name) or name == "X" or bool(re.fullmatch(f"{_NUMBERING}|{_DATE}", _words(name)))
+    return bool(is_id(name) or re.fullmatch(_READ_BACK, name) or re.fullmatch(f"{_NUMBERING}|{_DATE}", _words(name)))
 
 
 def are_serial_dates(name: str, values: Floats) -> bool:
@@ -68,12 +77,14 @@ def are_serial_dates(name: str, values: Floats) -> bool:
 
 def numbers_rows(name: str, values: Floats) -> bool:
     """For a name such as `index` or `invoice_no`, which could be a measurement's, by the first whole `values`."""
-    if name == "X":  # R's name for row names that it has read back, and also a textbook's for its regressor
-        return len(values) >= 100 and np.array_equal(values, np.arange(len(values)) + 1)
-    if not re.fullmatch(_NUMBERING, _words(name)):
+    if re.fullmatch(_READ_BACK, name):
+        steps = np.diff(values, prepend=0)
+        return len(values) >= 100 and bool((steps == 1 if name == "X" else steps > 0).all())
+    if not re.fullmatch(_NUMBERING, words := _words(name)):
         return False
     counts_up = len(values) > 3 and np.mean(np.diff(values) == 1) > 0.9  # starting again in each file
-    return bool(counts_up) or is_unique(len(np.unique(values)), len(values))
+    may_count = re.fullmatch(_COUNT_OR_NUMBERING, words)
+    return bool(counts_up) or (not may_count and is_unique(len(np.unique(values)), len(values)))
 
 
 def is_unique(distinct: int, rows: int) -> bool:

@@ -31,7 +31,8 @@ def delayed_rows(values: Any) -> list[Any]:
     if hasattr(values, "chunks"):
         rows = values if values.numblocks[1:] in ((), (1,)) else values.rechunk({1: -1})
     else:
-        rows = values.simplify()  # a full optimisation also joins partitions, and otherwise for X than for y
+        # Dask plans X and y apart. Even simplifying moves the cuts of a sort, and optimising joins partitions.
+        rows = values if _shuffles(values) else values.simplify()
     chunks = rows.to_delayed(optimize_graph=False)  # fusing would compute twice what X and y have in common
     chunks = chunks if isinstance(chunks, list) else list(chunks.ravel())
     if not chunks or not (changes := _in_order(chunks[0].dask)):
@@ -128,20 +129,30 @@ def check_length(name: str, length: int, rows: int) -> None:
 
 def check_paired(X: Any, **beside: Any) -> None:
     """Rows that went through a shuffle can only be paired with others that went through the same."""
-    shuffles = _shuffles(X)
     for name, values in beside.items():
-        if values is not None and _shuffles(values) != shuffles:
+        if values is not None and not _is_shuffled_alike(X, values):
             raise InputError(
-                f"X and {name} did not go through the same Dask joins and shuffles, which reorder rows, so their "
-                f"rows cannot be paired. Make {name} a column of the same Dask frame as X, or take both from that "
-                "frame after persist()."
+                f"X and {name} did not go through the same Dask joins, sorts and shuffles, which reorder rows, so "
+                f"their rows cannot be paired. Take both from one Dask frame; if you call persist(), call it on "
+                "that frame, before you take them."
             )
 
 
-def _shuffles(values: Any) -> set[int]:
-    """How many partitions each shuffle has. Nothing else about them changes the order."""
-    if not is_lazy(values):
-        return set()
-    graph = (values if hasattr(values, "chunks") else values.simplify()).__dask_graph__()
-    names = Counter(key[0] for key in graph if isinstance(key, tuple) and isinstance(key[0], str))
-    return {count for name, count in names.items() if _SHUFFLE.fullmatch(name)}
+def _is_shuffled_alike(first: Any, second: Any) -> bool:
+    ours, theirs = _shuffles(first), _shuffles(second)
+    if ours == theirs or not (ours and theirs):
+        return ours == theirs
+    # An array is optimised as it is made, which renames its shuffles. Only those of a sort then give another order.
+    is_array = hasattr(first, "chunks") or hasattr(second, "chunks")
+    is_sorted = any("set_partitions_pre" in name for name in _task_counts(first))
+    return is_array and not is_sorted and set(ours.values()) == set(theirs.values())
+
+
+def _shuffles(values: Any) -> dict[str, int]:
+    """The name of each shuffle, and its partitions."""
+    return {name: count for name, count in _task_counts(values).items() if _SHUFFLE.fullmatch(name)}
+
+
+def _task_counts(values: Any) -> Counter[str]:
+    graph = values.__dask_graph__() if is_lazy(values) else ()
+    return Counter(key[0] for key in graph if isinstance(key, tuple) and isinstance(key[0], str))

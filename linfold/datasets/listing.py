@@ -124,7 +124,7 @@ def _matches(system: Any, info: Info, wildcards: Sequence[str], above: tuple[str
     for name, entry in entries.items():
         # A marker such as _SUCCESS is data only where the pattern asks for its kind, as *.csv does for _old.csv.
         is_asked = first[0] == name[0] or (name[0] == "_" and "." in first[:-1] and not rest)
-        if fnmatchcase(name, first) and (is_asked or not is_hidden(name)):
+        if fnmatchcase(name, first.replace("[^", "[!")) and (is_asked or not is_hidden(name)):
             path = f"{info['name'].rstrip('/')}/{name}"
             if not (first == "**" or rest) or (entry["type"] == "directory" if entry else os.path.isdir(path)):
                 inner = wildcards if first == "**" else rest

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +27,8 @@ class Notation:
     is_doubtful: bool = False
     """Nothing did, and 1,234 or 1.234 may well be a thousand, so neither is accepted."""
     delimiter: str | None = None
+    is_sheet: bool = False
+    """The text stands for a workbook's cells, which hold 13.5% as 0.135."""
 
     @staticmethod
     def named(decimal: str) -> Notation:
@@ -39,7 +42,9 @@ class Notation:
             return replace(self, grouped=self.grouped or (trained.grouped and trained.decimal == self.decimal))
         # Semicolons are the custom where the comma is the decimal mark, so such a file has another origin.
         is_foreign = self.delimiter == ";" != trained.delimiter and trained.decimal == "."
-        return self if trained.decimal is None or is_foreign else Notation(trained.decimal, trained.grouped, True)
+        if trained.decimal is None or is_foreign:
+            return self
+        return Notation(trained.decimal, trained.grouped, is_shown=True, is_sheet=self.is_sheet)
 
     @property
     def separators(self) -> str:
@@ -60,7 +65,7 @@ THOUSAND_OR_FRACTION = r"[+\-−]?[1-9]\d{0,2}[.,]\d{3}"
 SYMBOL = r"(?:[%‰]|[A-Z]{0,3}\p{Sc})"
 _CURRENCY = r"USD|EUR|GBP|CHF|INR|JPY|CNY|CAD|AUD|BRL|MXN|SEK|NOK|DKK|PLN|ZAR|Rs\.?|Rp|RM|kr\.?"
 _LETTER = "A-Za-z°µÀ-ɏΑ-ӿ℃ぁ-힣"  # a pattern with all of Unicode's takes milliseconds to compile
-_WORD = rf"(?:(?:sq|cu|per)\.? )?[{_LETTER}][{_LETTER}/²³.]*[23]?"
+_WORD = rf"(?:(?:sq|cu|per)\.? |/ ?)?[{_LETTER}][{_LETTER}/²³.]*[23]?(?: old| ago| per [a-z]+)?|[\"″]"
 _GAP = "[ \u00a0\u202f]*"
 QUANTITY = (
     rf"(?P<open>\(?)(?P<sign>[+\-−]?)(?P<prefix>(?:{SYMBOL}|{_CURRENCY})?){_GAP}(?P<number>{ANY_NUMBER})"
@@ -69,17 +74,27 @@ QUANTITY = (
 """A number with any sign or unit. Accounts put a negative one in brackets."""
 
 
+def without_accounting(text: pa.Array) -> pa.Array:
+    """Excel's accounting format writes a loss as `$(600)`, and zero as `$ -`."""
+    if not pc.any(pc.match_substring_regex(text, r".[(]|.-$")).as_py():
+        return text
+    text = pc.replace_substring_regex(text, rf"^({SYMBOL}){_GAP}\(", r"(\1")
+    return pc.replace_substring_regex(text, rf"^({SYMBOL}){_GAP}-$", r"\1 0")
+
+
 def quantities(text: pa.Array) -> dict[str, pa.Array]:
     """The parts of `QUANTITY`, and the whole `unit`. All are null for any other text."""
-    found = pc.extract_regex(text, f"^{QUANTITY}$")
+    found = pc.extract_regex(without_accounting(text), f"^{QUANTITY}$")
     parts = dict(zip(found.type.names, found.flatten(), strict=True))
     return parts | {"unit": pc.binary_join_element_wise(parts["prefix"], parts["suffix"], "")}
 
 
 def unit_key(unit: str) -> str:
-    """The same for `month` and `Months`, but not for `m` and `M`."""
+    """The same for `month` and `Months`, but not for `mW` and `MW`, or for `Mb` and `MB`."""
     word = unit.rstrip(".")
-    return word if len(word) < 2 else word.casefold().removesuffix("s" * (len(word) > 2))
+    if re.fullmatch(r".?|[mM](Wh?|V|A|J|Hz|Pa)|[MGT][bB](ps|/s)?", word):
+        return word
+    return word.casefold().removesuffix("s" * (len(word) > 2))
 
 
 def notation_of(cells: pa.Array, width: int = 1, delimiter: str | None = None) -> Notation:

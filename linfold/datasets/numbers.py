@@ -36,7 +36,11 @@ def to_numbers(
     if is_text(cells.type) or pa.types.is_temporal(cells.type):
         cells = cells.cast(pa.string())
         if unit:
-            cells = _without_unit(tidy(cells, (*NUMBER_MARKERS, *na_values)), unit, needs_unit, (0.0, *codes))
+            cells = tidy(cells, (*NUMBER_MARKERS, *na_values))
+            if unit == "%" and notation.is_sheet and (is_bare := matches(cells, r"-?\d*[.,]?\d*[1-9]\d*")).any():
+                remedy = "Save the sheet as CSV, which writes percentages with their sign"
+                raise BadCell(int(is_bare.argmax()), f"could be a percentage or its hundredth. {remedy}")
+            cells = _without_unit(cells, unit, needs_unit, (0.0, *codes))
         cells = _parse(cells, notation, na_values)
     elif pa.types.is_decimal(cells.type):
         cells = cells.cast(pa.string()).cast(pa.float64())  # a direct cast is not correctly rounded
@@ -48,7 +52,7 @@ def to_numbers(
 def _missing_codes(na_values: Sequence[str], kind: pa.DataType) -> list[float]:
     """The numbers among them, also as a narrower float rounds them."""
     codes: list[float] = []
-    for value in na_values:
+    for value in (value for value in na_values if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", value)):
         with suppress(ValueError), np.errstate(over="ignore"):
             code = float(value.replace("−", "-").replace(",", "."))
             # A column may have been float32 once. But 999999999 rounds to a billion, which could be a value.
@@ -59,6 +63,11 @@ def _missing_codes(na_values: Sequence[str], kind: pa.DataType) -> list[float]:
 
 
 def _without_unit(text: pa.Array, unit: str, needs_unit: bool, unitless: Sequence[float]) -> pa.Array:
+    # Most columns spell the unit alike in every cell, and the full pattern costs several times the parse.
+    if pc.all(pc.or_(pc.starts_with(text, unit), pc.ends_with(text, unit))).as_py():
+        bare = pc.utf8_trim_whitespace(pc.replace_substring(text, unit, "", max_replacements=1))
+        if are_numbers(bare) or matches(bare, ANY_NUMBER).sum() == len(bare) - bare.null_count:
+            return bare
     parts = quantities(text)
     same = [own for own in pc.unique(parts["unit"]).drop_null().to_pylist() if unit_key(own) == unit_key(unit)]
     has_unit = pc.is_in(parts["unit"], pa.array(same, pa.string()))

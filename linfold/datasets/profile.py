@@ -61,9 +61,10 @@ def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger |
         try:
             found = survey(table, plan.extractor, thorough, ledger)
         except CellError as error:
-            if error.column not in plan.unsure or any(map(str.isdigit, error.cell)):
+            is_new = error.column not in findings.unread and error.cell is not None
+            findings = replace(findings, unread={**findings.unread, error.column: str(error.cell)})
+            if not is_new or draft(table, roles, findings).extractor == plan.extractor:
                 raise
-            roles = replace(roles, categorical=[*roles.categorical, error.column])
         except LevelLimitError as error:
             if not plan.doubted.get(error.column):
                 raise
@@ -96,7 +97,7 @@ def _revised(findings: Findings, plan: Draft, found: Survey) -> Findings:
     for name, spelling in sorted(tally.markers):
         if spelling in WORD_MARKERS and spelling not in found.extractor.na_values and (name, "") in tally.markers:
             literals[name] = (*literals.get(name, ()), spelling)
-    return Findings(distinct, literals)
+    return Findings(distinct, literals, findings.unread)
 
 
 def _refuse_numbers_among_words(found: Survey, roles: Roles) -> None:

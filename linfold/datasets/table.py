@@ -228,7 +228,7 @@ def _open(
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         from linfold.datasets.formats.workbook import open_sheet
 
-        return open_sheet(file, options, features, target)
+        return open_sheet(file, options, features, target, trained)
 
     text = Text.of(file, options.encoding, trained.encoding)
     head = text.head()

@@ -43,7 +43,8 @@ def plain_times(text: pa.Array) -> pa.Array:
     except BadCell:
         return text
     surplus = r"^1970-01-01 |(:00)?\.0+$" if matches(text, _CLOCK).any() else r"( 00:00)?(:00)?\.0+$"
-    return pc.replace_substring_regex(spelled, surplus, "")
+    is_long = matches(text, _CLOCK) & ~matches(spelled, "1970-01-01 .*")  # a duration of a day or more
+    return pc.if_else(is_long, text, pc.replace_substring_regex(spelled, surplus, ""))
 
 
 def _microseconds(cells: pa.Array, na_values: Sequence[str]) -> pa.Array:

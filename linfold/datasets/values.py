@@ -38,7 +38,7 @@ class CellError(InputError):
     """A cell of `column` cannot be read."""
 
     column: str
-    cell: str
+    cell: str | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,7 +323,7 @@ def _reading(batch: Batch, name: str) -> Iterator[None]:
         value = batch[name][bad.row].as_py()
         shown = "the value" if value in (None, "") else repr(str(value).strip()[:60])
         error = CellError(f"{batch.place(bad.row)}, column {name!r}: {shown} {bad.complaint}.")
-        error.column, error.cell = name, str(value)
+        error.column, error.cell = name, value if isinstance(value, str) else None
         raise error from None
     except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
         kind = batch[name].type

@@ -85,7 +85,22 @@ VALUES = np.array([1200, 3, 45.5, 250_000, 0, 7.25] * 2)
 
 @pytest.mark.parametrize("form", ["csv", "frame"])
 @pytest.mark.parametrize(
-    "pattern", ["{}%", "${:,.2f}", "₹{:,g}", "R$ {}", " {} months", "{} €", "USD {}", "{}kg", "{} sq ft", "{} km/h"]
+    "pattern",
+    [
+        "{}%",
+        "${:,.2f}",
+        "₹{:,g}",
+        "R$ {}",
+        " {} months",
+        "{} €",
+        "USD {}",
+        "{}kg",
+        "{} sq ft",
+        "{} km/h",
+        "${}/mo",
+        "{} years old",
+        '{}"',
+    ],
 )
 def test_a_column_with_one_unit_is_numbers(write, predicted, form, pattern):
     frame = pd.DataFrame({"x": [pattern.format(value) for value in VALUES], "y": 2 * VALUES})
@@ -105,6 +120,7 @@ def test_a_column_with_one_unit_is_numbers(write, predicted, form, pattern):
         (["₹1,200", "₹950", "₹1,20,000"], [1200, 950, 120_000]),
         (["1.234,50 €", "12,00 €", "−3,10 €"], [1234.5, 12, -3.1]),
         (["1 year", "2 years", "0", "10 Years"], [1, 2, 0, 10]),
+        (["$(600.00)", " $ -   ", "$ 1,200.50 "], [-600, 0, 1200.5]),
         (["12,5 kg", "3 kg"], [12.5, 3]),
     ],
 )
@@ -119,7 +135,19 @@ def test_targets_weights_and_exposures_have_units_too(write):
     assert load(write("x,y\n1,36 months\n2,60 months\n")).dataset.rows.layout.classes == ("36 months", "60 months")
 
 
-@pytest.mark.parametrize("units", [(" kmpl", " km/kg"), ("%", ""), ("€", "$"), (".5K", ".5M"), (" m", " M")])
+@pytest.mark.parametrize(
+    "units",
+    [
+        (" kmpl", " km/kg"),
+        ("%", ""),
+        ("€", "$"),
+        (".5K", ".5M"),
+        (" m", " M"),
+        ("K", "M"),
+        (" mW", " MW"),
+        (" Mb", " MB"),
+    ],
+)
 def test_mixed_units_are_an_error(write, units):
     path = write("x,y\n" + "".join(f"{row + 1}{units[row % 9 == 8]},1\n" for row in range(60)))
     with pytest.raises(InputError, match=r"row 9, column 'x'.*is not in .*one unit.*--categorical"):
@@ -138,6 +166,10 @@ def test_mixed_units_are_an_error(write, units):
         ["1 week", "2 weeks", "1 month"],
         ["< 1 year", "2 years", "10+ years"],
         ["Q1", "Q2"],
+        ["RM1", "RM2", "RM3"],
+        [f"{row}A" for row in range(1, 31)],
+        ["70:30", "50:50", "80:20"],
+        ["1:10", "1:20", "1:50"],
     ],
     ids=lambda levels: levels[0],
 )
@@ -256,3 +288,42 @@ def test_kept_columns_keep_their_values(tmp_path, cells):
     for out in ("out.csv", "out.parquet"):
         write_predictions(model, open_for(model.encoder, path), tmp_path / out, ["kept"])
     assert pq.read_table(tmp_path / "out.parquet")["kept"].to_pylist() == cells.to_pylist()
+
+
+def test_a_column_that_the_model_does_not_read_cannot_overrule_its_notation(write, predicted):
+    model = load(write(GERMAN), "cost").model()
+    with pytest.raises(InputError, match="could be a fraction or in the thousands"):
+        predicted(model, "km;version\n12.500;1.2\n")
+    assert predicted(model, "km;version\n12.500;1.2\n3.5;2\n") == pytest.approx([1.25, 0.35])
+
+
+def test_amounts_that_may_have_another_notation_than_their_file_are_refused(write):
+    path = write("price,y\n2.850 €,1.5\n950 €,2.25\n")
+    with pytest.raises(InputError, match="'price' could set thousands apart"):
+        load(path)
+    assert load(path, decimal=".").frame.price.tolist() == [2.85, 950]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "values"),
+    [
+        ("", "13%", [13, 13]),
+        ("0", "855 kg", [0, 855]),
+        ("36 months", "lifetime", ["36 months", "lifetime"]),
+        ("", "B2", ["(missing)", "B2"]),
+        ("", "13:08", None),
+    ],
+)
+def test_the_first_rows_do_not_decide_alone(write, monkeypatch, first, later, values):
+    monkeypatch.setattr(kinds, "SAMPLE_ROWS", 10)
+    loaded = load(write("x,z,y\n" + f"{first},1,1\n" * 30 + f"{later},2,2\n" * 30))
+    assert (loaded.frame.x[[0, 59]].tolist() if "x" in loaded.frame else None) == values
+
+
+def test_times_of_day_may_be_classes_and_long_durations_levels(write):
+    assert load(write("x,y\n1,09:00\n2,14:00\n")).dataset.rows.layout.classes == ("09:00", "14:00")
+    assert load(write("x,y\n25:00:00,1\n1:00:00,2\n"), categorical="x").frame.x.tolist() == ["25:00:00", "01:00"]
+
+
+def test_a_missing_value_code_with_a_thousands_mark(write):
+    assert load(write('x,y\n1,1.5\n"1,000",2\n3,3\n'), na_values="1,000").frame.x.tolist() == [1, 2, 3]

@@ -69,6 +69,15 @@ def test_the_index_of_an_arrow_table_is_no_feature_of_fit():
         "rownames",
         "...1",
         "X",
+        "X.1",
+        "SK_ID_CURR",
+        "patient_nbr",
+        "Sample code number",
+        "OBJECTID_1",
+        "FID",
+        "SEQN",
+        "Unnamed: 0_x",
+        "Unnamed..0",
     ],
 )
 def test_row_numbers_and_ids_are_left_out(tmp_path, form, name):
@@ -88,6 +97,10 @@ def test_row_numbers_and_ids_are_left_out(tmp_path, form, name):
         ("NO", RANDOM.random(400)),
         ("pipe_id", RANDOM.random(400)),
         ("X", RANDOM.permutation(400)),
+        ("X.1", RANDOM.random(400)),
+        ("ID_mm", RANDOM.integers(10, 900, 400)),
+        ("number", RANDOM.integers(0, 10**6, 400)),
+        ("sales_to_date", RANDOM.integers(20_000, 60_000, 400)),
     ],
 )
 def test_measurements_stay(name, values):

@@ -98,6 +98,15 @@ def test_the_row_names_of_r(write, delimiter, rows):
 def test_a_header_that_lacks_a_name_is_no_sign_of_row_names(write):
     with pytest.raises(InputError):
         load(write(CLEAN.replace("age,", "", 1)))
+    with pytest.raises(InputError, match="4 fields, not 3"):
+        load(write("id,x,y\n1,0.5,2,a\n2,1.5,3,b\n3,2.5,5,c\n"))
+
+
+def test_records_may_hold_the_names_of_columns(write):
+    baskets = load(write("bread,milk\nbread,none\nnone,milk\nbread,milk\nnone,none\n"), "milk")
+    assert baskets.dataset.counts["read"] == 4
+    header, rows = "male,smoker,y\n", "female,no,1\n" * 150 + "male,smoker,2\nmale,smoker,3\n"
+    assert load(write(header + rows + header + rows)).dataset.counts["read"] == 304
 
 
 def workbook(path, **sheets):
@@ -136,6 +145,18 @@ def test_the_cells_of_a_workbook(tmp_path):
         load(workbook(tmp_path / "b.xlsx", Data=[*CELLS, ["#DIV/0!", 1, "Paris", "no"]]))
 
 
+def test_a_workbook_is_read_as_the_models_text_was(tmp_path, write):
+    model = load(write("km;rate;y\n1.500,5;10%;1500,5\n12.000;20%;12000\n30.000;15%;30000\n9;1%;9\n")).model()
+
+    def predicted(*row):
+        return predict_frame(model, open_for(model.encoder, workbook(tmp_path / "a.xlsx", Data=[["km", "rate"], row])))
+
+    assert predicted("12.500", "37%").prediction[0] == pytest.approx(12_500)
+    assert predicted(12.125, "37%").prediction[0] == pytest.approx(12.125)
+    with pytest.raises(InputError, match="a percentage or its hundredth"):
+        predicted(1, 0.37)
+
+
 @pytest.fixture
 def put(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -172,6 +193,7 @@ def test_globs_and_folders_follow_links(put):
     both = ["lake/2025/a.parquet", "lake/2026/a.parquet"]
     assert found("lake") == found("lake/*/a.parquet") == found("lake/**/a.parquet") == found("lake/**") == both
     assert sorted(found("lake/*/*.parquet")) == sorted([*both, "lake/2026/_old.parquet"])
+    assert found("lake/202[^5]/a.parquet") == found("lake/202[!5]/a.parquet") == both[1:]
     assert found("lake/2025/../2025") == ["cold/2025/a.parquet"]
 
     os.mkdir("links")

@@ -61,6 +61,25 @@ def test_rows_that_were_shuffled_apart_are_refused():
     assert model.coef_ == pytest.approx([2, 3, 1])
 
 
+@pytest.mark.parametrize("method", ["sort_values", "set_index"])
+def test_rows_sorted_by_a_key_with_ties_stay_together(method):
+    many = pd.concat([ROWS] * 20, ignore_index=True)
+    frame = getattr(dd.from_pandas(many.assign(k=RANDOM.integers(0, 300, len(many))), 5), method)("k")
+    X, y = frame[["a", "b"]], frame.y - frame.o
+    model = lf.LinearRegression().fit(X, y, frame.w)
+    assert model.coef_ == pytest.approx([2, 3])
+    assert model.score(X, y, frame.w) == pytest.approx(1)
+    for features in (X, X.values):
+        with pytest.raises(lf.InputError, match="cannot be paired"):
+            lf.LinearRegression().fit(features, y.values)
+
+
+def test_rows_shuffled_on_different_keys_are_refused():
+    frame = dd.from_pandas(ROWS, 4)
+    with pytest.raises(lf.InputError, match="cannot be paired"):
+        lf.LinearRegression().fit(frame.shuffle("k")[["a", "b"]], frame.shuffle("a").y)
+
+
 @pytest.mark.parametrize("labels", [[2019, 2020, 2021], [0, 1, 2], [2, 0, 1]])
 def test_columns_named_by_integers_are_matched_by_name(labels):
     X = ROWS[["a", "b", "o"]].set_axis(labels, axis=1)

@@ -48,7 +48,7 @@ class Delimited(TextSource):
             text, head, schema, len(head) - sum(map(len, raw[header.lines :])), header.delimiter, header.quote
         )
         self.header = header
-        self.notation = find_notation(lines, header, options.decimal)
+        self.notation = find_notation(lines, header, options.decimal, wanted, trained)
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
         batch = None
@@ -75,14 +75,24 @@ class Delimited(TextSource):
         header, repeats = self._bare(self.header.written), []
         columns = [cells.take(rows).to_pylist() for cells in self._split(chunk, None, place)[0].columns]
         for row, *cells in zip(rows.to_pylist(), *columns, strict=True):
-            if (bare := self._bare(cells)) == header:
+            names, bare = {pair for pair in enumerate(cells) if pair[1] in self.header.written}, self._bare(cells)
+            if not self.header.numeric and names and names <= self.header.values:
+                continue
+            if bare == header:
                 repeats.append(row)
+            elif self.header.numeric and self._has_numbers(cells):
+                continue
             elif len(set(bare) & set(header)) > max(len(header) / 2, 1):
                 raise InputError(
                     f"{self.location} has a second header, with other columns or another order, as where files were "
                     "joined. Give those files one by one, and their columns will be matched by name."
                 )
         return repeats
+
+    def _has_numbers(self, cells: Sequence[str]) -> bool:
+        """Whether they are numbers, or missing, wherever the first rows have numbers."""
+        numbers = (cells[index].strip(f" {self.quote}") for index in self.header.numeric)
+        return all(not cell or cell in NUMBER_MARKERS or _NUMBER.fullmatch(cell) for cell in numbers)
 
     @cached_property
     def _spellings(self) -> pa.Array:
@@ -108,10 +118,7 @@ class Delimited(TextSource):
 
     def _is_record(self, line: str) -> bool:
         cells = line.split(None if self.delimiter == " " else self.delimiter)
-        numbers = (cells[index].strip(f" {self.quote}") for index in self.header.numeric)
-        return len(cells) == len(self.schema) and all(
-            not n or n in NUMBER_MARKERS or _NUMBER.fullmatch(n) for n in numbers
-        )
+        return len(cells) == len(self.schema) and self._has_numbers(cells)
 
     def _split(
         self, chunk: memoryview, included: Sequence[str] | None, place: Callable[[int], str]

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from linfold.core.model.encoder import Dialect, ReadOptions
+from linfold.datasets.identifiers import is_id
 from linfold.datasets.notation import ANY_NUMBER, Notation, notation_of
 from linfold.errors import InputError
 
@@ -46,6 +47,8 @@ class Header:
     numeric: tuple[int, ...] = ()
     """The columns in which most of the first rows have numbers."""
     is_quote_named: bool = False
+    values: frozenset[tuple[int, str]] = frozenset()
+    """The names that records hold too, each with its column: `male` may be a column and one of its levels."""
 
 
 def is_unnamed(name: str) -> bool:
@@ -134,7 +137,10 @@ def _read_as(
     records = [row for row, last in rows if last > end and len(row) == len(names)]
     counts = [sum(map(bool, map(_NUMBER.fullmatch, column))) for column in zip(*records[:10], strict=True)]
     numeric = tuple(index for index, count in enumerate(counts) if 2 * count > len(records[:10]))
-    return Header(names, delimiter, end, named, fits, quote, end <= first[1], written, numeric)
+    own = {*filter(None, written)}
+    echoes = ([(index, cell) for index, cell in enumerate(row) if cell in own] for row in records)
+    values = frozenset(echo for row in echoes if len(row) <= len(names) / 2 for echo in row)
+    return Header(names, delimiter, end, named, fits, quote, end <= first[1], written, numeric, values=values)
 
 
 def _above_row_names(rows: Sequence[Sequence[str]], width: int, wanted: set[str]) -> int | None:
@@ -145,6 +151,8 @@ def _above_row_names(rows: Sequence[Sequence[str]], width: int, wanted: set[str]
         return None
     records = list(takewhile(lambda row: len(row) == width, rows[above + 1 :]))
     names = {row[0] for row in records if not re.fullmatch(r"|[+-]?\d*[.,]\d+|-\d+", row[0])}
+    if is_id(rows[above][0]) and len({row[1] for row in records if "." not in row[1]}) < len(records):
+        return None  # the first field is that id, and the surplus lies elsewhere
     is_title = not records or not folded.isdisjoint(map(str.casefold, records[0]))
     return above if not is_title and len(names) == len(records) and any(row[-1] for row in records) else None
 
@@ -173,7 +181,9 @@ def _filled(cells: Sequence[str]) -> int:
     return next((len(cells) - index for index, cell in enumerate(reversed(cells)) if cell), 0)
 
 
-def find_notation(lines: Sequence[str], header: Header, decimal: str | None) -> Notation:
+def find_notation(
+    lines: Sequence[str], header: Header, decimal: str | None, wanted: Collection[str], trained: Dialect
+) -> Notation:
     """The notation that most of the first numbers agree with."""
     if decimal is not None:
         return Notation.named(decimal)
@@ -185,4 +195,10 @@ def find_notation(lines: Sequence[str], header: Header, decimal: str | None) -> 
             return Notation(delimiter=",")
     rows = _rows(body, header.delimiter, header.quote, NOTATION_CELLS // width + 1)
     cells = pa.array([cell for row, _ in rows if len(row) == width for cell in row], pa.string())
-    return notation_of(cells, width, header.delimiter)
+    notation = notation_of(cells, width, header.delimiter)
+    if notation.is_shown and header.delimiter == trained.delimiter and trained.decimal not in (None, notation.decimal):
+        # A version 1.2 in a column that the model does not read is too little to overrule it.
+        used = [name in wanted for name in header.names]
+        own = notation_of(cells.filter(used * (len(cells) // width)), max(sum(used), 1), header.delimiter)
+        return own if own.is_shown else replace(notation, is_doubtful=True)
+    return notation

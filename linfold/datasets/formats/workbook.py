@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
-from linfold.core.model.encoder import ReadOptions
+from linfold.core.model.encoder import Dialect, ReadOptions
 from linfold.datasets.files import File
 from linfold.datasets.formats.delimited import Delimited
 from linfold.datasets.formats.header import HEADER_ROWS, find_header
@@ -24,7 +24,9 @@ from linfold.wording import listed
 Cells = Sequence[Sequence[Any]]
 
 
-def open_sheet(file: File, options: ReadOptions, features: Collection[str], target: Collection[str]) -> Delimited:
+def open_sheet(
+    file: File, options: ReadOptions, features: Collection[str], target: Collection[str], trained: Dialect
+) -> Delimited:
     """The sheet that is asked for, or else the one that names the features or, without any, the target."""
     options, wanted = options.changed(delimiter=",", quote='"'), [*target, *features]
     with file.open(in_order=True) as raw:
@@ -41,12 +43,12 @@ def open_sheet(file: File, options: ReadOptions, features: Collection[str], targ
         file = replace(file, location=f"{file.location}, sheet {name}")
     # Numbers that were typed as text have a notation, which the true numbers then take too.
     typed = pa.array([cell for row in rows[: 10 * HEADER_ROWS] for cell in row if isinstance(cell, str)], pa.string())
-    notation = Notation.named(options.decimal) if options.decimal else notation_of(typed)
+    notation = Notation.named(options.decimal) if options.decimal else notation_of(typed).or_else(trained)
     text = Text(file, "utf-8", _as_text(rows, notation).encode())
     if not text.head().strip(b'\r\n ",'):
         raise InputError(f"{file.location} is empty. Give a sheet with rows.")
     sheet = Delimited(text, text.head(), options, wanted, target)
-    sheet.notation = replace(notation, is_shown=not notation.is_doubtful)
+    sheet.notation = replace(notation, is_shown=not notation.is_doubtful, is_sheet=True)
     return sheet
 
 
