@@ -52,6 +52,8 @@ def judge(job: Job, challenger: Challenger, version: int, incumbent: int | None,
     Without the `rows` that the challenger was scored on, its test rows are found in the data by their values.
     """
     name = str(job.register)
+    if challenger.files == () and incumbent is not None:
+        return Promotion(False, "Not promoted: no file is new, so there are no rows to judge by.", incumbent)
     if challenger.unmet:
         return _held(" ".join(challenger.unmet), incumbent)
     try:
@@ -60,8 +62,6 @@ def judge(job: Job, challenger: Challenger, version: int, incumbent: int | None,
         return _held(f"version {version} cannot be read back. {error}", incumbent)
     if incumbent is None:
         return Promotion(True, "Promoted: there was no champion.")
-    if challenger.files == ():
-        return Promotion(False, "Not promoted: no file is new, so there are no rows to judge by.", incumbent)
     remedy = f"If that is as it should be, move the alias champion of {name} to version {version} in MLflow."
     try:
         promotion = _compare(job, challenger, incumbent, rows)
@@ -103,8 +103,11 @@ def _compare(job: Job, challenger: Challenger, version: int, rows: Rows | None) 
     change = None
     if declined := [name for name in watched if _is_far_worse(name, old, recorded)]:
         change = _lasting_decline(declined, new, recorded) or _changed_scale(model, champion, new.metrics, recorded)
+    elif challenger.files:  # a corrupt file stays in the model, though only its own night scores it
+        change = _lasting_decline(watched, new, recorded)
     if change:
-        reason = f"the data is unlike that of version {version}: {change}. Check the new files. Its {reason}"
+        files = "new" if declined else "older"
+        reason = f"the data is unlike that of version {version}: {change}. Check the {files} files. Its {reason}"
     elif 0 < gain <= margin:
         reason += f" The gain is within the noise of {margin:.2g}."
     promoted = gain > margin and not change

@@ -1,6 +1,7 @@
 """No row of data and no secret reaches MLflow, Prefect, a report or a proxy."""
 
 import asyncio
+import re
 import socket
 
 import pytest
@@ -73,6 +74,15 @@ def test_no_proxy_is_asked_for_loopback(command, prices, experiment, variable):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def test_workers_leave_a_bad_cell_to_the_one_line_of_the_driver(command, tmp_path, experiment):
+    (tmp_path / "rows.csv").write_text(f"a,b,name,y\n{ROWS * 40}1,Ignatius,x,3\n")
+    done = command(
+        "train", tmp_path / "rows.csv", "--target", "y", "--workers", 2, "--experiment", experiment, status=2
+    )
+    *earlier, last = done.stderr.splitlines()
+    assert "column 'b': 'Ignatius'" in last and not re.search("Ignatius|Compute Failed|Traceback", "".join(earlier))
 
 
 def test_local_workers_admit_only_their_run_and_share_the_memory():

@@ -49,6 +49,18 @@ def test_one_corrupt_day_does_not_take_the_champion(night, champion, prefect, sp
     assert (state["type"], state["name"]) == ("COMPLETED", "Held") and verdict.reason in state["message"]
 
 
+def test_a_quiet_night_is_not_held_but_each_one_with_a_corrupt_older_file_is(night, tmp_path):
+    options = {"incremental": True, "require": "rmse<1e9"}
+    night(*map(sales, range(10)), **options)
+    quiet = night(**options)
+    assert not quiet.held and "no file is new" in quiet.reason
+    night(sales(10).eval("y = y * 60"), **options)
+    after = night(sales(11), **options)
+    assert after.held and "Check the older files" in after.reason
+    sales(10).to_csv(tmp_path / "day10.csv", index=False)
+    assert not night(**options).held
+
+
 @pytest.mark.parametrize("spoil", ["y = y / 100", "y = 0 * y"])
 def test_a_target_that_has_become_trivial_is_held(night, tmp_path, spoil):
     night(sales(0, 2000))

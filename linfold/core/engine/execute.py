@@ -4,6 +4,8 @@ Each call is one pass, which meters record under its `purpose`. Work that does n
 sample, say) passes `purpose=None`.
 """
 
+import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +29,11 @@ from linfold.errors import InputError
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# A worker would log each of our tasks that fails, with any cell that the error quotes. The driver raises the first.
+logging.getLogger("distributed.worker").addFilter(
+    lambda record: not (str(record.msg).startswith("Compute Failed") and os.path.dirname(__file__) in str(record.args))
+)
 
 
 def fold(
