@@ -140,7 +140,7 @@ def _by_column(name: str, values: Array) -> Keys:
 
 def _by_entry(sparse: csr_array, columns: Array) -> Keys:
     keys = mix(mix(key_of("sparse"), columns), _bits(sparse.data))
-    return np.diff(np.cumulative_sum(keys, include_initial=True).take(sparse.indptr))
+    return np.asarray(np.diff(np.cumulative_sum(keys, include_initial=True).take(sparse.indptr)))
 
 
 def _bits(values: Array) -> Keys:
