@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test differential lint bench docs
 
 demo: .venv/.runtime
 	$(BIN)/linfold train --job examples/digits.toml --save digits.model
@@ -11,6 +11,9 @@ demo: .venv/.runtime
 
 test: lint
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+differential: .venv/.dev
+	$(BIN)/python -m tests.differential
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -6,8 +6,13 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.layout import Layout
-from linfold.core.types import Array, Mask
+from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
+from linfold.wording import listed
+
+CODE_ROWS = 4096
+"""Of each block, that are searched for codes. That finds any in more than a row in a thousand."""
+NINES = frozenset(sign * (10.0**digits - 1) for digits in range(3, 16) for sign in (1, -1))
 
 
 def refuse(block: Block, column: str, values: Array, bad: Mask, remedy: str) -> None:
@@ -59,3 +64,29 @@ def check_features(block: Block, layout: Layout, computed: Array) -> None:
                 remedy,
             )
     raise InputError("The values are too large to compute with: rescale the largest columns.")
+
+
+def likely_missing_codes(block: Block, layout: Layout, rows: Ints, sizes: Floats) -> frozenset[tuple[str, float]]:
+    """(column, value) where a value such as -999 or 9999999 stands far apart from the rest of a dense column.
+
+    `sizes` are the columns' spreads, which rule most of them out unseen.
+    """
+    found = set()
+    if len(columns := np.flatnonzero(sizes > 20)):
+        sample = block.dense[np.ix_(rows[:: -(-len(rows) // CODE_ROWS)], columns)]
+        for ends in (sample.min(axis=0), sample.max(axis=0)):
+            for at in (at for at, end in enumerate(ends.tolist()) if end in NINES or abs(end) >= 1e20):
+                code, values = float(ends[at]), sample[:, at].astype(np.float64)
+                others = values[values != code]
+                gap = 4 if code in NINES and len(others) < len(values) - 1 else 1e4
+                if len(others) and (gap * np.abs(others).max() < abs(code) or code < 0 <= others.min()):
+                    found.add((layout.dense[columns[at]], code))
+    return frozenset(found)
+
+
+def missing_code_notes(codes: frozenset[tuple[str, float]]) -> list[str]:
+    return [
+        f"The value {code:.15g} in {listed(sorted(name for name, own in codes if own == code))} looks like a code "
+        "for a missing value, but was fitted as a number. If it is one, name it with --na-values."
+        for code in sorted({code for _, code in codes})
+    ]

@@ -62,6 +62,7 @@ def test_french_motor_claims(shared):
     assert error(theta(found), reference_theta(penalised.fit(full, y, offset=offset))) < 1e-6
 
 
+@pytest.mark.filterwarnings("ignore:Maximum Likelihood optimization failed")
 def test_adult(shared):
     data = pd.read_csv(shared / "real/adult_train.csv.gz")
     y = (data.income == ">50K").to_numpy()
@@ -70,14 +71,13 @@ def test_adult(shared):
     expected = LogisticRegression(solver="newton-cholesky", tol=1e-13, max_iter=200).fit(full, y)
     assert error(theta(found), reference_theta(expected)) < 1e-6
     assert passes <= 11
-    found, reduced = train(rows, Recipe("logistic")), split_up(data, "income", classes=True)[2]
+    found, design = train(rows, Recipe("logistic")), sm.add_constant(split_up(data, "income", classes=True)[2])
     table = coefficient_table(found).table
-    expected = sm.GLM(y * 1.0, sm.add_constant(reduced), sm.families.Binomial()).fit(maxiter=22)
-    assert "'education=Preschool'" in found.notes[-1]
-    assert np.isnan(table.std_err["education=Preschool"])
+    is_kept = ~table.index.isin(["x2", "occupation=Sales"])  # which other terms repeat
+    expected, table = sm.Logit(y, design[:, is_kept]).fit(disp=0, maxiter=22, tol=0), table[is_kept]
     known = table.std_err.notna().to_numpy()
-    assert known[[1, 2, 4, 5, 6]].all()  # the numbers, but for education-num, which education repeats
-    assert known.sum() >= 60
+    assert "'education=Preschool'" in found.notes[-1]
+    assert known.sum() == 60
     assert error(table.coef[known], expected.params[known]) < 1e-6
     assert error(table.std_err[known], expected.bse[known]) < 1e-6
     rows, _, reduced = split_up(data.drop(columns=["education", "workclass", "native-country"]), "income", classes=True)

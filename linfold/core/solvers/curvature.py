@@ -158,7 +158,7 @@ class Curvature:
         objective, design = self.objective, self.design
         if not objective.has_l1:
             return self
-        contending = ((theta != 0) | (np.abs(gradient) >= 0.99 * objective.l1)).reshape(-1, design.width)
+        contending = ((theta != 0) | (np.abs(gradient) >= 0.9999 * objective.l1)).reshape(-1, design.width)
         contending[:, 1:] &= objective.columns.free(design.layout, bool(objective.free[0]), penalised=False)
         return self.on(contending.ravel())
 

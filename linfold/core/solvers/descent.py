@@ -5,8 +5,10 @@ It claims convergence only where that is plain. Where there is any doubt it stop
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import isfinite
+from dataclasses import dataclass, replace
+from math import inf, isfinite
+
+import numpy as np
 
 from linfold.core.linalg.tile import Grams
 from linfold.core.losses.logistic import Logistic
@@ -19,6 +21,7 @@ from linfold.core.solvers.stopping import FirstOrderStopping, HandoverStopping, 
 from linfold.core.summaries.derivatives import Want
 from linfold.core.types import Floats
 
+DAMPING = 1e-7
 BOLDNESS = 3
 """A search starts at no more than this many times the last length, since outliers make step after step overshoot."""
 
@@ -50,17 +53,18 @@ class Descent:
         self.steering = Steering(objective, remembers=recipe.solver != "gd")
         self.is_newton = is_complete(design, objective.has_l1) and design.loss.has_exact_curvature
         self.can_saturate = design.loss.can_separate and not objective.has_l1
-        self.measuring = Measuring(design, objective, recipe, self.is_newton)
+        self.measuring = Measuring(progress, recipe, self.is_newton)
         kind = NewtonStopping if self.is_newton else HandoverStopping if has_successor else FirstOrderStopping
         self.stopping: Stopping = kind(progress, recipe.tolerance)
         self.length = 1.0
 
-    def run(self) -> Passes[None]:
+    def run(self, most_passes: float = inf) -> Passes[None]:
         progress = self.progress
+        progress.ending = Ending.UNFINISHED
         here: Point | None = (yield from self._begin_warm()) or (yield from self._begin_at_null())
-        while here is not None:
+        while here is not None and len(progress.values) < most_passes:
             progress.theta, progress.loss = here.theta, here.loss
-            step = self.steering.step(here.theta, here.gradient, self.gauge.curvature)
+            step = self.steering.step(here.theta, here.gradient, self.gauge.curvature, self.stopping.held)
             self.gauge.decrements.append(step.decrement)
             if ending := self._ending(here, step):
                 progress.ending = ending
@@ -68,6 +72,8 @@ class Descent:
                     progress.theta = step.target  # within the tolerance of a checked point, and nearer still
                 return
             there = yield from self._search(here, step, self.recipe.solver != "gd" and self._should_measure(step))
+            if there is None and not self.is_newton and self.steering.pairs:
+                there = yield from self._restart(here)
             if there is None:
                 progress.ending = self.stopping.at_dead_end(here, self.gauge)
             here = there
@@ -111,7 +117,14 @@ class Descent:
         return here
 
     def _curvature(self, grams: Grams | None) -> Curvature | None:
-        return None if grams is None else Curvature(self.design, self.objective, grams)
+        if grams is None:
+            return None
+        objective = self.objective
+        if not self.is_newton and self.design.loss.can_separate:
+            # A preconditioner need not be exact, and one that follows saturated rows to zero makes steps explode.
+            least = DAMPING * min(objective.columns.weight, self.progress.null_loss) * objective.spread**2
+            objective = replace(objective, l2=np.maximum(objective.l2, least))
+        return Curvature(self.design, objective, grams)
 
     def _search(self, here: Point, step: Step, measure: bool) -> Passes[Point | None]:
         """Backtrack along the step until the objective falls enough."""
@@ -129,6 +142,13 @@ class Descent:
             length *= factor if factor < 1 else 0.2
             measure |= self.is_newton and not self.measuring.is_dear
         return None
+
+    def _restart(self, here: Point) -> Passes[Point]:
+        """Forget the recent steps, and measure the preconditioner again."""
+        self.steering.pairs.clear()
+        here = yield from self.progress.evaluate(self.design, here.theta, Want.EXACT)
+        self.gauge = Gauge(self._curvature(here.grams) or self.gauge.curvature, here.theta)
+        return here
 
     def _first_length(self, here: Point, step: Step) -> float:
         is_first = isinstance(self.design.loss, Logistic) and here.theta is self.start.null

@@ -10,7 +10,7 @@ import numpy as np
 from linfold.core.solvers.curvature import Curvature
 from linfold.core.solvers.lasso import minimize_with_l1
 from linfold.core.solvers.objective import Objective
-from linfold.core.types import Floats
+from linfold.core.types import Floats, Mask
 
 MEMORY = 12
 
@@ -58,14 +58,17 @@ class Steering:
         self.pairs: deque[tuple[Floats, Floats]] = deque(maxlen=MEMORY if remembers else 1)
         """Recent moves, and how each changed the gradient."""
 
-    def step(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Step:
+    def step(self, theta: Floats, gradient: Floats, curvature: Curvature, held: Mask) -> Step:
         if self.objective.has_l1 and curvature.is_complete:
             return newton_step(theta, gradient, curvature)
-        direction = self._direction(theta, gradient, curvature)
+        direction = self._direction(theta, gradient, curvature, held)
         return Step.to(self.advance(theta, direction, curvature), theta, gradient, self.objective, direction)
 
-    def _direction(self, theta: Floats, gradient: Floats, curvature: Curvature) -> Floats:
+    def _direction(self, theta: Floats, gradient: Floats, curvature: Curvature, held: Mask) -> Floats:
         free, l1 = self.objective.free, self.objective.l1
+        if held.any():
+            pairs = [(step * ~held, change * ~held) for step, change in self.pairs]
+            return -self._two_loops(gradient * ~held, pairs, curvature) * ~held
         if not self.objective.has_l1:
             return self._level(-self._two_loops(gradient, list(self.pairs), curvature), slice(None))
         # Orthant-wise: a smooth problem in the coefficients that are off zero or pulled off it.

@@ -21,7 +21,7 @@ def conclude(progress: Progress, solution: Solution, is_final: bool) -> Floats:
             _describe(progress, solution)
     elif solution.failure is None or is_final:
         solution.failure = _failure(progress, "" if is_final else " in a validation fold")
-    objective.columns.fill_unseen(design.layout, coef[:, 1:])
+    objective.columns.fill_unseen(design.layout, coef[:, 1:], _terms(progress, progress.separated)[1:])
     return coef
 
 
@@ -30,7 +30,9 @@ def _canonical(progress: Progress, coef: Floats) -> Floats:
     objective, layout = progress.objective, progress.design.layout
     if progress.aliases is not None:
         is_slope = np.arange(coef.size) % coef.shape[1] > 0
-        coef = shortest(coef.ravel(), progress.aliases, is_slope).reshape(coef.shape)
+        # How far separated coefficients have run is arbitrary, so they get next to no say.
+        scale = np.where(False if progress.separated is None else progress.separated, 1e-5, np.ones(coef.size))
+        coef = (shortest(coef.ravel() * scale, progress.aliases * scale[:, None], is_slope) / scale).reshape(coef.shape)
     elif objective.l2.any() and not objective.has_l1 and objective.free[0]:
         # Only the penalty settles how the intercept and a column's levels share a constant; do it exactly.
         free = objective.free[1:]

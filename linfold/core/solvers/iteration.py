@@ -21,6 +21,8 @@ from linfold.core.types import Floats, Mask
 
 SUFFICIENT_DECREASE = 1e-4
 LOSS_ROUNDING = 1e-11
+SATURATION = 1e-6
+"""A row whose curvature per unit of weight is below this is predicted perfectly."""
 RAPID = 16
 """A step that cuts the decrement this many times shows that the curvature can be trusted to tell the error."""
 

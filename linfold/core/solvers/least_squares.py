@@ -213,6 +213,6 @@ def _with_roots(
 def _collinear_note(system: NormalEquations, objective: Objective, slopes: Floats, layout: Layout) -> list[str]:
     """On numeric columns among which the lasso had to choose by differences that rounding hides."""
     l1, l2 = objective.l1[1:], objective.l2[1:]
-    contending = (slopes != 0) | (np.abs(system.gradient(slopes, l2)) > 0.99 * l1)
+    contending = (slopes != 0) | (np.abs(system.gradient(slopes, l2)) > 0.9999 * l1)
     factor = system.factor(l2, objective.free[1:] & layout.is_numeric & contending.any(axis=0))
     return lost_in_rounding(layout, np.asarray(factor.null_space().any(axis=1)))

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from math import inf
 
 import numpy as np
 
@@ -30,8 +31,9 @@ from linfold.core.solvers.newton import Newton, exact_design
 from linfold.core.solvers.objective import Objective
 from linfold.core.solvers.rehearsal import rehearse
 from linfold.core.solvers.solution import Request, Solution, automatic_alphas, require_rows
+from linfold.core.solvers.working_set import solve_on_working_sets
 from linfold.core.summaries.columns import Columns
-from linfold.core.summaries.derivatives import Want
+from linfold.core.summaries.derivatives import Design, Want
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -40,6 +42,8 @@ PATH_LENGTH = 20
 ALPHAS_PER_WAVE = 4
 """Penalties share passes in waves, each starting from where the last one ended."""
 CENTRING_RATIO = 100
+FIRST_ORDER_PASSES = 200
+"""After so many, a wide L1 fit turns to a working set."""
 MOST_PASSES = {"with a Hessian": 1000, "matrix-free": 5000, "gd": 100_000}
 
 
@@ -91,8 +95,8 @@ class Likelihood:
         has_l1, solver = self.recipe.penalty.l1_ratio > 0, self.recipe.solver
         whole = replace(choose_design(self.layout, loss, centre, has_l1), needs_centring=needs_centring)
         self.design = replace(whole, head=0, coupled=False) if solver in ("lbfgs", "gd") else whole
-        self.newton_design = exact_design(whole) if is_complete(whole, has_l1) else None
-        self.needs_barrier = self.newton_design is not None and isinstance(loss, GLMLoss) and loss.has_edge
+        self.whole_design = whole if is_complete(whole, has_l1) else None
+        self.needs_barrier = self.whole_design is not None and isinstance(loss, GLMLoss) and loss.has_edge
 
     def solve(self) -> list[Solution]:
         totals = iter(self.totals)
@@ -116,7 +120,7 @@ class Likelihood:
     @property
     def _batch_size(self) -> int:
         """As many problems as their curvature and quasi-Newton memory allow in one pass."""
-        design = self.newton_design or self.design
+        design = self.whole_design or self.design
         values = design.width * (design.grams * max(design.head, 1) + 4 * design.loss.outputs)
         return max(engine.summary_budget() // (8 * values), 1)
 
@@ -184,19 +188,35 @@ class Likelihood:
                     checkpoint.save()
 
         solvers = list(map(self._minimise, fits, starts, (path for path, _ in places)))
-        method = "with a Hessian" if self.newton_design else "gd" if recipe.solver == "gd" else "matrix-free"
+        method = "with a Hessian" if self.whole_design else "gd" if recipe.solver == "gd" else "matrix-free"
         run_in_lockstep(self.rows, problems, solvers, recipe.max_passes or MOST_PASSES[method], keep_progress)
         for (path, at), progress in zip(places, fits, strict=True):
             path.coef[at] = conclude(progress, path.solution, is_final=path.problem >= path.request.final.start)
             path.solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
 
     def _minimise(self, progress: Progress, start: Start, path: _Path) -> Passes[None]:
-        if self.needs_barrier:
-            progress.theta = start.null  # the barrier's path begins far from the edge
-        else:
-            yield from Descent(progress, self.recipe, start, has_successor=self.newton_design is not None).run()
-        if self.newton_design is not None and progress.ending is not Ending.CONVERGED:
-            yield from Newton(progress, self.newton_design, start.null, path.mean_target, self.recipe.tolerance).run()
+        """Descend, and finish by Newton's method whatever that leaves unproven."""
+
+        def newton(progress: Progress, design: Design, null: Floats) -> Passes[None]:
+            return Newton(progress, exact_design(design), null, path.mean_target, self.recipe.tolerance).run()
+
+        if self.whole_design is not None:
+            if self.needs_barrier:
+                progress.theta = start.null  # the barrier's path begins far from the edge
+            else:
+                yield from Descent(progress, self.recipe, start).run()
+            if progress.ending is not Ending.CONVERGED:
+                yield from newton(progress, self.whole_design, start.null)
+            return
+        most_passes = FIRST_ORDER_PASSES if progress.objective.has_l1 else inf
+        yield from Descent(progress, self.recipe, start, has_successor=False).run(most_passes)
+        if progress.objective.has_l1 and progress.ending in (Ending.UNFINISHED, Ending.STALLED):
+            yield from solve_on_working_sets(
+                progress, start.null, lambda part: newton(part, part.design, 0 * part.theta)
+            )
+            if progress.ending is not Ending.CONVERGED:
+                resumed = Start(progress.theta, start.null, progress.null_loss)
+                yield from Descent(progress, self.recipe, resumed, has_successor=False).run()
 
     def _validation_loss(self, validation: Problems, solution: Solution) -> Floats:
         """One pass scores every penalty of every fold."""

@@ -6,8 +6,8 @@ from math import inf, log
 from linfold.core.recipe import Recipe
 from linfold.core.solvers.curvature import Curvature, curvature_cost
 from linfold.core.solvers.directions import Step
-from linfold.core.solvers.objective import Objective
-from linfold.core.summaries.derivatives import Design, Want
+from linfold.core.solvers.iteration import Progress
+from linfold.core.summaries.derivatives import Want
 from linfold.core.types import Floats
 
 DEAR = 16
@@ -30,9 +30,12 @@ class Gauge:
 
 
 class Measuring:
-    def __init__(self, design: Design, objective: Objective, recipe: Recipe, is_newton: bool) -> None:
+    def __init__(self, progress: Progress, recipe: Recipe, is_newton: bool) -> None:
         self.tolerance, self.is_newton = recipe.tolerance, is_newton
-        self.cost = 0 if recipe.solver == "newton" else curvature_cost(design)
+        objective = progress.objective
+        # With an L1 penalty and few rows, solving for a step costs more than measuring the curvature does.
+        is_free = recipe.solver == "newton" or (objective.has_l1 and progress.rows < 10 * len(objective.free))
+        self.cost = 0 if is_free else curvature_cost(progress.design)
         self.is_dear = self.cost >= DEAR
         self.may_be_rough = self.cost > 0.5 and 1e-6 < objective.spread.min() <= objective.spread.max() < 1e9
 

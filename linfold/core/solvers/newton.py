@@ -22,13 +22,22 @@ from linfold.core.losses.loss import Loss
 from linfold.core.solvers.centring import centring_error
 from linfold.core.solvers.curvature import Curvature, has_affordable_root
 from linfold.core.solvers.directions import Step, newton_step
-from linfold.core.solvers.iteration import LOSS_ROUNDING, RAPID, Ending, Passes, Point, Progress, backtracking_factor
+from linfold.core.solvers.iteration import (
+    LOSS_ROUNDING,
+    RAPID,
+    SATURATION,
+    Ending,
+    Passes,
+    Point,
+    Progress,
+    backtracking_factor,
+)
 from linfold.core.summaries.derivatives import Design, Want
 from linfold.core.types import Floats
 
 VANISHED = 1e-8
 """A decrement below this share of one row's loss that still falls slowly comes from saturated rows."""
-SATURATION = 1e-6
+STEPS_BETWEEN_CHECKS = 5
 BARRIER_SHRINKAGE = 30
 BARRIER_STAGES = 10
 HUGE_SPREAD = 1e12
@@ -164,40 +173,37 @@ class Newton:
 
     def _minimise(self, here: Point, enough: float = 0.0) -> Passes[Point]:
         """To the optimum, or until the decrement is below `enough`."""
-        progress = self.progress
-        previous, least, idle_steps, steps_to_check = 0.0, inf, 0, 0
+        progress, history, steps_to_check = self.progress, _Decrements(), 0
         while True:
-            here, curvature = yield from self._sharpen(here)
-            step = self._step(here, curvature)
+            here, curvature, step = yield from self._sound_step(here)
             rounding = _predictor_rounding(here, curvature) ** 2
             is_spent = step.decrement <= min(LOSS_ROUNDING * here.value, 0.01 * self.barrier or inf) + 100 * rounding
-            idle_steps = idle_steps + 1 if is_spent and not abs(step.decrement) < 0.9 * least else 0
-            is_quadratic = step.decrement <= previous / RAPID and step.size < self.tolerance
-            is_done = is_spent and (is_quadratic or idle_steps > 1 or step.decrement <= 1e-28 * progress.null_loss)
-            previous, least = step.decrement, min(least, abs(step.decrement))
+            history.add(step.decrement, is_spent)
+            is_quadratic = history.is_falling_rapidly and step.size < self.tolerance
+            is_noise = history.is_idle or step.decrement <= 1e-28 * progress.null_loss
+            is_done = is_spent and (is_quadratic or is_noise)
 
-            has_vanished = step.decrement < VANISHED * progress.null_loss / progress.rows
-            if self.design.loss.can_separate and (has_vanished or is_done) and not is_quadratic:
-                if steps_to_check <= 0:
-                    before, held, steps_to_check = here.value, self.objective.free, 5
-                    here = yield from self._set_saturated_rows_aside(here)
-                    if here.value < before - rounding or (held != self.objective.free).any():
-                        previous, least, idle_steps = 0.0, inf, 0
-                    continue
+            has_vanished = is_done or step.decrement < VANISHED * progress.null_loss / progress.rows
+            if self.design.loss.can_separate and has_vanished and not is_quadratic:
                 steps_to_check -= 1
+                if steps_to_check < 0:
+                    before, free, steps_to_check = here.value, self.objective.free, STEPS_BETWEEN_CHECKS
+                    here = yield from self._set_saturated_rows_aside(here)
+                    if here.value < before - rounding or (free != self.objective.free).any():
+                        history = _Decrements()
+                    continue
             if step.decrement < enough:
                 return here
-            there = None if is_done and not is_quadratic else (yield from self._search(here, step, curvature, is_spent))
-            if not is_done and there is not None:
-                here = there
-                continue
+            there = None if is_noise and is_done else (yield from self._search(here, step, curvature, is_spent))
             here = there or here
-            if not (is_spent and step.is_solved):
-                progress.imprecise = EPSILON * np.abs(here.theta) * self.objective.spread > 1e-4
-                raise Stopped(Ending.IMPRECISE if progress.imprecise.any() else Ending.STALLED)
-            progress.theta, progress.loss = here.theta, here.loss
-            progress.imprecise = np.abs(step.direction) > 1e-4 * step.yardstick
-            return here
+            if is_done or there is None:
+                break
+        progress.theta, progress.loss = here.theta, here.loss
+        if not (is_spent and step.is_solved):
+            progress.imprecise = EPSILON * np.abs(here.theta) * self.objective.spread > 1e-4
+            raise Stopped(Ending.IMPRECISE if progress.imprecise.any() else Ending.STALLED)
+        progress.imprecise = np.abs(step.direction) > 1e-4 * step.yardstick
+        return here
 
     def _search(self, here: Point, step: Step, curvature: Curvature, is_spent: bool = False) -> Passes[Point | None]:
         size = np.abs(here.theta[:: self.design.width]).max() + 1
@@ -207,31 +213,35 @@ class Newton:
         )
         return _search(self.progress, self.design, here, step, rounding, 2 if is_spent else MOST_TRIALS)
 
-    def _sharpen(self, here: Point) -> Passes[tuple[Point, Curvature]]:
-        """The same point, with a Hessian that has kept its digits."""
+    def _sound_step(self, here: Point) -> Passes[tuple[Point, Curvature, Step]]:
+        """From the same point, with a Hessian that has kept its digits."""
+        here = yield from self._recentred(here)
+        curvature = self._curvature(here)
+        step = self._step(here, curvature)
+        # Far from an L1 optimum, more coefficients may contend than the rows can tell apart, and no harm done.
+        is_early = self.objective.has_l1 and step.is_solved and step.decrement > 1e-6 * here.value
+        if self.design.with_roots or is_early or curvature.deciding(step.target, here.gradient).is_sound:
+            return here, curvature, step
+        if not self.objective.is_penalised and self.progress.aliases is None:
+            yield from self._hold_aliases()
+            return (yield from self._sound_step(here))
+        if has_affordable_root(self.design):
+            self.progress.design = replace(self.design, with_roots=True)
+            return (yield from self._sound_step((yield from self._evaluate(here.theta))))
+        return here, curvature, step
+
+    def _recentred(self, here: Point) -> Passes[Point]:
         progress = self.progress
         for _ in range(MOST_RECENTRINGS):
-            error = centring_error(self.design, self.objective, self._curvature(here).measured)
-            if error is None:
+            if (error := centring_error(self.design, self.objective, self._curvature(here).measured)) is None:
                 break
             centre = self.design.centre + error
-            progress.theta = replace(self.design, centre=centre - self.design.centre).centred(
-                self._by_output(here.theta)
-            )
+            moved = replace(self.design, centre=centre - self.design.centre)  # by what float64 made of the error
+            progress.theta = moved.centred(here.theta.reshape(-1, self.design.width))
             progress.design = replace(self.design, centre=centre, needs_centring=True)
             here = yield from self._evaluate(progress.theta)
         progress.theta, progress.loss = here.theta, here.loss
-        curvature = self._curvature(here)
-        if self.design.with_roots or curvature.deciding(here.theta, here.gradient).is_sound:
-            return here, curvature
-        if not self.objective.is_penalised and progress.aliases is None:
-            yield from self._hold_aliases()
-            curvature = self._curvature(here)
-        if has_affordable_root(self.design) and not curvature.deciding(here.theta, here.gradient).is_sound:
-            progress.design = replace(self.design, with_roots=True)
-            here = yield from self._evaluate(here.theta)
-            curvature = self._curvature(here)
-        return here, curvature
+        return here
 
     def _hold_aliases(self) -> Passes[None]:
         """Aliasing is a matter of the columns alone, so it is judged with every row's curvature alike."""
@@ -260,7 +270,7 @@ class Newton:
         assert rest.grams is not None
         if not objective.is_penalised and _is_a_class_separated(self.design, rest.grams.diagonal[:, 0]):
             raise Stopped(Ending.SEPARATED)
-        rest, curvature = yield from self._sharpen(rest)
+        rest, curvature, _ = yield from self._sound_step(rest)
         if not objective.is_penalised:
             without_curvature = self.objective.free & (curvature.diagonal == 0)
             progress.separated = without_curvature | curvature.null_space().any(axis=1)
@@ -295,8 +305,22 @@ class Newton:
         if not self.objective.has_l1 and np.any(here.gradient**2 > allowed * curvature.diagonal):
             raise Stopped(Ending.STALLED)
 
-    def _by_output(self, theta: Floats) -> Floats:
-        return theta.reshape(-1, self.design.width)
+
+class _Decrements:
+    """Near an optimum they fall quadratically, and then only wander with the rounding."""
+
+    def __init__(self) -> None:
+        self.last, self.least, self.idle_steps = 0.0, inf, 0
+        self.is_falling_rapidly = False
+
+    def add(self, decrement: float, is_spent: bool) -> None:
+        self.idle_steps = self.idle_steps + 1 if is_spent and not abs(decrement) < 0.9 * self.least else 0
+        self.is_falling_rapidly = decrement <= self.last / RAPID
+        self.last, self.least = decrement, min(self.least, abs(decrement))
+
+    @property
+    def is_idle(self) -> bool:
+        return self.idle_steps > 1
 
 
 def _search(

@@ -4,7 +4,7 @@ import numpy as np
 
 from linfold.core.solvers.centring import centring_error
 from linfold.core.solvers.directions import Step
-from linfold.core.solvers.iteration import LOSS_ROUNDING, RAPID, Ending, Point, Progress
+from linfold.core.solvers.iteration import LOSS_ROUNDING, RAPID, SATURATION, Ending, Point, Progress
 from linfold.core.solvers.measuring import Gauge
 
 
@@ -15,6 +15,8 @@ class Stopping:
 
     def __init__(self, progress: Progress, tolerance: float) -> None:
         self.progress, self.tolerance = progress, tolerance
+        self.held = np.zeros(len(progress.theta), bool)
+        """The coefficients that steps should leave where they are."""
 
     def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
         raise NotImplementedError
@@ -87,12 +89,18 @@ class FirstOrderStopping(Stopping):
 
     def __init__(self, progress: Progress, tolerance: float) -> None:
         super().__init__(progress, tolerance)
-        self.anchor, self.anchored_at = progress.theta, 0
+        self.anchor, self.anchored_at = progress.theta, len(progress.values)
 
     def judge(self, here: Point, step: Step, gauge: Gauge) -> Ending | None:
         progress = self.progress
-        if progress.design.loss.can_separate and here.value < 1e-3 * progress.null_loss / progress.rows:
-            self.wants_curvature = True
+        if progress.design.loss.can_separate and not progress.objective.is_penalised:
+            self.wants_curvature = step.decrement < progress.null_loss / progress.rows
+            if gauge.is_fresh:
+                unit = min(progress.objective.columns.weight, progress.null_loss)
+                totals = gauge.curvature.measured.diagonal[:, 0]
+                if totals.max() < SATURATION * unit or totals.min() < 1e-3 * unit / progress.rows:
+                    return Ending.SEPARATED  # no row is in doubt, or none about some class
+                self._hold_saturated(here, gauge)
         is_still = step.size < 1e-14 or abs(step.decrement) <= 1e-30 * progress.null_loss
         if (is_still or self._has_settled(step)) and self._is_stationary(here, gauge):
             return Ending.CONVERGED
@@ -109,11 +117,29 @@ class FirstOrderStopping(Stopping):
         moved, self.anchor, self.anchored_at = step.distance_from(self.anchor), step.target, passes
         return moved < self.tolerance / 2
 
+    def _hold_saturated(self, here: Point, gauge: Gauge) -> None:
+        """Those of columns whose rows are all predicted perfectly would run on for ever."""
+        progress = self.progress
+        objective, columns, layout = progress.objective, progress.objective.columns, progress.design.layout
+        least = 0.1 * SATURATION * min(columns.weight, progress.null_loss) * np.r_[1, columns.variance]
+        slopes = np.abs(here.gradient).reshape(objective.outputs, -1) * np.r_[1, np.sqrt(columns.variance)]
+        held = (gauge.curvature.measured.diagonal < least) & (slopes < least)
+        separated = held.copy()
+        for slots in layout.level_slots:
+            first = slots.start + int((columns.mean[slots] > 0).argmax())
+            if not objective.free[1 + first]:  # it runs away by moving the intercept and the other levels
+                outputs = held[:, 1 + first]
+                separated[outputs, 0] = separated[outputs, 1 + slots.start : 1 + slots.stop] = True
+                held[
+                    outputs, 1 + slots.start + np.where(held[outputs, 1:][:, slots], 0, columns.mean[slots]).argmax(1)
+                ] = True
+        self.held, progress.separated = held.ravel() & objective.free, separated.ravel() & objective.free
+
     def _is_stationary(self, here: Point, gauge: Gauge) -> bool:
         """Each subgradient is negligible beside its column or its L1 penalty, or the ridge bounds the gap it leaves."""
         objective, null_loss = self.progress.objective, self.progress.null_loss
         mean_curvature = gauge.curvature.diagonal[:: self.progress.design.width].max()
         negligible = self.GRADIENT * objective.spread * np.sqrt(mean_curvature * null_loss) + 1e-5 * objective.l1
         negligible[:: self.progress.design.width] *= 100  # an intercept is never ill-conditioned alone
-        excess = np.maximum(np.abs(objective.steepest(here.theta, here.gradient)) - negligible, 0)
+        excess = np.maximum(np.abs(objective.steepest(here.theta, here.gradient)) - negligible, 0) * ~self.held
         return bool(np.sum(excess[excess > 0] ** 2 / objective.l2[excess > 0]) / 2 <= self.GAP * null_loss)

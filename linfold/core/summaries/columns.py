@@ -53,8 +53,14 @@ class Columns:
             free[slots.start + int((self.mean[slots] > 0).argmax())] = False
         return free
 
-    def fill_unseen(self, layout: Layout, slopes: Floats) -> None:
-        """Give levels without training weight the weighted mean effect; `slopes` is (..., width)."""
+    def fill_unseen(self, layout: Layout, slopes: Floats, separated: Mask | None = None) -> None:
+        """Give levels without training weight the weighted mean effect; `slopes` is (..., width).
+
+        Levels that are `separated` have no finite effect to average.
+        """
         for slots in layout.level_slots:
             shares, effects = self.mean[slots], slopes[..., slots]
-            effects[..., shares <= 0] = (effects @ shares)[..., None]
+            counted = shares
+            if separated is not None and (finite := shares * ~separated[slots]).sum() > 0.5:
+                counted = finite / finite.sum()
+            effects[..., shares <= 0] = (effects @ counted)[..., None]

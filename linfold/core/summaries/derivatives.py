@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
+from scipy.sparse import csr_array, hstack
 
 from linfold.core.block import Block
 from linfold.core.jit import kernel
@@ -51,6 +52,8 @@ class Design:
     """Also take the curvature's square root, by TSQR."""
     saturation: float = 0.0
     """Leave out of the derivatives the rows that are predicted so well that theirs are below this."""
+    taken_from: tuple[Layout, Ints] | None = None
+    """Where the design has only some of the blocks' columns: their layout, and which of its slots."""
 
     @property
     def width(self) -> int:
@@ -133,6 +136,8 @@ class Differentiator:
 
     def __call__(self, block: Block) -> Derivatives:
         design = self.design
+        if design.taken_from is not None:
+            block = _some_columns(block, *design.taken_from)
         total = Derivatives(
             np.zeros(self.shape[0]),
             np.zeros(self.shape),
@@ -203,6 +208,17 @@ class Differentiator:
         total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
         for (_, _, where), own in zip(audience.requests, grams, strict=True):
             total.curvature.add_at(where, own)
+
+
+def _some_columns(block: Block, layout: Layout, slots: Ints) -> Block:
+    """With the chosen levels as sparse columns."""
+    dense, parts = len(layout.dense), [] if block.sparse is None else [block.sparse]
+    if block.codes is not None:
+        indices, starts = block.codes + layout.level_starts[:-1] - dense, np.arange(len(block) + 1)
+        entries = np.ones(indices.size), indices.ravel(), starts * indices.shape[1]
+        parts.insert(0, csr_array(entries, (len(block), layout.level_starts[-1] - dense)))
+    sparse = hstack(parts, "csr")[:, slots[slots >= dense] - dense].sorted_indices() if any(slots >= dense) else None
+    return replace(block, dense=block.dense.take(slots[slots < dense], axis=1), codes=None, sparse=sparse)
 
 
 def _drop_saturated(terms: Terms, probabilities: Floats, target: Floats, least: Floats, loss: Loss) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import block_diag, eye_array, sparray
 
 from linfold.core.block import Block
-from linfold.core.checks import check_features
+from linfold.core.checks import check_features, likely_missing_codes
 from linfold.core.jit import kernel, strict_kernel
 from linfold.core.layout import Layout
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, symmetric, tiles
@@ -42,6 +42,8 @@ class Moments:
     """Of the rows that have weight. NaN where unknown."""
     log_weight: float = np.nan
     """Σ log w over those rows, a term of the Gaussian log-likelihood. Kept only beside a whole scatter."""
+    missing_codes: frozenset[tuple[str, float]] = frozenset()
+    """Values that seem to stand for missing ones, by column. They are not stored."""
 
     @staticmethod
     def of(
@@ -95,7 +97,12 @@ class Moments:
         check_features(block, layout, raw if diagonal else raw.diagonal())
         offset = sums / np.where(weight > 0, weight, 1)[:, None]
         log_weight = np.nan if diagonal else 0.0 if weights is None else float(np.log(weights[rows]).sum())
-        return Moments(weight, origin, offset, raw - _scatter_of(offset, weight, diagonal), len(rows), log_weight)
+        sizes = np.sqrt((raw if diagonal else raw.diagonal()) / weight.sum()) if len(rows) else np.zeros(width)
+        dense = slice(lead, lead + len(layout.dense))
+        codes = likely_missing_codes(block, layout, rows, sizes[dense])
+        return Moments(
+            weight, origin, offset, raw - _scatter_of(offset, weight, diagonal), len(rows), log_weight, codes
+        )
 
     @staticmethod
     def combine(parts: Sequence[Moments], factors: Sequence[float], groups: Ints, group_count: int) -> Moments:
@@ -110,7 +117,8 @@ class Moments:
             scatter += part.scatter if factor == 1 else factor * part.scatter
             if factor > 0 and part.weight.any():
                 count, log_weight = count + part.count, log_weight + part.log_weight + part.count * log(factor)
-        return Moments(total, origin, offset, scatter, count, log_weight)
+        codes = frozenset().union(*(part.missing_codes for part in parts))
+        return Moments(total, origin, offset, scatter, count, log_weight, codes)
 
     def __add__(self, other: Moments) -> Moments:
         count = len(self.weight)

@@ -10,6 +10,7 @@ from itertools import islice
 import numpy as np
 
 from linfold.core import engine
+from linfold.core.checks import missing_code_notes
 from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
@@ -84,7 +85,16 @@ def _fit_together(plans: list[Plan]) -> list[Fit]:
         else:
             with np.errstate(all="ignore"):  # trial points may overflow, and every point that is kept is checked
                 solutions = Likelihood(rows, [plan.request for plan in plans], loss).solve()
-        return list(map(assemble, plans, solutions))
+        return list(map(assemble, plans, map(_with_missing_codes, solutions)))
+
+
+def _with_missing_codes(solution: Solution) -> Solution:
+    """Such a code is the likeliest cause of a poor fit, and of a failure."""
+    notes = missing_code_notes(frozenset().union(*(own.moments.missing_codes for own in solution.totals)))
+    solution.notes[:0] = notes
+    if notes and solution.failure is not None:
+        solution.failure = type(solution.failure)(" ".join([str(solution.failure), *notes]))
+    return solution
 
 
 def _solve_directly(rows: Rows, plans: list[Plan]) -> list[Solution]:
