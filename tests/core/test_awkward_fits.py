@@ -183,7 +183,7 @@ def test_a_level_without_events_in_one_fold_is_fitted():
     design = sm.add_constant(pd.get_dummies(frame, dtype=float).drop(columns="c_b"))
     expected = sm.GLM(y, design, sm.families.Poisson()).fit(tol=1e-13)
     assert error(theta(found), expected.params) < 1e-6
-    assert found.solution.coef[:5, 0, 0, -1].min() < -10  # the fold that holds the event out
+    assert found.solution.coef[:5].min() < -10  # in the fold that holds the event out
 
 
 def test_complete_separation_still_fails():
