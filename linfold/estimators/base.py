@@ -71,13 +71,16 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if "_model" not in vars(self):
             self._adopt_assigned()
         model = self._model
-        if "coef_" in vars(self):
+        if given := self._assigned_coefficients():
             fitted = self._coefficients()
-            assigned = as_coefficients(self.coef_, self.intercept_, fitted[0].shape)
+            assigned = as_coefficients(*given, fitted[0].shape)
             if not all(map(np.array_equal, assigned, fitted)):
                 model = with_coefficients(model, *assigned)
         rule = self._assigned_rule(model.predictor.rule)
         return model if rule is model.predictor.rule else replace(model, predictor=replace(model.predictor, rule=rule))
+
+    def _assigned_coefficients(self) -> tuple[Any, Any] | None:
+        return (self.coef_, self.intercept_) if {"coef_", "intercept_"} <= vars(self).keys() else None
 
     def _assigned_rule(self, fitted: Rule) -> Rule:
         """With the attributes of this class's own that predictions depend on."""

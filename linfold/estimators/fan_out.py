@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -88,9 +88,18 @@ class _FanOut(Classifier):
             raise InputError(f"The base's class_weight is {class_weight}, but each column has the classes 0 and 1.")
         return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, sides[1], sides[0]).T)))
 
-    @property
+    def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
+        vars(self).pop("estimators_", None)
+        super()._adopt_model(model, columns, classes)
+
+    def _assigned_coefficients(self) -> tuple[Any, Any] | None:
+        if members := vars(self).get("estimators_"):
+            return np.vstack([own.coef_ for own in members]), np.hstack([own.intercept_ for own in members])
+        return super()._assigned_coefficients()
+
+    @cached_property
     def estimators_(self) -> list[Estimator]:
-        """The base fitted to each column or label, as 0 against 1. Made when asked for."""
+        """The base fitted to each column or label, as 0 against 1. Made when asked for; predictions follow them."""
         predictor, base = self._predictor, self._base()
         sides = np.array([0, 1]) if isinstance(base, Classifier) else None
         rule = Regression() if sides is None else Classification(np.array([[-1], [1]], np.int8))

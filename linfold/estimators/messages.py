@@ -19,7 +19,7 @@ _OPPOSITES = {"raise": "lower", "increase": "decrease", "larger": "smaller", "hi
 
 
 def keywords_for(estimator: Any, X: Any) -> Keywords:
-    phrases = _penalty_phrases(estimator)
+    phrases = _penalty_phrases(estimator) | {"--max-passes": "max_iter="}
     if is_reading(X):
         paths = (name for source in X.table.sources for name in (source.location, source.name))
         return Keywords(phrases, [path for path in paths if "--" in path or "'" in path or '"' in path])

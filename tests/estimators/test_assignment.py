@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import discriminant_analysis, linear_model
+from sklearn import discriminant_analysis, linear_model, multiclass
 
 import linfold as lf
 
@@ -43,6 +43,18 @@ def test_coefficients(data, tmp_path, ours, theirs, target, how):
     else:
         ours.coef_, ours.intercept_ = theirs.coef_, theirs.intercept_
     assert_alike(ours, theirs, data.X, tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["OneVsRestClassifier", "OneVsOneClassifier"])
+def test_members_of_a_fan_out(data, tmp_path, name):
+    ours, theirs = (
+        getattr(home, name)(discriminant_analysis.LinearDiscriminantAnalysis()) for home in (lf, multiclass)
+    )
+    for model in (ours, theirs):
+        model.fit(data.X, data.four).estimators_[0].intercept_ += 3
+        model.estimators_[1].coef_ = -model.estimators_[1].coef_
+    assert_alike(ours, theirs, data.X, tmp_path / "model")
+    assert_alike(ours.fit(data.X, data.four), theirs.fit(data.X, data.four), data.X, tmp_path / "model")
 
 
 def test_levels_and_scores_follow_and_a_new_fit_starts_afresh():

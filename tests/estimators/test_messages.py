@@ -22,9 +22,10 @@ X, Y = np.arange(8.0)[:, None], np.arange(8) > 3
         (lf.LogisticRegression(C=np.inf), "C="),
         (lf.OneVsRestClassifier(lf.LogisticRegression(C=np.inf)), "C="),
         (lf.GLM("binomial"), "alpha="),
+        (lf.LogisticRegression(max_iter=1), "max_iter="),
     ],
 )
-def test_a_warning_names_the_estimators_own_penalty(estimator, spelling):
+def test_a_warning_names_the_estimators_own_parameter(estimator, spelling):
     with pytest.warns(ConvergenceWarning, match=spelling) as caught:
         estimator.fit(X, Y)
     assert "--" not in str(caught[0].message)
