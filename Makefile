@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test differential lint bench docs
+.PHONY: demo test differential parity lint bench docs
 
 demo: .venv/.runtime
 	$(BIN)/linfold train --job examples/digits.toml --save digits.model
@@ -14,6 +14,9 @@ test: lint
 
 differential: .venv/.dev
 	$(BIN)/python -m tests.differential
+
+parity: .venv/.dev
+	LINFOLD_PARITY_CASES=100 $(BIN)/python -m pytest tests/parity
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

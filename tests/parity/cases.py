@@ -53,16 +53,16 @@ class Case:
         return folder
 
 
-def generate(seed, kinds=KINDS, counts=False, levels=True, gaps=True):
+def generate(seed, kinds=KINDS, counts=False, gaps=True):
     """Kinds of model take turns, so that a few seeds reach them all. `counts` asks for whole weights."""
-    random, kind = np.random.default_rng([seed, len(kinds), counts, levels, gaps]), kinds[seed % len(kinds)]
+    random, kind = np.random.default_rng([seed, len(kinds), counts, gaps]), kinds[seed % len(kinds)]
     case = Case(random, None, None, {"features": ["a", "b", "c"]}, {"model": kind}, None)
     size = int(random.integers(400, 900))
     x = random.normal(size=(size, 3)) @ (np.eye(3) + 0.4) * (random.random((size, 3)) < [1, 1, 0.4])
     case.rows = pd.DataFrame(x * [1, case.pick(1, 30), 0.2] + [case.pick(0, 500), 0, 0], columns=list("abc"))
     case.rows["t"], case.rows["entity"] = np.arange(size), random.integers(0, 60, size)
     signal = x @ [0.4, -0.3, 0.2]
-    if levels and case.chance(0.7):
+    if case.chance(0.7):
         signal += _add_levels(case)
     if counts or case.chance(0.5):
         whole = counts or case.chance(0.5)

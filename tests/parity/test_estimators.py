@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+import pandas as pd
 import pytest
 from distributed import Client
 from scipy.sparse import csr_array
@@ -19,17 +20,20 @@ def scheduler_of(request):
 
 
 def test_dense_equals_sparse(case_seed, scheduler_of):
-    case = generate(case_seed, levels=False, gaps=False)
-    rows, X = case.rows, case.rows[case.roles["features"]].to_numpy()
+    """The sparse matrix has a column for each level."""
+    case = generate(case_seed, gaps=False)
+    rows, frame = case.rows, case.rows[case.roles["features"]]
+    frame = frame.astype(dict.fromkeys(case.roles.get("categorical", ()), "category"))
+    X = pd.get_dummies(frame).to_numpy(float)
     y = rows[case.roles["target"]].to_numpy() if "target" in case.roles else None
     y = y / rows.exposure if "exposure" in rows else y  # arrays have no exposure
     offset = {"offset": rows.offset.to_numpy()} if "offset" in rows and isinstance(case.estimator, lf.GLM) else {}
     dense, sparse = (clone(case.estimator) for _ in range(2))
-    dense.fit(X, y, rows.get("weight"), **offset)
+    dense.fit(frame, y, rows.get("weight"), **offset)
     with scheduler_of(case):
         sparse.fit(csr_array(X), y, rows.get("weight"), **offset)
     for stored in (X, csr_array(X)):
-        assert_same(answers(sparse, stored, **offset), answers(dense, X, **offset))
+        assert_same(answers(sparse, stored, **offset), answers(dense, frame, **offset))
 
 
 def test_batches_equal_one_fit(case_seed, scheduler_of):

@@ -2,7 +2,6 @@
 
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 from distributed import Client
 
@@ -86,8 +85,15 @@ def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
 def test_weights_equal_repeated_rows(case_seed, run, tmp_path):
     case = generate(case_seed, ("logistic", "lda", "glm", "logistic", "linear", "log-linear", "anomaly"), counts=True)
     add_what_only_jobs_have(case, SAMPLERS)
-    result, weighted = run(case, case.write(case.rows, tmp_path / "counts", case.pick(1, 3)), test_size=0)
-    repeated = case.rows.iloc[np.repeat(np.arange(len(case.rows)), case.rows.weight)]
-    expected, model = run(case, case.write(repeated, tmp_path / "each"), test_size=0, weight=None)
+    early, refit = case.pick(len(case.rows), 300), case.chance(0.5)
+
+    def trained(rows, name, **options):
+        """Test files are the one split that deals the same rows, however often each is written."""
+        test = rows[rows.t >= early]
+        split = {"test": case.write(test, tmp_path / f"{name}-test"), "refit": refit} if len(test) else {"test_size": 0}
+        return run(case, case.write(rows[rows.t < early], tmp_path / name, case.pick(1, 3)), **split | options)
+
+    result, weighted = trained(case.rows, "counts")
+    expected, model = trained(case.rows.loc[case.rows.index.repeat(case.rows.weight)], "each", weight=None)
     assert_same(weighted.predict_frame(case.new), model.predict_frame(case.new))
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
