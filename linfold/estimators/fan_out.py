@@ -89,7 +89,7 @@ class _FanOut(Classifier):
         return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, sides[1], sides[0]).T)))
 
     def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
-        vars(self).pop("estimators_", None)
+        self.__dict__.pop("estimators_", None)
         super()._adopt_model(model, columns, classes)
 
     def _assigned_coefficients(self) -> tuple[Any, Any] | None:

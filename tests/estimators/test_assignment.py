@@ -24,6 +24,8 @@ def assert_alike(ours, theirs, X, path):
                 getattr(theirs, method)(X).ravel().tolist()
             )
     ours.save(path)
+    if hasattr(theirs, "classes_"):
+        assert lf.load(path).classes_.tolist() == theirs.classes_.tolist()
     assert lf.load(path).predict(X).ravel().tolist() == pytest.approx(ours.predict(X).ravel().tolist())
 
 

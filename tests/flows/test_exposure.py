@@ -65,6 +65,13 @@ def test_a_job_scores_totals(train, policies, tmp_path):
     assert result.metrics["train_deviance"] == pytest.approx(deviance, rel=1e-5)
 
 
+def test_tweedie_predicts_the_french_motor_losses(shared):
+    frame, claims = (pd.read_csv(shared / "real" / name) for name in ("freMTPL2freq.csv.gz", "freMTPL2sev.csv"))
+    frame["loss"] = frame.IDpol.map(claims.groupby("IDpol").ClaimAmount.sum()).fillna(0)
+    model = linfold.GLM("tweedie").fit(linfold.read(frame, "loss", drop=["IDpol", "ClaimNb"], exposure="Exposure"))
+    assert model.predict(frame).sum() / frame.loss.sum() == pytest.approx(1.008504, abs=1e-5)  # glum's, of the rate
+
+
 def test_a_binomial_total_has_the_deviance_of_its_counts(train, policies, tmp_path):
     policies.to_csv(path := tmp_path / "rows.csv", index=False)
     result = train(path, target="claims", features="x", exposure="years", link="logit", test_size=0)

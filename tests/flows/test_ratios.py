@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 
 import linfold
 from tests.flows.test_report import cards_in, cells
@@ -34,3 +35,12 @@ def test_ratios_are_those_of_the_predictions(train, artifact, tmp_path, options,
     shown = {row[0]: float(row[-1]) for row in shown}
     assert shown == pytest.approx({term: expected[term] for term in shown}, rel=1e-4)
     assert shown["housing=no"] == shown["town=10"] == 1 and len(shown) < len(stored)
+
+
+def test_a_housing_loan_on_the_bank_data(train, artifact, shared):
+    path = shared / "real/bank-full.csv.gz"
+    stored = pd.read_csv(artifact(train(path, target="y", test_size=0).run_id, "coefficients.csv"), index_col="term")
+    frame = pd.read_csv(path, sep=";")
+    design = sm.add_constant(pd.get_dummies(frame.drop(columns="y"), drop_first=True, dtype=float))
+    outside = np.exp(sm.Logit(frame.y == "yes", design).fit(disp=0).params.housing_yes)
+    assert stored.odds_ratio[["housing=no", "housing=yes"]].tolist() == pytest.approx([1, outside], rel=2e-3)

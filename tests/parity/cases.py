@@ -149,6 +149,8 @@ def _classes(case, signal, base, is_logistic):
     names = case.pick(["cat", "dog", "ant"], [7, -1, 20])
     case.rows["y"] = np.array(names)[np.searchsorted([0.7] if shape == "two" else [0, 0.9], noisy[0])]
     case.roles["target"], case.estimator = "y", base
+    if shape == "two" and "offset" in case.roles:  # which favours a job's positive class, and an estimator's second
+        case.model["positive"] = str(max(names[:2]))
     if shape in ("ovo", "ovr", "ecoc"):
         case.model |= {"multiclass": shape} | ({"decode": "hamming"} if shape == "ovo" else {})
         wrappers = {"ovo": lf.OneVsOneClassifier, "ovr": lf.OneVsRestClassifier, "ecoc": lf.OutputCodeClassifier}

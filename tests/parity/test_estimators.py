@@ -52,3 +52,8 @@ def test_batches_equal_one_fit(case_seed, scheduler_of):
     for name in vars(whole).keys() & {"smearing_", "threshold_"}:  # which batches take from normal theory
         setattr(batches, name, getattr(whole, name))
     assert_same(answers(batches, case.new), answers(whole, case.new), 1e-7)
+
+
+def test_a_cluster_counts_the_rows_of_a_frame_without_a_target(client):
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)), columns=["a", "b"])
+    assert lf.GaussianAnomalyDetector().fit(lf.read(frame)).location_ == pytest.approx(frame.mean().to_numpy())

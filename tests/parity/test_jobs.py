@@ -1,7 +1,9 @@
 """One model, however it is asked for, run, stored or served."""
 
 from contextlib import nullcontext
+from pathlib import Path
 
+import pandas as pd
 import pytest
 from distributed import Client
 
@@ -97,3 +99,10 @@ def test_weights_equal_repeated_rows(case_seed, run, tmp_path):
     expected, model = trained(case.rows.loc[case.rows.index.repeat(case.rows.weight)], "each", weight=None)
     assert_same(weighted.predict_frame(case.new), model.predict_frame(case.new))
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["anomaly", "poisson"])
+def test_a_released_job_file_trains_the_model_that_it_did(home, name):
+    path = Path(__file__).parents[1] / "stored" / "1" / f"{name}.toml"
+    found = lf.load(lf.train(lf.Job.from_file(path)).model_uri).predict_frame(pd.read_csv(path.with_name("rows.csv")))
+    assert_same(found, pd.read_csv(path.with_suffix(".csv")))

@@ -13,7 +13,7 @@ import pyarrow as pa
 from linfold.core import engine
 from linfold.core.engine import Partition
 from linfold.datasets.lazy import check_length, chunks_like, delayed_rows, is_lazy, lengths_of
-from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, no_columns, without_views
+from linfold.datasets.source import Batch, Piece, Source, batches_of, even_spans, without_views
 from linfold.errors import InputError
 
 NAME = "the data frame"
@@ -41,8 +41,9 @@ class Frame(Source):
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         pieces = []
         for span, nbytes in even_spans(self.table.num_rows, size // self.row_bytes, self.row_bytes):
-            rows = self.table.slice(span.start, len(span)).select(columns) if columns else no_columns(len(span))
-            if columns and engine.cluster() is not None:
+            # A table without columns would reach a worker without its rows.
+            rows = self.table.slice(span.start, len(span)).select(columns or self.schema.names[:1])
+            if engine.cluster() is not None:
                 rows = rows.take(np.arange(len(span)))  # a view would be sent with all that it is cut from
             read = partial(_batches, rows, self.location, span.start)
             pieces.append(Piece(self, Partition(read, in_memory=True), nbytes))
