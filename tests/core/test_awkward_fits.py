@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy.optimize import minimize
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, hstack, random_array
 from scipy.special import expit, softmax, xlogy
 from sklearn import discriminant_analysis, linear_model
 from sklearn.exceptions import ConvergenceWarning
@@ -142,6 +142,16 @@ def test_a_code_in_two_columns_is_fitted_and_named(code):
         assert error(model.fit(x, target).coef_.ravel(), expected) < 1e-5
         assert model.notes_[0].startswith(f"The value {code} in 'x0', 'x1' looks like a code for a missing value")
         assert "na_values=" in model.notes_[0]
+
+
+def test_a_wide_fit_that_huge_values_defeat_names_them():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(500, 2))
+    y = x @ [1, -1] + random.logistic(size=500) > 0
+    x[:10] = 999999999
+    wide = hstack([csr_array(x), random_array((500, 4000), density=0.01, rng=random)], "csr")
+    with pytest.warns(ConvergenceWarning, match="Huge values in 'x0', 'x1' may be why"):
+        lf.LogisticRegression(max_iter=100).fit(wide, y)
 
 
 def claims(level, events=0):

@@ -100,6 +100,10 @@ def _failure(progress: Progress, where: str) -> LinfoldError:
         return ConvergenceError(f"{cause} Its optimum may lie on the edge of the mean's range: try the default link.")
     if isinstance(loss, GLMLoss) and not loss.family.is_convex(loss.link):
         return ConvergenceError(f"{cause} This family's loss is not convex with the {loss.link} link: try another.")
+    spread = progress.objective.spread
+    huge = name_terms(layout, _terms(progress, spread > 1e5 * max(np.median(spread), 1))[1:])
+    if huge and not is_complete(progress.design, progress.objective.has_l1):
+        cause += f" Huge values in {huge} may be why: look for codes for missing values (--na-values)."
     return ConvergenceError(f"{cause} Allow more (--max-passes), or a stronger penalty (--alpha), which needs fewer.")
 
 
