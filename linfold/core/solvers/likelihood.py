@@ -214,7 +214,7 @@ class Likelihood:
             yield from solve_on_working_sets(
                 progress, start.null, lambda part: newton(part, part.design, 0 * part.theta)
             )
-            if progress.ending is not Ending.CONVERGED:
+            if progress.ending in (Ending.UNFINISHED, Ending.STALLED):
                 resumed = Start(progress.theta, start.null, progress.null_loss)
                 yield from Descent(progress, self.recipe, resumed, has_successor=False).run()
 

@@ -67,5 +67,5 @@ def _narrow_design(design: Design, slots: Ints) -> Design:
 
 def _narrow(objective: Objective, slots: Ints, places: Ints) -> Objective:
     columns = Columns(objective.columns.weight, objective.columns.mean[slots], objective.columns.variance[slots])
-    free, l1, l2, spread = (own[places] for own in (objective.free, objective.l1, objective.l2, objective.spread))
-    return Objective(columns, free, l1, l2, spread, objective.outputs)
+    l1, l2, spread = (own[places] for own in (objective.l1, objective.l2, objective.spread))
+    return Objective(columns, objective.free[places], l1, l2, spread, objective.outputs)
