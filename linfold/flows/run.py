@@ -173,9 +173,11 @@ class Run:
             return None
 
         started = time.perf_counter()
-        _stage.with_options(name=name, task_run_name=name)(attempt, return_state=True)
-        kind, seconds = name.split()[0], time.perf_counter() - started
-        self.seconds[kind] = self.seconds.get(kind, 0) + seconds
+        try:
+            _stage.with_options(name=name, task_run_name=name)(attempt, return_state=True)
+        finally:
+            kind, seconds = name.split()[0], time.perf_counter() - started
+            self.seconds[kind] = self.seconds.get(kind, 0) + seconds
         if errors:
             raise errors[0]
         _progress.info("%s: done in %.1f s", name, seconds)
