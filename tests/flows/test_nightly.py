@@ -75,20 +75,20 @@ def test_registering_and_promoting_read_only_the_new_file(train, experiment, sca
     assert not repeated.rows if refit else repeated.rows < 0.3 * (3 * ROWS // 5)
 
 
-@pytest.mark.parametrize("column", ["total", "region", "size"])
-def test_collinear_columns_read_only_the_new_file(train, scanned, tmp_path, column):
+@pytest.mark.parametrize(("column", "cv"), [("total", None), ("region", None), ("size", None), ("total", 3)])
+def test_collinear_columns_read_only_the_new_file(train, scanned, tmp_path, column, cv):
     def widened(frame):
         derived = {"total": frame.a + frame.b, "region": frame.city < "P", "size": frame.city.str.len() * 1.5}
         return frame.assign(**{column: derived[column].astype(str) + "!" if column == "region" else derived[column]})
 
     for number in range(3):
         put(tmp_path / f"day{number}.parquet", widened(day(number)))
-    train(tmp_path, target="y", incremental=True)
+    train(tmp_path, target="y", incremental=True, cv=cv)
     scanned.clear()
     new = put(tmp_path / "day3.parquet", widened(day(3, cities=("Athens", "Paris"))))
-    result = train(tmp_path, target="y", incremental=True)
+    result = train(tmp_path, target="y", incremental=True, cv=cv)
     assert scanned == {new}
-    assert result.coefficients == pytest.approx(train(tmp_path, target="y").coefficients, rel=1e-9)
+    assert result.coefficients == pytest.approx(train(tmp_path, target="y", cv=cv).coefficients, rel=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from linfold.core.linalg.factor import Factor, shortest
 from linfold.core.linalg.hessian import Hessian
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
+from linfold.core.solvers.collinearity import is_exactly_collinear
 from linfold.core.solvers.lasso import minimize_with_l1
 from linfold.core.solvers.objective import Objective
 from linfold.core.solvers.refinement import can_take_root, needs_refinement, refine, scatter_roots
@@ -117,10 +118,10 @@ def solve_least_squares(
     weakest = [objective(problem, alphas[-1]) for problem in range(len(systems))]
     condition = np.inf
     if is_path or request.shape.sets > 1 or layout.classes or weakest[-1].has_l1:  # which no refinement follows
-        condition, is_full_rank = _conditioning(systems, weakest, layout)
-        if rereadable and can_take_root(layout) and not (is_full_rank and condition < GRAM_CONDITION):
+        condition, is_rank_known = _conditioning(systems, weakest, rows)
+        if rereadable and can_take_root(layout) and not (is_rank_known and condition < GRAM_CONDITION):
             sharp_systems, sharp_scorers = _with_roots(rows, request, systems, scorers)
-            condition, _ = _conditioning(sharp_systems, weakest, layout)
+            condition, _ = _conditioning(sharp_systems, weakest, rows)
             # Where columns were merely aliased, the Gram matrix is quicker. With too few rows, any might be near.
             if condition > GRAM_CONDITION or min(own.moments.count for own in systems) <= layout.width:
                 systems, scorers = sharp_systems, sharp_scorers
@@ -147,8 +148,10 @@ def solve_least_squares(
         if factor is None:
             solution.notes = _collinear_note(system, chosen, slopes, layout)
         else:
-            if rereadable and not layout.classes and needs_refinement(factor, system.moments, own, is_dear):
-                own[:], factor = refine(rows, request.problems[[problem]], chosen, factor, own)
+            if rereadable and not layout.classes:
+                is_exact = is_exactly_collinear(rows, factor, chosen.columns, recipe.intercept)
+                if not (factor.is_full_rank or is_exact) or needs_refinement(factor, system.moments, own, is_dear):
+                    own[:], factor = refine(rows, request.problems[[problem]], chosen, factor, own)
             aliased = np.asarray(factor.null_space().any(axis=1))
             solution.rank, solution.factor = factor.rank, factor
             solution.notes = describe_rank(layout, chosen.columns, chosen.free[1:], aliased, factor.rank)
@@ -190,13 +193,18 @@ def _solve(
     return shortest(solved.T, factor.null_space()).T, factor
 
 
-def _conditioning(systems: list[NormalEquations], objectives: list[Objective], layout: Layout) -> tuple[float, bool]:
-    """The worst condition of the independent columns, and whether all are, but for each column's first level."""
+def _conditioning(systems: list[NormalEquations], objectives: list[Objective], rows: Rows) -> tuple[float, bool]:
+    """The worst condition of the independent columns, and whether any others are known to be exactly aliased."""
     factors = [
-        system.factor(objective.l2[1:], objective.columns.free(layout, system.intercept, penalised=False))
+        system.factor(objective.l2[1:], objective.columns.free(rows.layout, system.intercept, penalised=False))
         for system, objective in zip(systems, objectives, strict=True)
     ]
-    return max(factor.condition for factor in factors), all(factor.is_full_rank for factor in factors)
+    is_rank_known = all(
+        factor.is_full_rank
+        or (own.moments.count > factor.size and is_exactly_collinear(rows, factor, objective.columns, own.intercept))
+        for factor, objective, own in zip(factors, objectives, systems, strict=True)
+    )
+    return max(factor.condition for factor in factors), is_rank_known
 
 
 def _with_roots(

@@ -34,14 +34,14 @@ MOST_PASSES = 6
 
 
 def needs_refinement(factor: Factor, moments: Moments, coef: Floats, is_dear: bool = False) -> bool:
-    """Where a pass `is_dear`, as for an incremental fit, ten digits are enough."""
+    """Given the factor's rank. Where a pass `is_dear`, as for an incremental fit, ten digits are enough."""
     slots = len(moments.scatter) - factor.size + factor.order
     variance = moments.variance[slots]
     # Sparse columns are centred after their squares are summed, so a large mean costs them digits.
     uncentred = np.max(moments.offset[0, slots] ** 2 / np.where(variance > 0, variance, np.inf), initial=1)
     terms = np.abs(coef[:, 1:]) @ np.abs(moments.mean[0, -factor.size :]) if factor.size else 0
     cancellation = np.max(terms / (np.abs(coef).max(axis=1) + 1e-300) * (coef[:, 0] != 0), initial=1)
-    condition = factor.condition * uncentred if factor.is_full_rank else np.inf
+    condition = factor.condition * uncentred
     if is_dear:
         return bool(condition * cancellation > TEN_DIGITS)
     return bool(condition > REFINE_ABOVE or cancellation > CANCELLATION)
