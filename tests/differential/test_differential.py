@@ -18,3 +18,7 @@ def test_the_judge_notices_coefficients_that_are_a_little_off():
     with np.errstate(all="ignore"):
         noticed = [own.problems[-1].violation(own.coefs[-1] * 1.002) for own in outcomes if not own.refusal]
     assert np.mean([bool(reason) for reason in noticed]) > 0.9
+
+
+def test_separation_is_flagged_after_a_step_that_saturates_rows_outright():
+    assert judge(3088).kind == RIGHT

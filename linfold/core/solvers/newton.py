@@ -184,7 +184,9 @@ class Newton:
             is_done = is_spent and (is_quadratic or is_noise)
 
             has_vanished = is_done or step.decrement < VANISHED * progress.null_loss / progress.rows
-            if self.design.loss.can_separate and has_vanished and not is_quadratic:
+            # Rows that a long step has saturated outright leave the convergence quadratic, but lower the rank.
+            has_lost_rank = not self.objective.is_penalised and curvature.rank < self.objective.free.sum()
+            if self.design.loss.can_separate and has_vanished and (has_lost_rank or not is_quadratic):
                 steps_to_check -= 1
                 if steps_to_check < 0:
                     before, free, steps_to_check = here.value, self.objective.free, STEPS_BETWEEN_CHECKS
