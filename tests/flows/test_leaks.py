@@ -66,10 +66,10 @@ def test_any_quoted_text_is_masked_but_names(cell):
     assert Redactor(linfold.Job(data="a.csv", target="y")).stored(error) == expected
 
 
-@pytest.mark.parametrize("variable", ["HTTP_PROXY", "all_proxy"])
-def test_no_proxy_is_asked_for_loopback(command, prices, experiment, variable):
+def test_no_proxy_is_asked_for_loopback(command, prices, experiment):
     with socket.create_server(("127.0.0.1", 0)) as proxy:
-        settings = {variable: f"http://127.0.0.1:{proxy.getsockname()[1]}", "NO_PROXY": "example.org"}
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        settings = {"HTTP_PROXY": url, "all_proxy": url, "NO_PROXY": "example.org"}
         command("train", prices, "--target", "price", "--experiment", experiment, **settings)
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):

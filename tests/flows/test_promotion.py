@@ -41,7 +41,7 @@ def champion(mlflow, experiment):
 @pytest.mark.parametrize("incremental", [False, True])
 @pytest.mark.parametrize("spoil", ["y = y * 60", "y = y - 1000", "b = b * 100", "a = a * 100"])
 def test_one_corrupt_day_does_not_take_the_champion(night, champion, prefect, spoil, incremental):
-    night(*map(sales, range(10)), incremental=incremental)
+    night(pd.concat(map(sales, range(10))), incremental=incremental)
     verdict = night(sales(10).eval(spoil), incremental=incremental)
     assert (verdict.promoted, verdict.held, champion()) == (False, True, 1)
     assert "unlike that of version 1" in verdict.reason and "move the alias" in verdict.reason
@@ -51,13 +51,13 @@ def test_one_corrupt_day_does_not_take_the_champion(night, champion, prefect, sp
 
 def test_a_quiet_night_is_not_held_but_each_one_with_a_corrupt_older_file_is(night, tmp_path):
     options = {"incremental": True, "require": "rmse<1e9"}
-    night(*map(sales, range(10)), **options)
+    night(pd.concat(map(sales, range(10))), **options)
     quiet = night(**options)
     assert not quiet.held and "no file is new" in quiet.reason
     night(sales(10).eval("y = y * 60"), **options)
     after = night(sales(11), **options)
     assert after.held and "Check the older files" in after.reason
-    sales(10).to_csv(tmp_path / "day10.csv", index=False)
+    sales(10).to_csv(tmp_path / "day1.csv", index=False)
     assert not night(**options).held
 
 

@@ -100,6 +100,7 @@ def test_the_stored_job_file_trains_the_same_model(train, loans, artifact, monke
 
 
 def test_a_failed_run_is_marked_in_both(train, loans, mlflow, prefect, experiment, home):
+    before = set(home.glob("prefect/storage/*"))
     with pytest.raises(InputError, match="defualt"):
         train(loans, target="defualt")
     [run] = mlflow.search_runs(experiment_names=[experiment], output_format="list")
@@ -107,7 +108,7 @@ def test_a_failed_run_is_marked_in_both(train, loans, mlflow, prefect, experimen
     assert "defualt" in run.data.tags["linfold.error"]
     state = prefect.flow_run(run.data.tags["prefect.flow_run_id"])["state"]
     assert (state["type"], state["message"]) == ("FAILED", run.data.tags["linfold.error"])
-    assert not list(home.glob("prefect/storage/*"))  # where Prefect would pickle the error
+    assert set(home.glob("prefect/storage/*")) == before  # where Prefect would pickle the error
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

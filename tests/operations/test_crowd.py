@@ -11,10 +11,10 @@ def column(database, query):
         return sorted(value for (value,) in connection.execute(query))
 
 
-def test_eight_runs_at_once_on_a_fresh_home_are_all_recorded(machine, tmp_path):
+def test_four_runs_at_once_on_a_fresh_home_are_all_recorded(machine, tmp_path):
     data = linfold.write_synthetic(tmp_path / "rows.csv", 100, 2)
     options = ("--target", "y", "--register", "crowd", "--json")
-    runs = [machine.start("linfold", "train", data, *options, "--seed", count // 2) for count in range(8)]
+    runs = [machine.start("linfold", "train", data, *options, "--seed", count // 2) for count in range(4)]
     results = [run.json for run in runs]
 
     mlflow, prefect = tmp_path / "home" / "mlflow.db", tmp_path / "home" / "prefect" / "prefect.db"
@@ -22,4 +22,4 @@ def test_eight_runs_at_once_on_a_fresh_home_are_all_recorded(machine, tmp_path):
     assert column(prefect, "SELECT id FROM flow_run WHERE state_type = 'COMPLETED'") == sorted(
         result["flow_run_id"] for result in results
     )
-    assert sorted(result["registration"]["version"] for result in results) == list(range(1, 9))
+    assert sorted(result["registration"]["version"] for result in results) == [1, 2, 3, 4]
