@@ -13,7 +13,7 @@ from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, ordered_levels, real, synthetic, theta
 from benchmarks.harness import Contest, Peer
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
@@ -147,7 +147,7 @@ def comparison() -> Iterator[Contest]:
     x, y = synthetic(1_000_000, 9, "classes", 4, 100)
     split, grid = Split(holdout=True), list(product(("logistic", "lda"), ("native", "ovo", "ecoc")))
     part = np.arange(len(y), dtype=np.int32) % split.folds
-    layout = Layout(dense=tuple(map(str, range(x.shape[1]))), classes=(0, 1, 2, 3))
+    layout = DesignInfo(number_terms(map(str, range(x.shape[1]))), classes=(0, 1, 2, 3))
     trains = part < split.folds - 1
 
     def ours():

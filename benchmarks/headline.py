@@ -14,7 +14,7 @@ from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, real, synthetic, theta
 from benchmarks.harness import Contest, Peer, share_differing
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.rows import Rows
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
@@ -153,7 +153,7 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
     x, _ = synthetic(rows, columns)
 
     def ours():
-        table = with_positions(Rows.of(Block(x), Layout(dense=tuple(map(str, range(columns))))))
+        table = with_positions(Rows.of(Block(x), DesignInfo(number_terms(map(str, range(columns))))))
         chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Metric(x.mean(axis=0), np.ones(columns), 1, ())
         return np.vstack([chunks.nearest(chunk, metric, 5, own=index) for index, chunk in enumerate(chunks)])
 

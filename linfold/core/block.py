@@ -22,7 +22,7 @@ _ROW_FIELDS = (
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """`n` rows, with the columns that a `Layout` names."""
+    """`n` rows, with the columns that a `DesignInfo` names."""
 
     dense: Array
     """(n, d) numbers of any real type and memory order; may be a view of the caller's array."""
@@ -82,6 +82,10 @@ class Block:
             for name in blocks[0]._columns()
         }
         return replace(blocks[0], **stacked)
+
+
+def copies_of(block: Block) -> Ints:
+    return np.ones(len(block), np.int64) if block.copies is None else block.copies[:, 1] - block.copies[:, 0]
 
 
 def nbytes_of(values: Any) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
 from linfold.wording import listed
@@ -29,7 +29,7 @@ def _complaint(block: Block, column: str, row: int, value: float, remedy: str) -
     return InputError(f"Column {column!r} is {shown} in {place}: {remedy}.")
 
 
-def check_roles(block: Block, layout: Layout) -> None:
+def check_roles(block: Block, layout: DesignInfo) -> None:
     """Weights, offsets and targets are narrow, so they are always checked."""
     if block.weight is not None:
         usable = (block.weight >= 0) & (block.weight < np.inf)
@@ -39,13 +39,13 @@ def check_roles(block: Block, layout: Layout) -> None:
     check_targets(block, layout, np.isfinite, "targets must be finite")
 
 
-def check_targets(block: Block, layout: Layout, allowed: Callable[[Array], Mask], remedy: str) -> None:
+def check_targets(block: Block, layout: DesignInfo, allowed: Callable[[Array], Mask], remedy: str) -> None:
     if block.target is not None:
         for name, values in zip(layout.targets, block.target.T, strict=True):
             refuse(block, name, values, ~allowed(values), remedy)
 
 
-def check_features(block: Block, layout: Layout, computed: Array) -> None:
+def check_features(block: Block, layout: DesignInfo, computed: Array) -> None:
     """Features are searched only when something `computed` from them is not finite, which saves a scan."""
     if np.isfinite(computed).all():
         return
@@ -58,7 +58,7 @@ def check_features(block: Block, layout: Layout, computed: Array) -> None:
         for at in np.flatnonzero(~(np.abs(entries.data, dtype=np.float64) < 1e150))[:1]:
             raise _complaint(
                 block,
-                layout.terms[layout.level_starts[-1] + entries.col[at]],
+                layout.slot_names[layout.level_starts[-1] + entries.col[at]],
                 entries.row[at],
                 entries.data[at],
                 remedy,
@@ -66,7 +66,7 @@ def check_features(block: Block, layout: Layout, computed: Array) -> None:
     raise InputError("The values are too large to compute with: rescale the largest columns.")
 
 
-def likely_missing_codes(block: Block, layout: Layout, rows: Ints, sizes: Floats) -> frozenset[tuple[str, float]]:
+def likely_missing_codes(block: Block, layout: DesignInfo, rows: Ints, sizes: Floats) -> frozenset[tuple[str, float]]:
     """(column, value) where a value such as -999 or 9999999 stands far apart from the rest of a dense column.
 
     `sizes` are the columns' spreads, which rule most of them out unseen.

@@ -15,8 +15,7 @@ import numpy as np
 from scipy.special import gammaln, ndtr, ndtri, stdtr, stdtrit
 
 from linfold.core.block import Block
-from linfold.core.journal import Past
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
 from linfold.core.linalg.hessian import Hessian
 from linfold.core.linalg.tile import Grams, symmetric, tiles
@@ -24,6 +23,7 @@ from linfold.core.losses.glm import GLMLoss
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
 from linfold.core.solvers.refinement import TSQR_ABOVE, can_take_root, residuals_of
+from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.keyed import Keyed
 from linfold.core.training import Fit, train
@@ -88,7 +88,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
     has_error = free & ~_is_aliased(flat, centre) & (True if solution.separated is None else ~solution.separated)
     errors = np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan)
     shown = np.flatnonzero(np.r_[recipe.intercept, predictor.terms])
-    names = [("intercept", *layout.terms)[slot] for slot in shown]
+    names = [("intercept", *layout.slot_names)[slot] for slot in shown]
     ratio = {"logit": "odds_ratio", "log": "rate_ratio"}.get("log" if recipe.model == "log-linear" else loss.link)
     is_student = recipe.model in ("linear", "log-linear") and not robust
     table = _table(names, coef[shown], errors[shown], degrees if is_student else None, level, ratio)
@@ -178,8 +178,8 @@ def _null_intercept(fit: Fit, loss: GLMLoss) -> float:
         return 0.0
     if len(totals.moments.scatter) - layout.width == (0 if layout.classes else 1):
         return float(loss.start(np.array([totals.label_share(0)]))[0])
-    bare = replace(layout, dense=(), indicators=0, categorical=(), sparse=0)
-    rows = replace(fit.plan.rebalanced.rows.map(_without_features), layout=bare, past=Past())
+    bare = replace(layout, terms=())
+    rows = replace(fit.plan.rebalanced.rows.map(_without_features), layout=bare, cache=SummaryCache(), files=())
     return float(train(rows, replace(fit.recipe, threshold=None, solver="auto")).predictor.intercept[0])
 
 
@@ -192,7 +192,7 @@ def _target(block: Block, problem: Problems) -> Floats:
 
 
 def _sums(
-    layout: Layout,
+    layout: DesignInfo,
     problem: Problems,
     loss: GLMLoss,
     coef: Floats,

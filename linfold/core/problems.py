@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linfold.core.block import Block
+from linfold.core.block import Block, copies_of
 from linfold.core.rows import Rows
 from linfold.core.sampling.draws import Draw
-from linfold.core.sampling.frequencies import copies_of
 from linfold.core.types import Array, Floats, Ints, Mask
 
 

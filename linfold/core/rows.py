@@ -11,10 +11,10 @@ import numpy as np
 
 from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
-from linfold.core.journal import Past
-from linfold.core.layout import Layout
 from linfold.core.selection.split import Split, count_off
+from linfold.core.storage.cache import FileSpan, SummaryCache
 from linfold.core.types import Ints, Mask
 
 S = TypeVar("S")
@@ -28,18 +28,22 @@ ROWS_PER_COLUMN = 32
 @dataclass(frozen=True, eq=False)
 class Rows:
     partitions: tuple[Partition[Block], ...]
-    layout: Layout
+    layout: DesignInfo
     census: Ints
     """(partitions, parts, classes): exactly how many rows each partition has in each cell."""
     split: Split = field(default_factory=Split)
     is_sample: bool = False
     """These rows are a small copy on the driver, so reading them is no pass over the data."""
-    past: Past = field(default_factory=Past)
+    cache: SummaryCache = field(default_factory=SummaryCache)
+    files: tuple[FileSpan, ...] = ()
+    """The partitions of each file, where the cache keeps summaries file by file."""
+    lineage: tuple[str, ...] = ()
+    """What has been done to the rows since they were encoded. It is part of the key of their summaries."""
     is_weighted: bool = False
     has_exposure: bool = False
 
     @staticmethod
-    def of(block: Block, layout: Layout, split: Split | None = None, partition_rows: int | None = None) -> Rows:
+    def of(block: Block, layout: DesignInfo, split: Split | None = None, partition_rows: int | None = None) -> Rows:
         """Rows in memory, cut into views for the threads. Their parts, if any, are already dealt."""
         split = split or Split()
         parts = split.parts if block.part is None else max(split.parts, int(block.part.max(initial=0)) + 1)
@@ -69,12 +73,14 @@ class Rows:
 
     def fold(self, summarize: Callable[[Block], S], purpose: str) -> S:
         """One pass: the sum of the summaries of all blocks that have rows."""
+        self.cache.full_passes.append(purpose)
         partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
         return engine.fold(partitions, summarize, None if self.is_sample else purpose, local=self.is_sample)
 
-    def map(self, function: Callable[[Block], Block]) -> Rows:
-        """Change each block's columns, keeping its rows."""
-        return replace(self, partitions=tuple(partition.map(function) for partition in self.partitions))
+    def map(self, function: Callable[[Block], Block], *change: str) -> Rows:
+        """Change each block's columns, keeping its rows. `change` joins the lineage."""
+        partitions = tuple(partition.map(function) for partition in self.partitions)
+        return replace(self, partitions=partitions, lineage=(*self.lineage, *change))
 
     def holding(self, cells: Mask) -> Rows:
         """Only the partitions with rows in any of the (parts, classes) `cells`."""
@@ -83,7 +89,7 @@ class Rows:
     def picking(self, keep: Mask) -> Rows:
         """Only the partitions to `keep`."""
         partitions = tuple(partition for partition, kept in zip(self.partitions, keep, strict=True) if kept)
-        return replace(self, partitions=partitions, census=self.census[keep])
+        return replace(self, partitions=partitions, census=self.census[keep], files=())
 
     def only(self, cells: Mask) -> Rows:
         """A copy of just the rows in the (parts, classes) `cells`."""

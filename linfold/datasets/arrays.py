@@ -13,9 +13,10 @@ from scipy.sparse import csr_array, issparse
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo, number_terms
+from linfold.core.design.terms import SparseColumns
 from linfold.core.engine import Partition
 from linfold.core.jit import kernel
-from linfold.core.layout import Layout
 from linfold.core.rows import Rows
 from linfold.core.types import Array, Ints, Mask
 from linfold.datasets.lazy import (
@@ -56,7 +57,7 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
     return Rows(tuple(partitions), with_classes(layout, classes), census, is_weighted=weight is not None), classes
 
 
-def array_blocks(X: Any, offset: Any, layout: Layout) -> list[Partition[Block]]:
+def array_blocks(X: Any, offset: Any, layout: DesignInfo) -> list[Partition[Block]]:
     """Rows to predict, dense or sparse as `layout` is. A lazy array has one partition for each chunk of rows."""
     check_paired(X, offset=offset)
     if is_lazy(X) and offset is None and np.isnan(X.shape[0]):  # counting the rows would compute them
@@ -150,14 +151,14 @@ def _read(classes: Array | None, given: tuple[bool, ...], start: int, X: Any, *b
     return [block if classes is None else replace(block, labels=_codes_among(classes, y))]
 
 
-def _layout(X: Any, y: Any) -> Layout:
+def _layout(X: Any, y: Any) -> DesignInfo:
     targets = () if y is None else ("y",) if y.ndim == 1 else tuple(f"y{index}" for index in range(y.shape[1]))
     if issparse(getattr(X, "_meta", X)):
-        return Layout(sparse=X.shape[1], targets=targets)
-    return Layout(dense=tuple(f"x{index}" for index in range(X.shape[1])), targets=targets)
+        return DesignInfo((SparseColumns(count=X.shape[1]),), targets=targets)
+    return DesignInfo(number_terms(f"x{index}" for index in range(X.shape[1])), targets=targets)
 
 
-def with_classes(layout: Layout, classes: Array | None) -> Layout:
+def with_classes(layout: DesignInfo, classes: Array | None) -> DesignInfo:
     if classes is None:
         return layout
     labels = (label.item() if isinstance(label, np.generic) else label for label in classes)
@@ -206,7 +207,7 @@ def _computable(block: Block) -> Block:
     return replace(block, dense=block.dense.astype(np.float64))
 
 
-def _stored_like(layout: Layout, blocks: Iterable[Block]) -> Iterable[Block]:
+def _stored_like(layout: DesignInfo, blocks: Iterable[Block]) -> Iterable[Block]:
     step = max(DENSE_VALUES // layout.width, 1)
     for block in blocks:
         if (block.sparse is not None) == bool(layout.sparse):

@@ -10,13 +10,15 @@ from functools import cached_property, partial
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import TargetColumn
 from linfold.core.engine import Partition
-from linfold.core.model.encoder import TargetColumn
 from linfold.core.selection.split import Split, count_off
+from linfold.core.storage.cache import FileSpan
 from linfold.core.types import Floats, Ints
-from linfold.datasets.encode import Encode, label_indices
+from linfold.datasets.encode import label_indices, to_block
 from linfold.datasets.source import batch_rows
-from linfold.datasets.survey import Survey, reading_key
+from linfold.datasets.survey import Survey
 from linfold.datasets.values import Values
 
 
@@ -74,25 +76,24 @@ class Dealer:
         starts = zip(self.survey.sources, self._earlier(self.counts), self.counts, strict=True)
         return np.array([split.census_by_position(source.name, before, counts) for source, before, counts in starts])
 
-    def key(self, span: slice) -> object:
-        """Changes with anything that would move a row of these partitions, which a new class does not."""
-        split = self.rule.split
-        unsplit = [split.labels[index] for index in split.unsplit if self.counts[span, index].any()]
-        settings = split.test_size, split.folds, split.seed, unsplit, self.rule.cuts
-        return self._reading_key, self.rule.classes is None, settings
-
     @cached_property
-    def _reading_key(self) -> str:
-        return reading_key(self.survey.extractor)
+    def files(self) -> list[FileSpan]:
+        """Keyed by anything that would move one of their rows, which a new class does not."""
+        split, files = self.rule.split, []
+        for file in self.survey.files:
+            unsplit = [split.labels[index] for index in split.unsplit if self.counts[file.partitions, index].any()]
+            settings = split.test_size, split.folds, split.seed, unsplit, self.rule.cuts
+            files.append(file.keyed(self.rule.classes is None, settings))
+        return files
 
     def dealt(self, partitions: Sequence[Partition[Values]]) -> list[Partition[Values]]:
         starts = zip(partitions, self.survey.sources, self._earlier(self.counts), strict=True)
         return [p.then(partial(self.rule.deal, source.name, before)) for p, source, before in starts]
 
-    def blocks(self, encode: Encode) -> list[Partition[Block]]:
+    def blocks(self, design: DesignInfo, targets: Sequence[TargetColumn]) -> list[Partition[Block]]:
         firsts = self._earlier(np.array([extent.scanned for extent in self.survey.tally.extents]))
         starts = zip(self.dealt(self.survey.values()[1]), self.survey.sources, firsts, strict=True)
-        return [p.then(partial(_encoded, encode, source.location, first)) for p, source, first in starts]
+        return [p.then(partial(_encoded, design, targets, source.location, first)) for p, source, first in starts]
 
     def _earlier(self, counts: Ints) -> Ints:
         """For each partition, the sum of the `counts` of those before it in its file."""
@@ -103,9 +104,12 @@ class Dealer:
         return earlier
 
 
-def _encoded(encode: Encode, source: str, first_record: int, batches: Iterable[Values]) -> Iterator[Block]:
+def _encoded(
+    design: DesignInfo, targets: Sequence[TargetColumn], source: str, first_record: int, batches: Iterable[Values]
+) -> Iterator[Block]:
     for values in batches:
-        step = batch_rows(len(encode.encoder.products))  # products can make a batch far wider than it was read
+        step = batch_rows(len(design.dense) - len(values.positions))  # terms can make a batch far wider than it was
         for start in range(0, max(len(values), 1), step):
-            yield encode(values if len(values) <= step else values[start : start + step], source, first_record)
+            rows = values if len(values) <= step else values[start : start + step]
+            yield to_block(design, targets, rows, source, first_record)
         first_record += values.scanned

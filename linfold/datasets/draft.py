@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from linfold.core.model.encoder import Dialect, Encoder, LevelColumn, NumberColumn, TargetColumn, TargetKind
+from linfold.core.design.encoder import Dialect, Encoder, LevelColumn, NumberColumn, TargetColumn, TargetKind
 from linfold.core.types import Floats, Label
 from linfold.datasets.cells import is_text, matches
 from linfold.datasets.formats.header import NOTATION_CELLS, is_unnamed
@@ -88,7 +88,6 @@ def draft(table: Table, roles: Roles, findings: Findings) -> Draft:
     encoder = Encoder(
         numbers=tuple(numbers),
         categorical=tuple(levels),
-        degree=roles.degree,
         missing=roles.missing,
         targets=tuple(targets),
         weight=roles.weight,

@@ -10,12 +10,15 @@ from operator import add
 
 import numpy as np
 
-from linfold.core.layout import MANY_LEVELS
-from linfold.core.model.encoder import MISSING_LEVEL, POOLED_LEVEL, Encoder, LevelColumn, NumberColumn
-from linfold.core.records import Record
+from linfold.core.design.design_info import in_storage_order, number_terms
+from linfold.core.design.encoder import Encoder, LevelColumn
+from linfold.core.design.terms import POOLED_LEVEL, AnyTerm, Levels, Missing, Polynomial, SparseColumns
+from linfold.core.design.terms.term import TrainingColumns
+from linfold.core.storage.cache import Codec
+from linfold.core.storage.records import Record
 from linfold.core.types import Floats, Ints, Label
+from linfold.datasets.cells import NUMBER_MARKERS
 from linfold.datasets.dealing import Dealer
-from linfold.datasets.ledger import Step
 from linfold.datasets.roles import Roles
 from linfold.datasets.tally import add_levels, count_levels
 from linfold.datasets.values import Values
@@ -46,7 +49,7 @@ def summarize_training(dealer: Dealer, holes: frozenset[str], pools: bool) -> Tr
     rarest = min((min(counts.values()) for counts in levels.values() if counts), default=np.inf)
     # A level with many rows is all but certain to have some in training.
     levels_are_known = not split.test_size or (not pools and split.test_size**rarest < NEGLIGIBLE_CHANCE)
-    if survey.ledger.by_file:
+    if survey.cache.is_incremental:
         holes = frozenset(column.name for column in survey.extractor.encoder.numbers)  # a later file may have some
     elif dealer.is_by_position and levels_are_known and not holes:
         return Training(tuple(dealer.census()), levels)
@@ -54,14 +57,9 @@ def summarize_training(dealer: Dealer, holes: frozenset[str], pools: bool) -> Tr
     numbers = {c.name: index for index, c in enumerate(extractor.encoder.numbers) if c.name in holes}
     summarize = partial(_summarize, (split.parts, dealer.counts.shape[1]), numbers)
     labels = split.labels or (None,)
-    step = Step(
-        "profile training rows",
-        lambda span: (dealer.key(span), sorted(holes)),
-        partial(_pack, labels),
-        partial(_unpack, labels),
-    )
+    codec = Codec("profile training rows", partial(_pack, labels), partial(_unpack, labels))
     summaries = [partition.then(summarize) for partition in dealer.dealt(partitions)]
-    training = survey.ledger.fold(step, survey.table, survey.sources, summaries)
+    training = survey.cache.fold(codec, [file.keyed(sorted(holes)) for file in dealer.files], summaries)
     return replace(training, sums={name: sums for name, sums in training.sums.items() if name in wanted})
 
 
@@ -94,36 +92,28 @@ def _summarize(shape: tuple[int, int], numbers: dict[str, int], batches: Iterabl
     yield replace(training, census=(sum(training.census, np.zeros(shape, np.int64)),))
 
 
-def learn(encoder: Encoder, training: Training, roles: Roles) -> tuple[Encoder, list[str]]:
-    """The encoder with its levels and fills, and notes on them."""
-    numbers = [_filled(column, training.sums.get(column.name)) for column in encoder.numbers]
-    levels = [_with_levels(column, training.levels[column.name], roles) for column in encoder.categorical]
-    notes = [
-        f"Pooled {counted(len(c.pooled), 'rare level')} of {c.name!r} as {POOLED_LEVEL}." for c in levels if c.pooled
-    ]
-    if imputed := [column.name for column in numbers if column.fill is not None]:
-        notes.append(f"Filled missing values of {listed(imputed)} with the training mean.")
-    levels.sort(key=lambda column: max(len(column.levels), MANY_LEVELS))  # solvers eliminate the last one cheaply
-    return encoder.changed(numbers=numbers, categorical=levels), notes
+def learn(
+    encoder: Encoder, training: Training, roles: Roles, sparse: Sequence[SparseColumns]
+) -> tuple[Encoder, list[str]]:
+    """The encoder with its terms and fills, and notes on them."""
+    names = [column.name for column in encoder.numbers]
+    sums = {name: training.sums[name].tolist() for name in names if name in training.sums}
+    fills = {name: total / weight if weight else 0.0 for name, (total, weight, _) in sums.items()}
+    terms: list[AnyTerm] = [*number_terms(names), *[Polynomial(of=(*names,), degree=roles.degree)] * (roles.degree > 1)]
+    terms += [Missing(of=name) for name, (_, weight, missing) in sums.items() if missing and weight]
+    terms += [Levels(of=column.name, is_numeric=column.is_numeric) for column in encoder.categorical]
+    columns = TrainingColumns(training.levels, roles.min_level_count, roles.max_levels)
+    learned = in_storage_order(term.learn(columns) for term in (*terms, *sparse))
+    categorical = [_with_literals(column, training.levels[column.name]) for column in encoder.categorical]
+    encoder = encoder.changed(categorical=categorical, terms=learned, fills=fills)
+    pooling = (term for term in encoder.layout.categorical if term.pooled)
+    notes = [f"Pooled {counted(len(t.pooled), 'rare level')} of {t.name!r} as {POOLED_LEVEL}." for t in pooling]
+    return encoder, notes + [f"Filled missing values of {listed(list(fills))} with the training mean."] * bool(fills)
 
 
-def _filled(column: NumberColumn, sums: Floats | None) -> NumberColumn:
-    if sums is None:
-        return column
-    total, weight, missing = map(float, sums)
-    return column.changed(fill=total / weight if weight else 0.0, indicator=bool(missing and weight))
-
-
-def _with_levels(column: LevelColumn, counts: Counter[str], roles: Roles) -> LevelColumn:
-    def position(level: str) -> tuple[bool, float, str]:
-        is_number = column.is_numeric and level.removeprefix("-").replace(".", "", 1).isdecimal()
-        return level in (MISSING_LEVEL, POOLED_LEVEL), float(level) if is_number else np.inf, level
-
-    commonest = sorted(counts, key=lambda level: (-counts[level], level))
-    kept = [level for level in commonest if counts[level] >= (roles.min_level_count or 0)][: roles.max_levels]
-    pooled = sorted(commonest[len(kept) :])
-    levels = {*kept, POOLED_LEVEL} if pooled else kept
-    return column.changed(levels=sorted(levels, key=position), pooled=pooled)
+def _with_literals(column: LevelColumn, levels: Counter[str]) -> LevelColumn:
+    """A level such as NA, from a format with nulls of its own, stays one when new rows come as text."""
+    return column.changed(literals=[cell for cell in NUMBER_MARKERS if cell in levels]) if column.is_literal else column
 
 
 def find_label(labels: Sequence[Label], wanted: Label) -> int:

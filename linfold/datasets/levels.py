@@ -4,71 +4,19 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from linfold.core.jit import kernel
-from linfold.core.types import Ints, Mask
+from linfold.core.design.frame import Coded
 from linfold.datasets.cells import BOOLEAN, matches, tidy
 from linfold.datasets.notation import Notation
 from linfold.datasets.times import plain_times
 
 _PLAIN_OR_HUGE = r"0|-?[1-9]\d*|.*[eE][+-]?\d{3,}"
-
-
-@dataclass(frozen=True, eq=False)
-class Coded:
-    """Text cells as indices into `values`, which may repeat. A missing cell has −1."""
-
-    codes: Ints
-    values: pa.Array
-
-    def __getitem__(self, rows: Mask | slice) -> Coded:
-        return Coded(self.codes[rows], self.values)
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.codes.nbytes + self.values.nbytes)
-
-    def counts(self, missing: str) -> Counter[str]:
-        rows = _count(self.codes, len(self.values) + 1).tolist()
-        counts: Counter[str] = Counter()
-        for value, count in zip([*self.values.to_pylist(), missing], rows, strict=True):
-            if count:
-                counts[value] += count
-        return counts
-
-    def places(self, known: pa.Array, unknown: int, missing: int) -> Ints:
-        """The position in `known` of each of the values, and last that of a missing one."""
-        return np.append(pc.index_in(self.values, known).fill_null(unknown).to_numpy(), missing)
-
-    def recoded(self, places: Ints, out: Ints | None = None) -> Ints:
-        """Each cell's entry of `places`."""
-        out = np.empty(len(self.codes), np.int32) if out is None else out
-        _recode(self.codes, places.astype(np.int32), out)
-        return out
-
-
-# NumPy's own `bincount` and `take` first widen the codes, which takes longer than the work.
-# A missing cell's code, −1, indexes the last entry.
-@kernel
-def _count(codes: Ints, size: int) -> Ints:
-    counts = np.zeros(size, np.int64)
-    for code in codes:
-        counts[code] += 1
-    return counts
-
-
-@kernel
-def _recode(codes: Ints, places: Ints, out: Ints) -> None:
-    for row, code in enumerate(codes):
-        out[row] = places[code]
 
 
 def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None = None, times: bool = False) -> Coded:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from linfold.core.model.encoder import Dialect
+from linfold.core.design.encoder import Dialect
 from linfold.datasets.cells import matches, tidy
 from linfold.errors import InputError
 

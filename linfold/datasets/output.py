@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
-from linfold.core.records import stand_in
+from linfold.core.storage.records import stand_in
 from linfold.credentials import conceal
 from linfold.datasets.cells import is_text
 from linfold.errors import InputError, LinfoldError

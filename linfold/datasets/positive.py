@@ -7,12 +7,12 @@ from functools import partial
 
 import numpy as np
 
-from linfold.core.model.encoder import TargetColumn
+from linfold.core.design.encoder import TargetColumn
+from linfold.core.storage.cache import Codec
 from linfold.core.types import Floats, Label
 from linfold.datasets.encode import label_indices
 from linfold.datasets.learning import find_label
-from linfold.datasets.ledger import Step
-from linfold.datasets.survey import Survey, reading_key
+from linfold.datasets.survey import Survey
 from linfold.datasets.values import Values
 
 _TRUE_LIKE = ("1", "1.0", "true", "yes", "y", "t")
@@ -36,11 +36,11 @@ def _label_weights(found: Survey, target: TargetColumn) -> Floats:
         counts = found.tally.total.labels[column]
         assert counts is not None
         return np.array([counts[label] for label in target.labels], np.float64)
-    key = reading_key(found.extractor), "label weights", column, target.labels
-    step = Step("profile", lambda _: key, lambda weights: {"weights": weights}, lambda record: record["weights"])
+    files = [file.keyed("label weights", column, target.labels) for file in found.files]
+    codec = Codec[Floats]("profile", lambda weights: {"weights": weights}, lambda record: record["weights"])
     numbers = None if found.extractor.encoder.missing == "drop" else frozenset[str]()
     sums = [partition.then(partial(_weigh, column, target)) for partition in found.values(numbers)[1]]
-    return found.ledger.fold(step, found.table, found.sources, sums)
+    return found.cache.fold(codec, files, sums)
 
 
 def _weigh(column: int, target: TargetColumn, batches: Iterable[Values]) -> Iterator[Floats]:

@@ -17,12 +17,12 @@ import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
-from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.types import Array
-from linfold.datasets.encode import Encode
+from linfold.datasets.encode import to_block
 from linfold.datasets.output import format_of, replacing
 from linfold.datasets.prepare import header_notes, unseen_notes
 from linfold.datasets.source import Batch, Piece, batch_rows
@@ -62,16 +62,16 @@ class _Features:
     def __init__(self, model: Model, table: Table) -> None:
         encoder = model.encoder
         self.extract = Extractor.for_new_rows(encoder.changed(targets=(), weight=None), table.options, keeps_rows=True)
-        self.encode = Encode.like(model)
+        self.design = model.design
 
     def __call__(self, batch: Batch) -> Block:
-        block = self.encode(self.extract(batch), batch.location, batch.start)
-        warn_of_unseen(_unseen(self.encode.encoder, block))
+        block = to_block(self.design, (), self.extract(batch), batch.location, batch.start)
+        warn_of_unseen(_unseen(self.design, block))
         return block
 
 
-def _unseen(encoder: Encoder, block: Block) -> Counter[str]:
-    columns = zip(encoder.categorical, () if block.codes is None else block.codes.T, strict=True)
+def _unseen(design: DesignInfo, block: Block) -> Counter[str]:
+    columns = zip(design.categorical, () if block.codes is None else block.codes.T, strict=True)
     return +Counter({column.name: int((codes == len(column.levels)).sum()) for column, codes in columns})
 
 
@@ -99,20 +99,20 @@ class _Predict:
         return table.scan([*self.model.encoder.inputs, *self.kept.names])
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[_Predicted]:
-        encoder = self.model.encoder
-        step = batch_rows(len(self.schema) + len(encoder.products))
+        design = self.model.design
+        step = batch_rows(len(self.schema) + max(len(design.dense) - len(self.model.encoder.numbers), 0))
         for batch in batches:
             values = self.features.extract(batch)
             kept = [batch[field.name].cast(field.type) for field in self.kept]
             for start in range(0, len(batch), step):
-                block = self.features.encode(values[start : start + step], batch.location, batch.start)
+                block = to_block(design, (), values[start : start + step], batch.location, batch.start)
                 try:
                     results = _results(self.model, self.project, block)
                 except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
                     first = batch.rows_before() + batch.start + start
                     results = _results(self.model, self.project, replace(block, records=first + np.arange(len(block))))
                 columns = [*(cells[start : start + step] for cells in kept), *results.values()]
-                unseen, headers = _unseen(encoder, block), 0 if start else batch.headers
+                unseen, headers = _unseen(design, block), 0 if start else batch.headers
                 yield _Predicted(pa.record_batch(columns, self.schema), len(block), unseen, values.holes, headers)
 
 

@@ -12,25 +12,22 @@ from operator import add
 import numpy as np
 
 from linfold.core import engine
-from linfold.core.block import Block
-from linfold.core.engine import Partition
-from linfold.core.journal import Past
-from linfold.core.layout import MANY_LEVELS
-from linfold.core.model.encoder import Encoder, TargetColumn
+from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
+from linfold.core.design.encoder import Encoder, TargetColumn
+from linfold.core.design.terms import SparseColumns
 from linfold.core.model.model import Model
 from linfold.core.rows import Rows
 from linfold.core.selection.split import Split
+from linfold.core.summaries.incremental import files_at_once
 from linfold.core.types import Ints
-from linfold.datasets.carrying import Carrier
 from linfold.datasets.dealing import Dealer, Rule
-from linfold.datasets.encode import Encode
 from linfold.datasets.identifiers import UNIQUE_SHARE, is_entity
 from linfold.datasets.learning import learn, summarize_training
 from linfold.datasets.positive import positive_label
 from linfold.datasets.profile import Profile
 from linfold.datasets.survey import Survey, survey
 from linfold.datasets.table import Table
-from linfold.datasets.tally import MOST_CLASSES
+from linfold.datasets.tally import MOST_CLASSES, Tally
 from linfold.datasets.values import Extractor
 from linfold.errors import InputError
 from linfold.wording import counted, listed
@@ -54,12 +51,7 @@ class Dataset:
 
 
 def prepare(
-    profile: Profile,
-    split: Split,
-    as_classes: bool,
-    test: Table | None = None,
-    past: Past | None = None,
-    trains_on_test: bool = False,
+    profile: Profile, split: Split, as_classes: bool, test: Table | None = None, trains_on_test: bool = False
 ) -> Dataset:
     """Deal the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
 
@@ -67,7 +59,7 @@ def prepare(
     """
     found, roles = profile.survey, profile.roles
     targets = _targets(profile, as_classes)
-    encoder = _with_sparse(found.extractor.encoder.changed(targets=targets), found)
+    encoder, tally = found.extractor.encoder.changed(targets=targets), found.tally
     # One more file may turn the labels from integers into floats, which must not move any row.
     labels = tuple(label if isinstance(label, str) else float(label) for label in encoder.layout.classes)
     split = replace(split, labels=labels, test_size=split.test_size if test is None else 0.0)
@@ -78,15 +70,14 @@ def prepare(
         tested = survey(test, Extractor(encoder, found.extractor.na_values), thorough=True)
         _check_labels(tested, encoder)
         dealers.append(Dealer(tested, replace(dealer.rule, is_test=not trains_on_test)))
-        if trains_on_test:
-            encoder = _with_sparse(encoder, replace(found, tally=found.tally + tested.tally))
+        tally = tally + tested.tally if trains_on_test else tally
 
     holes = frozenset().union(*(each.survey.tally.holes for each in dealers))
     pools = bool(roles.min_level_count or roles.max_levels)
     training = reduce(add, (summarize_training(each, holes, pools) for each in dealers if not each.rule.is_test))
     census = np.concatenate([training.census, *(each.census() for each in dealers if each.rule.is_test)])
     _check_split(profile, dealer, census.sum(axis=0))
-    encoder, notes = learn(encoder, training, roles)
+    encoder, notes = learn(encoder, training, roles, [_sparse_term(tally)] if found.table.sources[0].is_sparse else [])
     if len(encoder.layout.classes) == 2:
         encoder = encoder.changed(positive=positive_label(found, targets[0], roles.positive))
     elif roles.positive is not None and not encoder.is_multilabel:
@@ -94,10 +85,9 @@ def prepare(
     if unsplit := dealer.rule.split.unsplit:
         rare = listed([encoder.layout.classes[index] for index in unsplit])
         notes.append(f"No row of {rare} is tested, since none would be left to train on.")
-    dataset, past = _dataset(dealers, Encode(encoder), census, [*profile.notes, *notes]), past or Past()
-    if found.ledger.by_file and (carrier := Carrier(dealer, encoder)).files_at_once:
-        past = replace(past, cell_moments=carrier)
-    return replace(dataset, rows=replace(dataset.rows, past=past))
+    dataset = _dataset(dealers, encoder, encoder.layout, census, [*profile.notes, *notes])
+    files = dealer.files if found.cache.is_incremental and files_at_once(dataset.rows) else ()
+    return replace(dataset, rows=replace(dataset.rows, cache=found.cache, files=tuple(files)))
 
 
 def labelled_rows(table: Table, model: Model) -> Dataset:
@@ -110,7 +100,7 @@ def labelled_rows(table: Table, model: Model) -> Dataset:
     found = replace(found, extractor=replace(found.extractor, unprofiled=frozenset()))  # the model has every mean
     _check_labels(found, encoder)
     dealer = Dealer(found, Rule(Split(), _classes(encoder), is_test=True))
-    return _dataset([dealer], Encode.like(model), dealer.census(), notes)
+    return _dataset([dealer], encoder, model.design, dealer.census(), notes)
 
 
 def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
@@ -128,7 +118,7 @@ def header_notes(count: int) -> list[str]:
 def level_notes(profile: Profile, dataset: Dataset) -> list[str]:
     """How many levels each column has, and which entities the split has on both sides."""
     tally, split, roles = profile.survey.tally, dataset.rows.split, profile.roles
-    sizes = {column.name: len(column.levels) for column in dataset.encoder.categorical}
+    sizes = {column.name: len(column.levels) for column in dataset.rows.layout.categorical}
     notes = [f"Levels: {listed(list(sizes), 50, lambda name: f'{name!r} {sizes[name]:,}')}."] if sizes else []
     if roles.group is None and roles.time is None and (split.test_size or split.folds > 1):
         counts = {name: (len(levels), levels.total()) for name, levels in tally.levels.items()} | dict(profile.distinct)
@@ -141,9 +131,11 @@ def level_notes(profile: Profile, dataset: Dataset) -> list[str]:
     return notes
 
 
-def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Sequence[str]) -> Dataset:
-    encoder, tallies = encode.encoder, [dealer.survey.tally for dealer in dealers]
-    partitions: list[Partition[Block]] = [partition for dealer in dealers for partition in dealer.blocks(encode)]
+def _dataset(
+    dealers: Sequence[Dealer], encoder: Encoder, design: DesignInfo, census: Ints, notes: Sequence[str]
+) -> Dataset:
+    tallies = [dealer.survey.tally for dealer in dealers]
+    partitions = [partition for dealer in dealers for partition in dealer.blocks(design, encoder.targets)]
     nbytes = max(sum(tally.nbytes for tally in tallies), 8 * int(census.sum()) * len(encoder.layout.dense))
     if nbytes < SMALL_SHARE * engine.memory_limit():
         partitions = [replace(partition, in_memory=False) for partition in partitions]
@@ -153,8 +145,8 @@ def _dataset(dealers: Sequence[Dealer], encode: Encode, census: Ints, notes: Seq
     unlabelled, incomplete = sum(t.unlabelled for t in tallies), sum(t.incomplete for t in tallies)
     dropped = {"without a target": unlabelled, "with a missing value": incomplete}
     unseen: Counter[str] = Counter()
-    for column in encoder.categorical:
-        known = {*column.levels, *column.pooled}
+    for column in design.categorical:
+        known = column.slot_of_value()
         unseen[column.name] = sum(
             n for t in tallies for level, n in t.levels[column.name].items() if level not in known
         )
@@ -207,16 +199,14 @@ def _one_of_several(profile: Profile, target: TargetColumn) -> TargetColumn:
     return target.changed(labels=(target.labels[1 - index], target.labels[index]))
 
 
-def _with_sparse(encoder: Encoder, found: Survey) -> Encoder:
-    if not found.table.sources[0].is_sparse:
-        return encoder
-    (first, last), used = found.tally.sparse, found.tally.sparse_indices
+def _sparse_term(tally: Tally) -> SparseColumns:
+    (first, last), used = tally.sparse, tally.sparse_indices
     width, numbers = max(last - first + 1, 1), []
     if used is not None and width > max(FEW_SPARSE_COLUMNS, 2 * len(used)):
         width, numbers = len(used), (used - first).tolist()
     if width > MOST_SPARSE_COLUMNS:
         raise InputError(f"The data has {width:,} sparse columns; the limit is {MOST_SPARSE_COLUMNS:,}. Drop some.")
-    return encoder.changed(sparse=width, sparse_start=first, sparse_numbers=numbers)
+    return SparseColumns(count=width, start=first, used=tuple(numbers))
 
 
 def _with_every_class(dealer: Dealer) -> Dealer:

@@ -10,13 +10,14 @@ from unicodedata import normalize
 import pyarrow as pa
 
 from linfold.core import engine
-from linfold.core.model.encoder import MISSING_LEVEL, Encoder, NumberColumn, TargetColumn
+from linfold.core.design.encoder import Encoder, NumberColumn, TargetColumn
+from linfold.core.design.terms import MISSING_LEVEL
+from linfold.core.storage.cache import SummaryCache
 from linfold.core.types import Label
 from linfold.datasets.cells import WORD_MARKERS, matches
 from linfold.datasets.draft import Draft, Findings, check_features, draft
 from linfold.datasets.identifiers import why_not_levels
 from linfold.datasets.kinds import FEW_LEVELS
-from linfold.datasets.ledger import Ledger
 from linfold.datasets.notation import ANY_NUMBER
 from linfold.datasets.roles import Roles
 from linfold.datasets.survey import Survey, survey
@@ -48,7 +49,7 @@ def retrying(work: Callable[[bool], T]) -> T:
         return work(True)
 
 
-def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger | None = None) -> Profile:
+def profile(table: Table, roles: Roles, thorough: bool = False, cache: SummaryCache | None = None) -> Profile:
     """One pass, or another where it shows that the first rows misled.
 
     Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls.
@@ -59,7 +60,7 @@ def profile(table: Table, roles: Roles, thorough: bool = False, ledger: Ledger |
         plan = draft(table, roles, findings)
         check_features(table, roles, plan)
         try:
-            found = survey(table, plan.extractor, thorough, ledger)
+            found = survey(table, plan.extractor, thorough, cache, **roles.term_options)
         except CellError as error:
             is_new = error.column not in findings.unread and error.cell is not None
             findings = replace(findings, unread={**findings.unread, error.column: str(error.cell)})

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, fields
 from typing import Any
 
-from linfold.core.model.encoder import ReadOptions
+from linfold.core.design.encoder import ReadOptions
 from linfold.datasets.roles import Roles
 from linfold.datasets.table import Table, open_table
 from linfold.keywords import Keywords

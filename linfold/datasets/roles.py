@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from linfold.core.model.encoder import Missing
+from linfold.core.design.encoder import MissingRule
 from linfold.core.types import Label
 from linfold.datasets.formats.header import is_unnamed
 from linfold.datasets.identifiers import is_written_index
@@ -26,11 +26,16 @@ class Roles:
     exposure: str | None = None
     group: str | None = None
     time: str | None = None
-    missing: Missing = "impute"
+    missing: MissingRule = "impute"
     degree: int = 1
     min_level_count: int | None = None
     max_levels: int | None = None
     positive: Label | None = None
+
+    @property
+    def term_options(self) -> dict[str, object]:
+        """Those that were given of the options that choose the terms."""
+        return {name: getattr(self, name) for name in ("degree",) if getattr(self, name) != getattr(Roles, name)}
 
     @property
     def reserved(self) -> list[str]:

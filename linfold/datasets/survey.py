@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 
 from linfold.core import engine
+from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Partition
-from linfold.core.journal import digest
-from linfold.datasets.ledger import Ledger, Step
+from linfold.core.storage.cache import Codec, FileSpan, SummaryCache, digest
 from linfold.datasets.source import Source
 from linfold.datasets.table import Table
 from linfold.datasets.tally import Tally, tally_partition
 from linfold.datasets.values import Extractor, Values
 from linfold.errors import InputError
+
+_CODEC = Codec("profile", Tally.pack, Tally.unpack)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +30,9 @@ class Survey:
     sources: tuple[Source, ...]
     """Of each partition."""
     kept: tuple[Partition[Values], ...] | None
-    ledger: Ledger
+    cache: SummaryCache
+    files: Sequence[FileSpan]
+    """Keyed by all that decides which values are read."""
 
     def values(self, numbers: frozenset[str] | None = None) -> tuple[Extractor, Sequence[Partition[Values]]]:
         """Partitions with at least these `numbers` (by default all), and the extractor that reads them."""
@@ -38,12 +44,15 @@ class Survey:
         return extractor, [piece.batches.map(extractor) for piece in self.table.scan(extractor.columns)]
 
 
-def survey(table: Table, extractor: Extractor, thorough: bool, ledger: Ledger | None = None) -> Survey:
+def survey(
+    table: Table, extractor: Extractor, thorough: bool, cache: SummaryCache | None = None, **term_options: object
+) -> Survey:
     table.require(extractor.columns)
-    ledger = ledger or Ledger()
+    cache = cache or SummaryCache()
+    spans = partial(_file_spans, table, cache, term_options)
     numbers = frozenset(column.name for column in extractor.encoder.numbers)
     if any(source.is_costly for source in table.sources):
-        partitions, sources = _kept(table, extractor, ledger)
+        partitions, sources = _kept(table, extractor, cache, spans)
         kept: tuple[Partition[Values], ...] | None = partitions
     else:
         kept, wanted = None, numbers
@@ -56,32 +65,38 @@ def survey(table: Table, extractor: Extractor, thorough: bool, ledger: Ledger | 
         partitions, sources = tuple(piece.batches.map(reader) for piece in pieces), [p.source for p in pieces]
         extractor = replace(extractor, unprofiled=numbers - wanted)
     tallies = [partition.then(tally_partition) for partition in partitions]
-    tally = ledger.fold(_step(extractor), table, sources, tallies) if tallies else Tally()
+    tally = cache.fold(_CODEC, spans(extractor, sources), tallies) if tallies else Tally()
     if not tally.total.kept:
         raise InputError(_why_no_rows(table, tally))
-    return Survey(table, replace(extractor, identifiers=()), tally, tuple(sources), kept, ledger)
+    extractor = replace(extractor, identifiers=())
+    return Survey(table, extractor, tally, tuple(sources), kept, cache, spans(extractor, sources))
 
 
-def _step(extractor: Extractor) -> Step[Tally]:
-    key = reading_key(extractor)
-    return Step("profile", lambda _: key, Tally.pack, Tally.unpack)
+def _file_spans(
+    table: Table, cache: SummaryCache, term_options: dict[str, object], extractor: Extractor, sources: Sequence[Source]
+) -> list[FileSpan]:
+    """Given the source of each partition."""
+    columns = (extractor.encoder, extractor.group, extractor.time) if cache.is_on else (Encoder(),)
+    encoder, *others = (c and c.model_dump(mode="json", exclude_defaults=True, exclude={"dialect"}) for c in columns)
+    described = [{**(encoder or {}), **term_options}, *others]
+    key = digest([described, extractor.na_values, sorted(extractor.unprofiled), *extractor.identifiers])
+    runs = [[*run] for _, run in groupby(range(len(sources)), lambda at: cache.is_incremental and sources[at])]
+    version = partial(table.version, by_file=cache.is_incremental)
+    return [FileSpan(slice(run[0], run[-1] + 1), version(sources[run[0]]), key) for run in runs]
 
 
-def reading_key(extractor: Extractor) -> str:
-    """Changes with anything that changes which values are read."""
-    columns = (extractor.encoder, extractor.group, extractor.time)
-    described = [c and c.model_dump(mode="json", exclude_defaults=True, exclude={"dialect"}) for c in columns]
-    return digest([described, extractor.na_values, sorted(extractor.unprofiled), *extractor.identifiers])
-
-
-def _kept(table: Table, extractor: Extractor, ledger: Ledger) -> tuple[tuple[Partition[Values], ...], list[Source]]:
+def _kept(
+    table: Table, extractor: Extractor, cache: SummaryCache, spans: Callable[..., list[FileSpan]]
+) -> tuple[tuple[Partition[Values], ...], list[Source]]:
     pieces = table.scan(extractor.scanned)
     is_shared = len(pieces) >= engine.parallelism() or all(piece.is_bounded for piece in pieces)
-    if is_shared or ledger.by_file or engine.cluster() is not None:
+    if is_shared or cache.is_incremental or engine.cluster() is not None:
         sources, values = [p.source for p in pieces], [p.batches.map(extractor) for p in pieces]
-        settled = ledger.settled(_step(extractor), table, sources)  # a cluster would read them at once
-        fresh = iter(engine.cache([p for p, source in zip(values, sources, strict=True) if source not in settled]))
-        return tuple(p if s in settled else next(fresh) for p, s in zip(values, sources, strict=True)), sources
+        # This run may never need a file that has a profile, and a cluster would read it at once.
+        files = spans(extractor, sources) if cache.is_incremental else ()
+        known = {sources[file.partitions.start] for file in files if cache.has(_CODEC.kind, file)}
+        fresh = iter(engine.cache([p for p, source in zip(values, sources, strict=True) if source not in known]))
+        return tuple(p if s in known else next(fresh) for p, s in zip(values, sources, strict=True)), sources
     # A compressed file is read in one go, but later passes can share its batches among the threads.
     held = [(p, piece.source) for piece in pieces for p in engine.keep(map(extractor, piece.read_here()))]
     return tuple(partition for partition, _ in held), [source for _, source in held]

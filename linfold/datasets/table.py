@@ -16,7 +16,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from linfold.core.model.encoder import Dialect, Encoder, ReadOptions
+from linfold.core.design.encoder import Dialect, Encoder, ReadOptions
+from linfold.core.storage.cache import digest
 from linfold.datasets.files import REQUEST_THREADS, File
 from linfold.datasets.formats.delimited import Delimited
 from linfold.datasets.formats.frames import frame_source, is_frame
@@ -28,7 +29,7 @@ from linfold.datasets.formats.ndarray import Labels, Matrix, Npy, Stored, Zarr
 from linfold.datasets.formats.parquet import Parquet
 from linfold.datasets.listing import by_name, find_files, find_files_and_links
 from linfold.datasets.sample import PREFIX, load_sample
-from linfold.datasets.source import Piece, Source, partition_bytes
+from linfold.datasets.source import FileSource, Piece, Source, partition_bytes
 from linfold.errors import InputError
 from linfold.wording import counted, listed
 
@@ -95,6 +96,14 @@ class Table:
         """Changes when any file is added, removed, renamed or rewritten, but not when their folder moves."""
         versions = [(f.name, f.size, f.stamp) for f in self.files] or [(s.name, s.nbytes, "") for s in self.sources]
         return sha256(repr(versions).encode()).hexdigest()[:16]
+
+    def version(self, source: Source, by_file: bool = True) -> str:
+        """Changes with this source alone or, unless `by_file`, with any of them."""
+        # An array's labels come from other files, by position, so it depends on them all.
+        if by_file and isinstance(source, FileSource) and not isinstance(source, Matrix):
+            file = source.file
+            return digest([file.path if file.is_local else file.location, file.name, file.size, file.stamp])
+        return digest([source.location, self.fingerprint, self.partition_bytes])
 
     def is_numeric(self, column: str) -> bool:
         return all(pa.types.is_floating(kind) or pa.types.is_integer(kind) for kind in self.types[column])

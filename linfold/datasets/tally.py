@@ -10,11 +10,11 @@ from operator import add
 
 import numpy as np
 
-from linfold.core.model.encoder import MISSING_LEVEL
-from linfold.core.records import Record
+from linfold.core.design.frame import Coded
+from linfold.core.design.terms import MISSING_LEVEL
+from linfold.core.storage.records import Record
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.distinct import Distinct
-from linfold.datasets.levels import Coded
 from linfold.datasets.timeline import Timeline
 from linfold.datasets.values import Values
 from linfold.errors import InputError
@@ -56,7 +56,7 @@ class Tally:
     timeline: Timeline = field(default_factory=Timeline)
     nbytes: int = 0
     sparse_indices: Ints | None = field(default_factory=lambda: np.empty(0, np.int32))
-    """Those in use; None where a record of format 1 did not keep them."""
+    """Those in use; None where they are not known."""
     distinct: dict[str, Distinct] = field(default_factory=dict)
     markers: frozenset[tuple[str, str]] = frozenset()
     """Each column of levels with each spelling of a missing value in it."""
@@ -112,10 +112,10 @@ class Tally:
             tuple(record["sparse"]),
             Timeline(record["times"], record["rows"], record["step"]),
             record["nbytes"],
-            record.get("sparse_indices"),
-            {n: Distinct(record[f"hashes {i}"], rows) for i, (n, rows) in enumerate(record.get("distinct", ()))},
-            frozenset(map(tuple, record.get("markers", ()))),
-            record.get("headers", 0),
+            record["sparse_indices"],
+            {n: Distinct(record[f"hashes {i}"], rows) for i, (n, rows) in enumerate(record["distinct"])},
+            frozenset(map(tuple, record["markers"])),
+            record["headers"],
         )
 
 

@@ -14,12 +14,13 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from linfold.core.block import nbytes_of
-from linfold.core.model.encoder import Encoder, LevelColumn, NumberColumn, ReadOptions, TargetColumn
+from linfold.core.design.encoder import Encoder, LevelColumn, NumberColumn, ReadOptions, TargetColumn
+from linfold.core.design.frame import Coded
 from linfold.core.sampling.chance import Keys
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.datasets.cells import DOT_MARKERS, MARKERS, BadCell, is_text, tidy
 from linfold.datasets.distinct import Distinct
-from linfold.datasets.levels import Coded, to_levels
+from linfold.datasets.levels import to_levels
 from linfold.datasets.notation import Notation, notation_of
 from linfold.datasets.numbers import are_numbers, to_numbers
 from linfold.datasets.source import Batch, matrix_names
@@ -30,8 +31,8 @@ EVIDENCE_CELLS = 2_000
 _ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "exposure", "group", "time", "records", "labels", "part")
 
 
-class HiddenMissing(InputError):
-    """A column that the profile did not read has missing values after all. `retrying` answers it."""
+class HiddenMissing(Exception):
+    """A column that the profile did not read has missing values after all. `retrying` starts again."""
 
 
 class CellError(InputError):
@@ -45,6 +46,8 @@ class CellError(InputError):
 class Values:
     numbers: Array
     """(n, d), where a missing value is NaN."""
+    positions: dict[str, int]
+    """Of each numeric column."""
     holes: frozenset[str]
     """The numeric columns with a missing value."""
     levels: dict[str, Coded]
@@ -146,7 +149,8 @@ class Extractor:
             _refuse(batch, encoder.exposure, kept & (exposure <= 0), remedy)
         holes = frozenset(c.name for c in encoder.numbers if c.name in gaps and (gaps[c.name] & kept).any())
         records = np.arange(len(batch))
-        values = Values(numbers, holes, levels, targets, batch.sparse, weight, offset, group, time, records, len(batch))
+        features = numbers, self._positions, holes, levels
+        values = Values(*features, targets, batch.sparse, weight, offset, group, time, records, len(batch))
         distinct = {name: Distinct.of(tidy(batch[name], MARKERS).drop_null()) for name in self.identifiers}
         markers = frozenset() if self.keeps_rows else self._markers_in(gaps, ~blank)
         values = replace(values, exposure=exposure, distinct=distinct, markers=markers, headers=batch.headers)
@@ -183,6 +187,10 @@ class Extractor:
         names = [column.name for column in words if column.name in gaps and not column.is_literal]
         spellings = {name: tidy(pc.unique(gaps.batch[name].filter(gaps[name] & rows)), ()) for name in names}
         return frozenset((name, cell or "") for name, cells in spellings.items() for cell in cells.to_pylist())
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {column.name: index for index, column in enumerate(self.encoder.numbers)}
 
     @cached_property
     def _plain_names(self) -> list[str] | None:
@@ -248,7 +256,7 @@ class Extractor:
     def _levels(self, batch: Batch, column: LevelColumn) -> Coded:
         markers, cells = self.na_values, batch[column.name]
         # A model from a format with nulls may meet text, where NA is missing unless it is one of the levels.
-        if not column.is_literal or (batch.notation is not None and column.levels):
+        if not column.is_literal or (batch.notation is not None and self.encoder.terms):
             markers += self._markers.get(column.name) or _markers_of(column)
         with _reading(batch, column.name):
             return to_levels(
@@ -268,7 +276,7 @@ class Extractor:
 
 def _markers_of(column: LevelColumn) -> tuple[str, ...]:
     markers = {*MARKERS, *(DOT_MARKERS if column.is_numeric else ())}
-    return tuple(markers.difference(column.literals, column.levels, column.pooled))
+    return tuple(markers.difference(column.literals))
 
 
 class _Gaps(dict[str, Mask]):

@@ -16,9 +16,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.engine import Meter
 from linfold.core.inference import Inference, coefficient_table
-from linfold.core.layout import Layout
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Classification, Regression, Rule
@@ -94,7 +94,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         predictors, width = np.shape(self.coef_) if np.ndim(self.coef_) == 2 else (1, np.size(self.coef_))
         names = tuple(vars(self).get("feature_names_in_", ())) or None
         classes = np.asarray(self.classes_) if isinstance(self, Classifier) else None
-        layout = Layout(names or tuple(f"x{index}" for index in range(width)))
+        layout = DesignInfo(number_terms(names or (f"x{index}" for index in range(width))))
         if classes is not None:
             layout, predictors = with_classes(layout, classes), len(classes) if len(classes) > 2 else 1
         elif predictors > 1:
@@ -149,7 +149,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def terms_(self) -> Array:
         """The name of each coefficient: numeric columns, then `column=level`."""
         layout = self._predictor.layout
-        return np.array(layout.terms, object)[layout.is_term]
+        return np.array(layout.slot_names, object)[layout.is_shown]
 
     @property
     def _predictor(self) -> Predictor:
@@ -158,7 +158,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _coefficients(self) -> tuple[Floats, Floats]:
         """(predictors, terms) slopes, and the intercepts, as they were fitted."""
         predictor = self._model.predictor
-        return predictor.coef[predictor.layout.is_term].T, predictor.intercept.copy()
+        return predictor.coef[predictor.layout.is_shown].T, predictor.intercept.copy()
 
     def _apply(self, X: Any, function: Callable[[Block], Array], offset: Any = None) -> Any:
         keywords = keywords_for(self, X)
@@ -180,7 +180,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _needs_encoding(self) -> bool:
         encoder = self._model.encoder
-        is_plain = all(column.fill is None and not column.order for column in encoder.numbers)
+        is_plain = not encoder.fills and not any(column.order for column in encoder.numbers)
         return not is_plain or encoder.layout.dense != self._columns or bool(encoder.exposure)
 
     def _check_width(self, width: int) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 
-from linfold.core.layout import Layout
-from linfold.core.model.encoder import Encoder
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Rule
@@ -34,15 +34,15 @@ def with_coefficients(model: Model, slopes: Floats, intercepts: Floats) -> Model
         raise InputError("coef_ and intercept_ must be finite.")
     predictor, layout = model.predictor, model.predictor.layout
     coef = np.zeros((len(slopes), layout.width))
-    coef[:, layout.is_term] = slopes
+    coef[:, layout.is_shown] = slopes
     Columns(1, predictor.feature_mean, predictor.feature_variance).fill_unseen(layout, coef)
-    coef[:, layout.is_term] = slopes  # also for levels whose rows had no weight
-    terms = predictor.terms | (layout.is_term & coef.any(axis=0))
+    coef[:, layout.is_shown] = slopes  # also for levels whose rows had no weight
+    terms = predictor.terms | (layout.is_shown & coef.any(axis=0))
     return replace(model, predictor=replace(predictor, coef=coef.T.copy(), intercept=intercepts, terms=terms))
 
 
-def blank_model(layout: Layout, predictors: int, rule: Rule) -> Model:
+def blank_model(layout: DesignInfo, predictors: int, rule: Rule) -> Model:
     """For an estimator that has coefficients without ever having been fitted."""
     coef, nothing = np.zeros((layout.width, predictors)), np.zeros(layout.width)
-    predictor = Predictor(layout, coef, np.zeros(predictors), rule, layout.is_term, nothing, nothing)
+    predictor = Predictor(layout, coef, np.zeros(predictors), rule, layout.is_shown, nothing, nothing)
     return Model(Encoder.plain(layout).changed(missing="error"), predictor)

@@ -12,9 +12,9 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.checks import check_targets
 from linfold.core.codes import code_for
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import TargetColumn
 from linfold.core.model.decoding import TIE_BREAK
-from linfold.core.model.encoder import TargetColumn
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Classification, Regression
@@ -183,7 +183,7 @@ class OneVsRestClassifier(_FanOut):
         return tags
 
 
-def _as_labels(layout: Layout, block: Block) -> Block:
+def _as_labels(layout: DesignInfo, block: Block) -> Block:
     check_targets(block, layout, lambda y: (y == 0) | (y == 1), "each of several labels must be 0 or 1")
     return block
 

@@ -13,8 +13,9 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 
 from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.design.design_info import number_terms
+from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Partition
-from linfold.core.model.encoder import Encoder
 from linfold.core.rows import Rows
 from linfold.core.types import Array
 from linfold.datasets.arrays import array_rows
@@ -82,8 +83,8 @@ def arranged(X: Any, encoder: Encoder, is_numbered: bool) -> Any:
             return X.sort_index(axis=1)
         if {*map(str, labels)}.isdisjoint(encoder.features):
             return X.set_axis(range(len(labels)), axis=1)
-    elif encoder.sparse_numbers and issparse(X) and X.shape[1] > encoder.sparse_numbers[-1]:
-        return X.tocsr()[:, list(encoder.sparse_numbers)]
+    elif encoder.sparse and (used := encoder.sparse.used) and issparse(X) and X.shape[1] > used[-1]:
+        return X.tocsr()[:, list(used)]
     return X
 
 
@@ -120,7 +121,7 @@ def _array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -
     rows, classes = array_rows(inputs.X, y, inputs.weight, inputs.offset, target.startswith("class") and is_flat)
     if names is not None:
         targets = tuple(free_name(own, names) for own in given or rows.layout.targets)
-        rows = replace(rows, layout=replace(rows.layout, dense=names, targets=targets))
+        rows = replace(rows, layout=replace(rows.layout, terms=number_terms(names), targets=targets))
     encoder = Encoder.plain(rows.layout)
     if target == "classes" and not is_flat:
         encoder = encoder.changed(targets=tuple(t.changed(kind="integer", labels=(0, 1)) for t in encoder.targets))

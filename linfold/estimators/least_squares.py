@@ -63,7 +63,7 @@ class LinearRegression(_LeastSquares):
         if running.moments.scatter.ndim == 1:
             raise AttributeError("singular_ is not computed for designs too wide for a Gram matrix.")
         gram, _ = NormalEquations.of(running.moments, layout, self.fit_intercept).system()
-        squares = np.linalg.eigvalsh(gram[np.ix_(layout.is_term, layout.is_term)])[::-1]
+        squares = np.linalg.eigvalsh(gram[np.ix_(layout.is_shown, layout.is_shown)])[::-1]
         return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))  # type: ignore[no-any-return]
 
 

@@ -155,7 +155,7 @@ class LogisticRegressionCV(_Logistic):
         scores = np.moveaxis(fold_scores(fits, self.scoring or "accuracy")[:, :, places], 0, -1)
         at, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
         layout = data.rows.layout
-        columns = np.r_[1 + np.flatnonzero(layout.is_term), [0][: bool(self.fit_intercept)]].astype(int)
+        columns = np.r_[1 + np.flatnonzero(layout.is_shown), [0][: bool(self.fit_intercept)]].astype(int)
         paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits], axis=2)
         self.Cs_, self.l1_ratios_ = listed, np.array(ratios)
         self._describe_choice(data, float(listed[at]), float(ratios[ratio]), scores, paths)

@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import numpy as np
-from scipy.sparse import eye_array
 
+from linfold.core.design.design_info import DesignInfo, in_storage_order
+from linfold.core.design.encoder import Encoder
+from linfold.core.design.remapping import Remapping
+from linfold.core.design.terms import Levels
+from linfold.core.design.terms.term import TrainingColumns
 from linfold.core.engine import Partition
-from linfold.core.layout import Layout
-from linfold.core.model.encoder import Encoder
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Regression
 from linfold.core.problems import Problems
@@ -21,7 +23,7 @@ from linfold.core.sampling.rebalance import rebalance
 from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
 from linfold.core.solvers.least_squares import solve_least_squares
 from linfold.core.solvers.solution import require_rows
-from linfold.core.summaries.gathering import totals_of
+from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
 from linfold.core.training import Fit
@@ -41,7 +43,7 @@ def _gone() -> NoReturn:
     raise RowsGoneError("This needs the training rows, which partial_fit and pickling do not keep: call fit again.")
 
 
-def _unreadable(encoder: Encoder, layout: Layout, counts: Ints) -> Rows:
+def _unreadable(encoder: Encoder, layout: DesignInfo, counts: Ints) -> Rows:
     census = np.array([[counts, 0 * counts]])
     return Rows((Partition(_gone),), layout, census, has_exposure=encoder.exposure is not None)
 
@@ -91,9 +93,8 @@ class RunningMoments:
 
     def _widened(self, encoder: Encoder, classes: Array | None) -> tuple[Moments, Ints]:
         layout = encoder.layout
-        own, slots = self.data.rows, {key: slot for slot, key in enumerate(_slot_keys(encoder))}
-        places = [slots[key] for key in _slot_keys(self.data.encoder)]
-        moved = self.moments.mapped(eye_array(layout.width, format="csr")[places])
+        own = self.data.rows
+        moved = self.moments.mapped(Remapping.between(self.data.encoder.layout, layout).matrix)
         groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
         counts = np.zeros(layout.strata, np.int64)
         counts[groups] = own.counts[0]
@@ -115,7 +116,7 @@ class RunningMoments:
             solution, columns = solve_whitening(rows, plan.request, totals), totals[0].columns
             coef = solution.coef[0, 0].T
             rule = Anomaly(float(chdtri(coef.shape[1], recipe.contamination)))
-            predictor = Predictor(layout, coef[1:], coef[0], rule, layout.is_term, columns.mean, columns.variance)
+            predictor = Predictor(layout, coef[1:], coef[0], rule, layout.is_shown, columns.mean, columns.variance)
             return Fit(plan, solution, predictor, {})
         solution = solve_least_squares(rows, plan.request, totals, [], rereadable=False)
         fit = assemble(Plan.of(plan.rebalanced, replace(recipe, model="linear")), solution)
@@ -129,40 +130,27 @@ def _by_class(rows: Rows) -> Problems:
     return Problems.single(np.ones(rows.counts.shape), np.arange(rows.layout.strata, dtype=np.int32))
 
 
-def _slot_keys(encoder: Encoder) -> list[object]:
-    """What each slot stands for. Terms' names would not do: a column may be called `g=b` or `a*b`."""
-    names = [column.name for column in encoder.numbers]
-    products = (frozenset((names[index], power) for index, power in term) for term in encoder.products)
-    levels = ((column.name, level) for column in encoder.categorical for level in (*column.levels, None))
-    return [*names, *products, *levels, *range(encoder.sparse)]
-
-
 def _columns_of(encoder: Encoder) -> tuple[object, ...]:
-    names = ({column.name for column in own} for own in (encoder.numbers, encoder.categorical))
-    return *names, encoder.degree, encoder.sparse, len(encoder.targets), encoder.exposure is None
+    keys = {term.key for term in encoder.terms}
+    return keys, encoder.layout.sparse, len(encoder.targets), encoder.exposure is None
 
 
-def _with_levels_of(encoder: Encoder, other: Encoder, columns: tuple[str, ...]) -> Encoder:
-    """With the levels of both, and the columns of levels, in the order that one fit on all the rows gives them."""
-    from linfold.datasets.learning import Training, learn  # slow to import, and arrays do without it
-    from linfold.datasets.roles import Roles
-
-    levels = {column.name: Counter(column.levels) for column in encoder.categorical}
-    for column in other.categorical:
-        levels[column.name].update(column.levels)
-    as_given = sorted(encoder.categorical, key=lambda column: columns.index(column.name))
-    return learn(encoder.changed(categorical=as_given), Training(levels=levels), Roles())[0]
+def _with_levels_of(encoder: Encoder, other: Encoder) -> Encoder:
+    """With the terms that one fit on the rows of both would have."""
+    pairs = {term.name: Counter(term.levels) for term in encoder.layout.categorical}
+    training = TrainingColumns({t.name: pairs[t.name] + Counter(t.levels) for t in other.layout.categorical})
+    places = {name: place for place, name in enumerate(encoder.features)}
+    as_given = sorted(encoder.terms, key=lambda term: places[term.of] if isinstance(term, Levels) else -1)
+    return encoder.changed(terms=in_storage_order(term.learn(training) for term in as_given))
 
 
 def _united(data: Data, second: Encoder, classes: Array | None) -> Encoder:
     first = data.encoder
+    if any(own.fills or any(term.pooled for term in own.layout.categorical) for own in (first, second)):
+        raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
     if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")
-    for encoder in (first, second):
-        if any(column.fill is not None for column in encoder.numbers) or any(c.pooled for c in encoder.categorical):
-            raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
-    if first.categorical:
-        first = _with_levels_of(first, second, data.columns or first.features)
+    first = _with_levels_of(first, second)
     targets = first.targets
     if classes is not None:
         targets = (targets[0].changed(labels=tuple(sorted({*targets[0].labels, *second.targets[0].labels}))),)

@@ -34,7 +34,7 @@ class _Scatter(Incremental):
         return self._recipe(data)
 
     def _square(self, matrix: Floats) -> Floats:
-        terms = self._model.predictor.layout.is_term
+        terms = self._model.predictor.layout.is_shown
         return matrix[np.ix_(terms, terms)]
 
 
@@ -113,7 +113,7 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
     def _coefficients(self) -> tuple[Floats, Floats]:
         if not (uncentred := getattr(self, "_uncentred", None)):
             return super()._coefficients()
-        return uncentred["coef"][self._model.predictor.layout.is_term].T, uncentred["intercept"].copy()
+        return uncentred["coef"][self._model.predictor.layout.is_shown].T, uncentred["intercept"].copy()
 
     def _incremental_recipe(self, data: Data) -> Recipe:
         if self.priors is not None and self.solver != "svd":
@@ -127,13 +127,13 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
         layout = data.rows.layout
-        most = min(len(layout.classes) - 1, layout.is_term.sum())
+        most = min(len(layout.classes) - 1, layout.is_shown.sum())
         if inputs is not None and (self.n_components or 0) > most:
             raise InputError(f"n_components cannot be larger than min(n_features, n_classes - 1), which is {most}.")
         super()._adopt(data, fit, passes, inputs)
 
     def _describe(self, data: Data, fit: Fit) -> None:
-        found, terms = fit.solution.discriminant, data.rows.layout.is_term
+        found, terms = fit.solution.discriminant, data.rows.layout.is_shown
         assert found is not None and fit.predictor.projection is not None
         self.priors_, self.means_, self.xbar_ = found.priors, found.moments.mean[:, terms], found.centre[terms]
         self.covariance_ = self._square(found.covariance)
@@ -200,7 +200,7 @@ class GaussianAnomalyDetector(OutlierMixin, _Scatter):  # type: ignore[misc]
     def _describe(self, data: Data, fit: Fit) -> None:
         moments, whitening = fit.solution.totals[-1].moments, fit.predictor.coef
         assert isinstance(fit.threshold, float)
-        self.location_ = moments.mean[0, data.rows.layout.is_term]
+        self.location_ = moments.mean[0, data.rows.layout.is_shown]
         self.covariance_ = self._square(moments.scatter) / moments.total
         self.precision_ = self._square(whitening @ whitening.T)
         self.threshold_ = fit.threshold

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from linfold.core.layout import Layout
-from linfold.core.model.encoder import Encoder
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.selection.scoring import Exam, examine, tested
 from linfold.core.selection.split import Split
@@ -73,7 +73,7 @@ def _check_targets(count: int, target: Target) -> None:
         raise InputError(f"This estimator needs one target column, and linfold.read was given {count}: set target.")
 
 
-def _typed(layout: Layout) -> Array | None:
+def _typed(layout: DesignInfo) -> Array | None:
     if not layout.classes:
         return None
     return np.array(layout.classes, object if isinstance(layout.classes[0], str) else None)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from linfold.core.model.encoder import TargetColumn
+from linfold.core.design.encoder import TargetColumn
 from linfold.core.recipe import FamilyName, Kind, Multiclass, Resample
 from linfold.errors import InputError
 from linfold.job import Job, flag

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
@@ -15,7 +15,6 @@ from linfold.core.selection.scoring import score_and_sample
 from linfold.core.solvers.curvature import WIDEST_HESSIAN
 from linfold.core.training import Fit, fit_all
 from linfold.datasets.prepare import Dataset, level_notes
-from linfold.datasets.values import HiddenMissing
 from linfold.errors import InputError, LinfoldError
 from linfold.flows import evidence
 from linfold.flows.candidates import Candidate
@@ -70,19 +69,19 @@ def hold_contest(run: Run, state: State, thorough: bool) -> Contest:
         run.note(f"Read every file, since {why}.")
     elif job.incremental:
         dataset, scored, signatures, new_files = only_new_files(run, loaded, dataset, signatures)
-    if resumed := loaded.memory.resumed:
+    if resumed := dict.fromkeys(state.cache.resumed):
         run.note(f"Resumed a run that did not end, with its {', '.join(resumed)}.")
     trials = run.stage("evaluate", _evaluate, scored, fits, loaded.metric)
     return Contest(loaded, dataset, trials, unsampled + unfitted, signatures, scored, new_files)
 
 
-def _check_robust(recipes: Iterable[Recipe], layout: Layout) -> None:
+def _check_robust(recipes: Iterable[Recipe], layout: DesignInfo) -> None:
     """Before the fit, which may take hours."""
     is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
     if not is_plain or layout.width >= WIDEST_HESSIAN:
         raise InputError(
             f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
-            f"has {layout.is_term.sum():,}. Leave it out."
+            f"has {layout.is_shown.sum():,}. Leave it out."
         )
 
 
@@ -111,7 +110,7 @@ def _survivors(outcomes: dict[Candidate, T | LinfoldError]) -> tuple[dict[Candid
     """The run goes on while any candidate does."""
     failures = [Failure(candidate, error) for candidate, error in outcomes.items() if isinstance(error, LinfoldError)]
     for failure in failures:
-        if len(failures) == len(outcomes) or isinstance(failure.error, HiddenMissing):
+        if len(failures) == len(outcomes):
             raise failure.error
     return {candidate: one for candidate, one in outcomes.items() if not isinstance(one, LinfoldError)}, failures
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from linfold.core.journal import digest
 from linfold.core.model.model import Model
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Overview
 from linfold.core.selection.scoring import score_and_sample, tested
+from linfold.core.storage.cache import digest
 from linfold.core.summaries.columns import Columns
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
@@ -69,7 +69,7 @@ def drift(model: Model, columns: Columns) -> list[Drift]:
     scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units
     drifts = [
         Drift(
-            layout.terms[slot],
+            layout.slot_names[slot],
             float(change[slot] / scale[slot]),
             float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None,
         )

@@ -9,8 +9,8 @@ import numpy as np
 import tomli_w
 
 from linfold import __version__
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference, coefficient_table
-from linfold.core.layout import Layout
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly
 from linfold.core.selection.metrics import ClassScores, Scores
@@ -97,7 +97,7 @@ def of_trial(trial: Trial) -> Entry:
     return Entry(metrics=metrics, series=series, files=files)
 
 
-def confusions(scores: Mapping[str, Scores], layout: Layout) -> dict[str, str]:
+def confusions(scores: Mapping[str, Scores], layout: DesignInfo) -> dict[str, str]:
     return {
         f"confusion_{part}.csv": _by_class(layout, ("true / predicted", *layout.classes), own.confusion)
         for part, own in scores.items()
@@ -105,7 +105,7 @@ def confusions(scores: Mapping[str, Scores], layout: Layout) -> dict[str, str]:
     }
 
 
-def _by_class(layout: Layout, header: Sequence[Any], matrix: Array) -> str:
+def _by_class(layout: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
     return as_csv(header, ((label, *row) for label, row in zip(layout.classes, matrix.tolist(), strict=True)))
 
 
@@ -124,7 +124,7 @@ def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
     if isinstance(predictor.rule, Anomaly) or (width > 1 and len(slots) * width > MOST_LISTED_COEFFICIENTS):
         return Entry()
     rows = [("intercept", *predictor.intercept.tolist())]
-    rows += ((predictor.layout.terms[slot], *predictor.coef[slot].tolist()) for slot in slots)
+    rows += ((predictor.layout.slot_names[slot], *predictor.coef[slot].tolist()) for slot in slots)
     header = ["term", *(predictor_names(predictor) if width > 1 else ["coef"])]
     if ratio := ratios(predictor):
         header.append(ratio[0].replace(" ", "_"))

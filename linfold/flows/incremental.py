@@ -6,24 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from linfold.core.journal import digest
 from linfold.core.rows import Rows
+from linfold.core.storage.cache import digest
 from linfold.core.training import Fit
 from linfold.datasets.prepare import Dataset
-from linfold.flows import evidence, seen
+from linfold.flows import evidence
 from linfold.flows.loading import Loaded
 from linfold.flows.run import Run
 from linfold.flows.tracking.records import Entry
 from linfold.wording import counted
 
-KEPT_PASSES = {"profile", "profile training rows", "moments", "collinearity", seen.PURPOSE}
-"""These read only the files whose summaries are not kept."""
-
 
 def why_all_files(run: Run, loaded: Loaded, fit: Fit) -> str | None:
     """None if the kept summaries were enough."""
     plan = fit.plan
-    if not loaded.memory.ledger.by_file:
+    if not loaded.state.cache.is_incremental:
         return "the data has no size or time of change to tell its versions apart"
     if run.job.compares:
         return "candidates are ranked on all the rows"
@@ -31,13 +28,13 @@ def why_all_files(run: Run, loaded: Loaded, fit: Fit) -> str | None:
         return f"a {fit.recipe.model} model has no summary that spares its rows; it started from any earlier fit"
     if plan.request.problems.has_draws or "smote" in fit.recipe.rebalance.method:
         return "new rows change which of the old ones are resampled"
-    if not plan.rows.past.cell_moments:
+    if not plan.rows.files:
         return "no summary of each file could be kept for this job"
-    return _need(run.meter.purposes)
+    return _need(loaded.state.cache.full_passes)
 
 
 def _need(purposes: Sequence[str]) -> str | None:
-    others = [purpose for purpose in dict.fromkeys(purposes) if purpose not in KEPT_PASSES]
+    others = list(dict.fromkeys(purposes))
     if {"TSQR", "residuals"} & set(others):
         return "nearly collinear columns, or a nearly perfect fit, would cost the summaries too many digits"
     return f"a step needs the rows themselves ({', '.join(others)})" if others else None
@@ -47,7 +44,7 @@ def only_new_files(
     run: Run, loaded: Loaded, dataset: Dataset, signatures: dict[str, str]
 ) -> tuple[Dataset, Rows, dict[str, str], tuple[str, ...] | None]:
     """The counts, the rows to score, their signatures and, if older files are left unread, the new ones' locations."""
-    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.memory.new_sources()
+    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.state.new_sources()
     is_old = np.array([source not in new for source in survey.sources])
     unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
     dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
@@ -66,11 +63,12 @@ def only_new_files(
 @contextmanager
 def noting_rereads(run: Run, loaded: Loaded, new_files: tuple[str, ...] | None) -> Iterator[None]:
     """Tells of older files that the steps after scoring read after all."""
-    first = run.meter.passes
+    state = loaded.state
+    first = len(state.cache.full_passes)
     yield
     if new_files is None:
         return
-    if need := _need(run.meter.purposes[first:]):
+    if need := _need(state.cache.full_passes[first:]):
         run.note(f"Read every file after the fit, since {need}.")
-    elif older := {source.location for source in loaded.memory.ledger.read}.difference(new_files):
+    elif older := {s.location for s, v in state.versions.items() if v in state.cache.files_read}.difference(new_files):
         run.note(f"Read {counted(len(older), 'older file')} after the fit, to keep summaries that were missing.")

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from linfold.core.journal import digest
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
+from linfold.core.storage.cache import digest
 from linfold.datasets.files import File
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.profile import Profile, profile
@@ -16,7 +16,7 @@ from linfold.flows.cluster import require_visible
 from linfold.flows.models import read_options
 from linfold.flows.plan import metric_of, roles_of, split_of
 from linfold.flows.requirements import check_names
-from linfold.flows.state import Memory, State
+from linfold.flows.state import State
 from linfold.job import Job
 
 
@@ -27,7 +27,7 @@ class Loaded:
     profile: Profile
     candidates: list[Candidate]
     metric: str
-    memory: Memory
+    state: State
 
 
 def load(job: Job, state: State, thorough: bool) -> Loaded:
@@ -40,12 +40,11 @@ def load(job: Job, state: State, thorough: bool) -> Loaded:
         _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
     for own in filter(None, (table, test)):
         require_visible(own)
-    memory = state.open(table, test)
     # A NaN that only the fit came upon would change the profile of every file.
-    found = profile(memory.table, roles_of(job), thorough or job.incremental, memory.ledger)
+    found = profile(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
     candidates = candidates_of(job, found.targets)
     _check_metric(job.metric, candidates[0])
-    return Loaded(table, test, found, candidates, metric_of(job, candidates), memory)
+    return Loaded(table, test, found, candidates, metric_of(job, candidates), state)
 
 
 def _check_metric(metric: str | None, candidate: Candidate) -> None:
@@ -66,9 +65,7 @@ def _check_destination(path: Path, inputs: list[File]) -> None:
 
 def split(job: Job, loaded: Loaded) -> Dataset:
     candidates = loaded.candidates
-    dataset = prepare(
-        loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test, loaded.memory.past
-    )
+    dataset = prepare(loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test)
     return replace(dataset, rows=dataset.rows.cached()) if len(candidates) > 1 else dataset
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from linfold.core.model.encoder import ReadOptions
+from linfold.core.design.encoder import ReadOptions
 from linfold.core.model.model import Model
 from linfold.core.types import Array
 from linfold.datasets.predictions import Written, predict_frame, write_predictions

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.selection.split import Split
 from linfold.datasets.learning import find_label
@@ -46,7 +46,7 @@ def metric_of(job: Job, candidates: Sequence[Candidate]) -> str:
     return job.metric or "rmse"
 
 
-def recipe_of(job: Job, candidate: Candidate, layout: Layout) -> Recipe:
+def recipe_of(job: Job, candidate: Candidate, layout: DesignInfo) -> Recipe:
     """Options that were not given, or are meant for other candidates, keep the recipe's defaults."""
 
     def given(*names: str) -> dict[str, Any]:
@@ -85,17 +85,17 @@ def recipe_of(job: Job, candidate: Candidate, layout: Layout) -> Recipe:
     )
 
 
-def _classes(layout: Layout, option: str) -> tuple[Any, ...]:
+def _classes(layout: DesignInfo, option: str) -> tuple[Any, ...]:
     if not layout.classes:
         raise InputError(f"{option} needs one target column of classes.")
     return layout.classes
 
 
-def _by_class(values: Mapping[str, float], layout: Layout, option: str) -> dict[int, float]:
+def _by_class(values: Mapping[str, float], layout: DesignInfo, option: str) -> dict[int, float]:
     return {find_label(_classes(layout, option), label): value for label, value in values.items()}
 
 
-def _priors(priors: Mapping[str, float], layout: Layout) -> tuple[float, ...]:
+def _priors(priors: Mapping[str, float], layout: DesignInfo) -> tuple[float, ...]:
     shares = _by_class(priors, layout, "--priors")
     for index, label in enumerate(layout.classes):
         if index not in shares:

@@ -12,6 +12,5 @@ def refit_on_all_rows(loaded: Loaded, winner: Trial) -> tuple[Dataset, Fit]:
 
     Levels, pools and fills are learned again, since test rows have levels and gaps of their own.
     """
-    on_classes, past = winner.candidate.on_classes, loaded.memory.past
-    dataset = prepare(loaded.profile, Split(), on_classes, loaded.test, past, trains_on_test=True)
+    dataset = prepare(loaded.profile, Split(), winner.candidate.on_classes, loaded.test, trains_on_test=True)
     return dataset, refit(dataset.rows, winner.fit).with_original_columns()

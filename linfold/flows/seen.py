@@ -11,9 +11,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from linfold.core.block import Block
-from linfold.core.model.encoder import Encoder
-from linfold.core.records import Record
+from linfold.core.design.encoder import Encoder
+from linfold.core.design.terms import Missing
 from linfold.core.sampling.chance import Keys, key_of, mix
+from linfold.core.storage.cache import Codec
+from linfold.core.storage.records import Record
+from linfold.core.summaries.incremental import fold_by_file
 from linfold.core.types import Array, Label, Mask
 from linfold.datasets.prepare import Dataset
 from linfold.errors import InputError
@@ -42,8 +45,10 @@ class Seen:
         rows, hasher = dataset.rows, RowHasher(dataset.encoder)
         limit = min(2 * KEPT * _LARGEST // max(dataset.counts["train"], 1), _LARGEST)
         summarize = partial(_seen_in, hasher, rows.split.test, limit)
-        if by_file := rows.past.cell_moments:
-            return by_file.fold(rows, summarize, Seen(np.empty(0, np.uint64)), PURPOSE, hasher.key, _pack, _unpack)
+        if rows.files:
+            return fold_by_file(
+                rows, summarize, Seen(np.empty(0, np.uint64)), Codec(PURPOSE, _pack, _unpack), hasher.key
+            )
         return rows.fold(summarize, PURPOSE)
 
     def __add__(self, other: Seen) -> Seen:
@@ -78,7 +83,7 @@ def _pack(seen: Seen) -> Record:
 
 
 def _unpack(record: Record) -> Seen:
-    return Seen(**record)
+    return Seen(record["hashes"], record["limit"])
 
 
 def _seen_in(hasher: RowHasher, test_part: int, limit: int, block: Block) -> Seen:
@@ -96,19 +101,22 @@ class RowHasher:
     """A sum of one key for each column and value. New levels, classes and means change no row's hash."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self.sparse = np.array(encoder.sparse_numbers) if encoder.sparse_numbers else np.arange(encoder.sparse)
-        self.sparse += encoder.sparse_start
-        self.numbers = np.array([key_of(column.name)[0] for column in encoder.numbers], np.uint64)
-        self.flagged = [slot for slot, column in enumerate(encoder.numbers) if column.indicator]
-        self.levels = [_label_keys(column.name, (*column.levels, None)) for column in encoder.categorical]
-        self.classes = _label_keys("", encoder.layout.classes)
-        pools = [(column.name, column.levels) for column in encoder.categorical if column.pooled]
-        self.key = pools, [target.labels for target in encoder.targets if encoder.is_multilabel]
+        design = encoder.layout
+        self.sparse = encoder.sparse.indices if encoder.sparse else np.arange(design.sparse)
+        flags = {
+            t.of: slots.start for t, slots in zip(design.terms, design.slots, strict=True) if isinstance(t, Missing)
+        }
+        self.slots = list(design.plain_slots.values())
+        self.numbers = np.array([key_of(name)[0] for name in design.plain_slots], np.uint64)
+        self.flags = {at: flags[name] for at, name in enumerate(design.plain_slots) if name in flags}
+        self.levels = [_label_keys(term.name, (*term.levels, None)) for term in design.categorical]
+        self.classes = _label_keys("", design.classes)
+        self.key = [(term.name, term.levels) for term in design.categorical if term.pooled], design.label_pairs
         """What the hashes do depend on: which levels are outside a pool, and which label of a target is positive."""
 
     def __call__(self, block: Block) -> Keys:
-        keys = mix(self.numbers, _bits(block.dense[:, : len(self.numbers)]))
-        keys[:, self.flagged] *= block.dense[:, block.dense.shape[1] - len(self.flagged) :] == 0
+        keys = mix(self.numbers, _bits(block.dense[:, self.slots]))
+        keys[:, list(self.flags)] *= block.dense[:, list(self.flags.values())] == 0
         hashes: Keys = keys.sum(axis=1)
         if block.codes is not None:
             for level_keys, codes in zip(self.levels, block.codes.T, strict=True):

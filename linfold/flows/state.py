@@ -12,15 +12,16 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from linfold import __version__
-from linfold.core.journal import Journal, Past, digest
-from linfold.core.records import stand_in
-from linfold.datasets.ledger import STEADY_PARTITION_BYTES, Ledger
+from linfold.core.storage.cache import SummaryCache, digest
+from linfold.core.storage.records import stand_in
 from linfold.datasets.source import Source
 from linfold.datasets.table import Table
 from linfold.errors import InputError
 from linfold.flows.home import home, locked
 from linfold.job import Job
 
+STEADY_PARTITION_BYTES = 16 << 20
+"""Kept summaries count rows by partition, so a file must be cut alike however many others join it."""
 UNFINISHED_DAYS = 7
 UNUSED_DAYS = 100
 """Enough for a quarterly job."""
@@ -40,50 +41,36 @@ _BESIDE_THE_FIT = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Memory:
-    """What is known of one version of the data."""
-
-    table: Table
-    ledger: Ledger
-    past: Past
-
-    def new_sources(self) -> set[Source]:
-        """Those that had to be read, or that the last run to finish did not have."""
-        earlier = set((self.ledger.journal.recall("finished", ()) or {}).get("files", ()))
-        return self.ledger.read | {s for s in self.table.sources if self.ledger.version(self.table, s) not in earlier}
-
-    @property
-    def resumed(self) -> list[str]:
-        """The kinds of work that were taken over from an unfinished run."""
-        return list(dict.fromkeys(self.past.unfinished.recalled))
-
-
 class State:
     def __init__(self, job: Job, folder: Path | None) -> None:
         self.job, self.folder = job, folder
-        self.memory: Memory | None = None
+        self.cache, self.versions = SummaryCache(), dict[Source, str]()
 
-    def open(self, table: Table, test: Table | None) -> Memory:
-        unfinished = lasting = Journal()
+    def open(self, table: Table, test: Table | None) -> Table:
+        """Chooses the cache for this version of the data, and gives the table as it must then be cut."""
         files = [*table.files, *(test.files if test else ())]
         # Without a stamp, as from some web servers, nothing tells one version of a file from the next.
-        if self.folder is not None and table.files and all(file.stamp for file in files):
-            version = [__version__, self.job.options()["data"], table.fingerprint, test and test.fingerprint]
-            unfinished = lasting = Journal(self.folder / "unfinished" / digest(version))
-            for other in set(self.folder.glob("unfinished/*")) - {unfinished.folder}:
-                shutil.rmtree(other)
-            if self.job.incremental:
-                table, lasting = replace(table, cut_at=STEADY_PARTITION_BYTES), Journal(self.folder / "files")
-        by_file = self.job.incremental and lasting.folder is not None
-        self.memory = Memory(table, Ledger(lasting, by_file), Past(unfinished, lasting))
-        return self.memory
+        if self.folder is None or not table.files or not all(file.stamp for file in files):
+            return table
+        version = [__version__, self.job.options()["data"], table.fingerprint, test and test.fingerprint]
+        unfinished = self.folder / "unfinished" / digest(version)
+        for other in set(self.folder.glob("unfinished/*")) - {unfinished}:
+            shutil.rmtree(other)
+        self.cache = SummaryCache(unfinished, self.folder / "files" if self.job.incremental else None)
+        if self.job.incremental:
+            table = replace(table, cut_at=STEADY_PARTITION_BYTES)
+            self.versions = {source: table.version(source) for source in table.sources}
+        return table
+
+    def new_sources(self) -> set[Source]:
+        """Those that had to be read, or that the last run to finish did not have."""
+        known = set((self.cache.load("finished", ()) or {}).get("files", ())) - self.cache.files_read
+        return {source for source, version in self.versions.items() if version not in known}
 
     def finish(self) -> None:
-        if self.memory is not None and self.job.incremental:
-            table, ledger = self.memory.table, self.memory.ledger
-            ledger.journal.keep("finished", (), {"files": [ledger.version(table, s) for s in table.sources]})
-            ledger.journal.forget_unused()
+        if self.cache.is_incremental:
+            self.cache.save("finished", (), {"files": list(self.versions.values())})
+            self.cache.remove_unused()
         self.abandon()
 
     def abandon(self) -> None:

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo, number_terms
+from linfold.core.design.terms import Levels, SparseColumns
 from linfold.core.engine import Meter
-from linfold.core.layout import Categorical, Layout
 from linfold.core.recipe import Penalty
 from linfold.core.rows import Rows
 from linfold.core.selection.split import count_off
@@ -19,13 +20,13 @@ UNIT_RIDGE = Penalty((1.0,), per_weight=True)  # scikit-learn's C=1
 def block_of(x, y=None, classes=False, levels=None, split=None, **fields):
     """`levels` is a data frame of categorical columns."""
     x = np.asarray(x)
-    layout = Layout(dense=tuple(f"x{j}" for j in range(x.shape[1])), targets=() if y is None else ("y",))
+    layout = DesignInfo(number_terms(f"x{j}" for j in range(x.shape[1])), targets=() if y is None else ("y",))
     if levels is not None:
         coded = {name: pd.factorize(column.astype(str), sort=True) for name, column in levels.items()}
-        layout = replace(layout, categorical=tuple(Categorical(n, tuple(c[1])) for n, c in coded.items()))
+        layout = replace(layout, terms=(*layout.terms, *(Levels(of=n, levels=tuple(c[1])) for n, c in coded.items())))
         fields["codes"] = np.column_stack([c[0] for c in coded.values()]).astype(np.int32)
     if "sparse" in fields:
-        layout = replace(layout, sparse=fields["sparse"].shape[1])
+        layout = replace(layout, terms=(*layout.terms, SparseColumns(count=fields["sparse"].shape[1])))
     if classes:
         names, labels = np.unique(y, return_inverse=True)
         layout, fields["labels"] = replace(layout, classes=tuple(names.tolist())), labels.astype(np.int32)

@@ -9,8 +9,8 @@ from distributed import get_task_stream
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
 from linfold.core import engine
+from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter, Partition
-from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.training import train

@@ -13,10 +13,10 @@ from sklearn.metrics import log_loss
 from linfold.core import engine
 from linfold.core.engine import Meter
 from linfold.core.inference import coefficient_table
-from linfold.core.journal import Journal, Past
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.selection.split import Split
+from linfold.core.storage.cache import SummaryCache
 from linfold.core.training import fit_all, train
 from linfold.errors import ConvergenceError, InputError, SeparationError
 from tests.core.building import (
@@ -269,7 +269,7 @@ def test_candidates_share_passes_and_fail_alone():
 def test_checkpoint_is_only_a_start(tmp_path):
     def resumed(rows):
         with Meter().running() as meter:
-            return train(replace(rows, past=Past(coefficients=Journal(tmp_path))), LOGISTIC), meter.passes
+            return train(replace(rows, cache=SummaryCache(tmp_path)), LOGISTIC), meter.passes
 
     x, y = classification()
     levels = pd.DataFrame({"g": np.where(np.arange(600) < 500, np.arange(600) % 2 + 1, 0)})

@@ -11,7 +11,7 @@ from pyarrow import feather
 
 import linfold
 from linfold import InputError
-from linfold.core.model.encoder import ReadOptions
+from linfold.core.design.encoder import ReadOptions
 from linfold.core.model.model import Model
 from linfold.datasets import kinds
 from linfold.datasets.predictions import predict_frame, write_predictions

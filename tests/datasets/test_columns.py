@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from linfold import InputError
 from linfold.core.block import BLOCK_BYTES
-from linfold.core.model.encoder import Encoder
+from linfold.core.design.encoder import Encoder
 from linfold.core.selection.split import Split
 from linfold.datasets import timeline
 from linfold.datasets.learning import find_label
@@ -113,13 +113,13 @@ def test_levels_and_pools_come_from_training_rows():
     frame = pd.DataFrame({"city": cities, "y": np.arange(len(cities))})
     loaded = load(frame, split=Split(0.5))
     counts = frame.city[loaded.block.part == 0].value_counts()
-    assert loaded.dataset.encoder.categorical[0].levels == tuple(sorted(counts.index)) != tuple(np.unique(cities))
+    assert loaded.dataset.rows.layout.categorical[0].levels == tuple(sorted(counts.index)) != tuple(np.unique(cities))
     assert f"'city' to {(~frame.city.isin(counts.index)).sum()} rows with a level unseen" in loaded.notes
 
     pooled = load(frame, split=Split(0.5), min_level_count=2).frame.city
     rows = frame.city.map(counts).fillna(0)
     assert pooled.tolist() == np.select([rows >= 2, rows == 1], [cities, "(other)"], "(unseen)").tolist()
-    assert load(frame, max_levels=2).dataset.encoder.categorical[0].levels == ("c24", "c25", "(other)")
+    assert load(frame, max_levels=2).dataset.rows.layout.categorical[0].levels == ("c24", "c25", "(other)")
 
 
 def test_a_plain_table_takes_one_profile_and_parquet_skips_its_numbers(tmp_path):

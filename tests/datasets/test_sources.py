@@ -24,7 +24,7 @@ from pyarrow import feather
 import linfold
 from linfold import InputError
 from linfold.core import engine
-from linfold.core.model.encoder import MISSING_LEVEL
+from linfold.core.design.terms import MISSING_LEVEL
 from linfold.core.selection.split import Split
 from linfold.datasets.formats import parquet
 from linfold.datasets.prepare import prepare

@@ -127,7 +127,7 @@ def _fit_folds(case, design, weight, outcome):
     found = train(rows, recipe)
     if found.failure:
         raise found.failure
-    coef = found.solution.coef[..., np.r_[True, rows.layout.is_term]]
+    coef = found.solution.coef[..., np.r_[True, rows.layout.is_shown]]
     outcome.coefs, outcome.notes = [coef[place] for place in places], " ".join(found.notes)
     for fold, at in places[: -len(alphas)] if case.alpha and case.weight is None else ():
         held_out = Problem.of(case, matrix, 1.0 * (part == fold), 0.0)

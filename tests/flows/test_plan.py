@@ -3,8 +3,8 @@
 import pytest
 
 from linfold import Job
-from linfold.core.layout import Layout
-from linfold.core.model.encoder import TargetColumn
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import TargetColumn
 from linfold.core.recipe import Penalty, Rebalance
 from linfold.errors import InputError
 from linfold.flows.candidates import candidates_of
@@ -73,7 +73,7 @@ def test_each_candidate_gets_only_the_options_meant_for_it():
     job, candidates = plan(
         TEXT, model="logistic,lda", resample="none,smote", neighbors=3, shrinkage=0.5, priors="c=2,a=1,b=1"
     )
-    plain, _, _, lda = (recipe_of(job, candidate, Layout(classes=TEXT.labels)) for candidate in candidates)
+    plain, _, _, lda = (recipe_of(job, candidate, DesignInfo(classes=TEXT.labels)) for candidate in candidates)
     assert (plain.penalty, plain.rebalance, plain.shrinkage) == (
         Penalty((1.0,), per_weight=True, standardize=True),
         Rebalance(),

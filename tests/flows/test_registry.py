@@ -15,7 +15,8 @@ from sklearn.metrics import balanced_accuracy_score, log_loss
 
 import linfold
 from linfold.core.block import Block
-from linfold.core.model.encoder import Encoder, NumberColumn
+from linfold.core.design.design_info import number_terms
+from linfold.core.design.encoder import Encoder
 from linfold.errors import InputError
 from linfold.flows import seen
 
@@ -63,7 +64,7 @@ def test_rows_that_either_model_trained_on_never_judge(promote, make_loans, tmp_
 
 def test_past_its_size_the_memory_of_rows_still_calls_no_seen_row_new(monkeypatch):
     monkeypatch.setattr(seen, "KEPT", 100)
-    encoder = Encoder(numbers=(NumberColumn(name="a"), NumberColumn(name="b")))
+    encoder = Encoder(terms=number_terms("ab"))
     values = np.arange(4000.0).reshape(-1, 2)
     old, new = Block(values[:1000]), Block(values[1000:])
     first, rest = (seen._seen_in(seen.RowHasher(encoder), 1, 2**64 - 1, rows) for rows in (old[:300], old[300:]))

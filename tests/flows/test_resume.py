@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 
-from linfold.core.records import read_record
+from linfold.core.storage.records import read_record
 
 OPTIONS = {"target": "default", "resample": "smote", "solver": "gd", "degree": 4}
 

@@ -124,7 +124,7 @@ def test_every_format_gives_one_model_that_reads_every_format(request, tmp_path,
 
     for index, (name, model) in enumerate(models.items()):
         assert loaded[name].dataset.counts == plain.dataset.counts, name
-        assert model.predictor.layout.terms == models["pandas"].predictor.layout.terms, name
+        assert model.predictor.layout.slot_names == models["pandas"].predictor.layout.slot_names, name
         model.save(tmp_path / "model")
         model = Model.load(tmp_path / "model")
         for other in list(formats)[(index + seed) % 3 :: 3]:  # the three seeds cover every pair

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from linfold.core.block import Block, pick
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg import loops
 from linfold.core.types import Array, Floats, Ints
 
@@ -144,7 +144,7 @@ def symmetric(lower: Floats) -> Floats:
 
 def tiles(
     block: Block,
-    layout: Layout,
+    layout: DesignInfo,
     rows: Ints,
     lead: int = 0,
     shifts: Floats | None = None,
@@ -183,7 +183,7 @@ def tiles(
             yield Tile(where, dense, _compress(shifted, layout, np.arange(len(chosen)), slice(None), lead))
 
 
-def _compress(block: Block, layout: Layout, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:
+def _compress(block: Block, layout: DesignInfo, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:
     first_slots, sparse = layout.level_starts + lead, block.sparse
     if sparse is not None:
         codes = np.empty((0, 0), np.int32) if block.codes is None else block.codes

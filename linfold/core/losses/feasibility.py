@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.losses.loss import Terms
 from linfold.core.types import Floats
 
@@ -29,5 +29,5 @@ class Infeasibility:
     def start(self, mean: Floats) -> Floats:
         return np.clip(mean, self.low, self.high)
 
-    def check(self, block: Block, layout: Layout) -> None:
+    def check(self, block: Block, layout: DesignInfo) -> None:
         """Targets play no part."""

@@ -9,8 +9,8 @@ from scipy.special import xlogy
 
 from linfold.core.block import Block
 from linfold.core.checks import check_targets
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
-from linfold.core.layout import Layout
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
 from linfold.core.losses.families import TINY, Binomial, Family, Tweedie, family_named
 from linfold.core.losses.links import BINOMIAL_SIDES, LINKS, Mean
@@ -140,7 +140,7 @@ class GLMLoss:
             )
         return start
 
-    def check(self, block: Block, layout: Layout) -> None:
+    def check(self, block: Block, layout: DesignInfo) -> None:
         remedy = f"the {self.name} family needs targets {self.family.range}"
         check_targets(block, layout, self.family.allows, remedy)
 

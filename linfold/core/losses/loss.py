@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.types import Floats
 
 
@@ -41,5 +41,5 @@ class Loss(Protocol):
     def start(self, mean: Floats) -> Floats:
         """The intercepts that fit a mean target, or for several outputs the class shares."""
 
-    def check(self, block: Block, layout: Layout) -> None:
+    def check(self, block: Block, layout: DesignInfo) -> None:
         """Refuse targets outside the family's range."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
-from linfold.core.model.encoder import Encoder
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import Encoder
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Classification, MultiLabel, Regression
-from linfold.core.records import read_record, write_record
+from linfold.core.storage.migrations import encoder_from_version_1
+from linfold.core.storage.records import read_record, write_record
 from linfold.errors import InputError, LinfoldError
 
 FORMAT_VERSION = 2
@@ -23,6 +26,14 @@ class Model:
     predictor: Predictor
     about: dict[str, Any] = field(default_factory=dict)
     """JSON values that describe how the model came to be."""
+
+    @cached_property
+    def design(self) -> DesignInfo:
+        """For new rows, in which a column that was complete in training may have gaps too. Those get its mean."""
+        design, means = self.encoder.layout, self.predictor.feature_mean
+        return replace(
+            design, fills={name: means[slot] for name, slot in design.plain_slots.items()} | {**design.fills}
+        )
 
     def save(self, path: str | Path) -> None:
         """Replace `path` whole, or not at all."""
@@ -53,14 +64,6 @@ class Model:
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has model format {version}, which needs a newer linfold.")
         settings = {name.removeprefix("rule."): values.pop(name) for name in list(values) if name.startswith("rule.")}
-        encoder = Encoder.model_validate(encoding if version > 1 else _from_version_1(encoding))
+        encoder = Encoder.model_validate(encoding) if version > 1 else encoder_from_version_1(encoding)
         predictor = Predictor(layout=encoder.layout, rule=_RULES[rule](**settings), **values)
         return Model(encoder, predictor, about)
-
-
-def _from_version_1(encoding: dict[str, Any]) -> dict[str, Any]:
-    """It knew of the training text only what the options said, and took NA for a value wherever its training did."""
-    given = {name: encoding["options"][name] for name in ("delimiter", "encoding", "decimal")}
-    markers = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>", "\\N")
-    levels = [column | {"literals": markers if column["is_literal"] else ()} for column in encoding["categorical"]]
-    return encoding | {"dialect": given | {"grouped": given["decimal"] is not None}, "categorical": levels}

@@ -9,7 +9,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.checks import check_features, refuse
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import tiles
 from linfold.core.model.rules import Classification, MultiLabel, Prediction, Regression, Rule
 from linfold.core.types import Floats, Ints, Mask
@@ -17,7 +17,7 @@ from linfold.core.types import Floats, Ints, Mask
 
 @dataclass(frozen=True, eq=False)
 class Predictor:
-    layout: Layout
+    layout: DesignInfo
     coef: Floats
     """(width, predictors), in raw units."""
     intercept: Floats
@@ -52,7 +52,7 @@ class Predictor:
             return None
         slopes: dict[str, float] = {}
         for slot in np.flatnonzero(self.terms):
-            name = self.layout.terms[slot]
+            name = self.layout.slot_names[slot]
             while name in slopes:  # a column may be called as a level or a product is
                 name += "_"
             slopes[name] = float(self.coef[slot, 0])

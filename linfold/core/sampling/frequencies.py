@@ -14,10 +14,11 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.checks import check_roles
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.jit import kernel
-from linfold.core.layout import Layout
 from linfold.core.rows import Rows
+from linfold.core.summaries.incremental import moments_by_file
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
 
@@ -55,16 +56,12 @@ def cell_weights(rows: Rows, from_moments: bool = False) -> Floats:
     """(parts, classes). `from_moments` takes those of the training cells from kept summaries, where there are any."""
     if not rows.is_weighted:
         return rows.counts.astype(np.float64)
-    if not (from_moments and rows.past.cell_moments):
+    if not (from_moments and rows.files):
         return np.asarray(_count(rows, 1.0)[0].sum(axis=0))
     weights = np.zeros(rows.counts.shape)
-    for cell, moments in rows.past.cell_moments(rows).items():
+    for cell, moments in moments_by_file(rows).items():
         weights.flat[cell] = moments.total
     return weights
-
-
-def copies_of(block: Block) -> Ints:
-    return np.ones(len(block), np.int64) if block.copies is None else block.copies[:, 1] - block.copies[:, 0]
 
 
 def _count(rows: Rows, unit: float) -> Floats:
@@ -73,7 +70,7 @@ def _count(rows: Rows, unit: float) -> Floats:
     return np.reshape(sums, (-1, 3, *rows.counts.shape)).swapaxes(0, 1)
 
 
-def _sums(layout: Layout, size: int, unit: float, blocks: Iterable[Block]) -> Floats:
+def _sums(layout: DesignInfo, size: int, unit: float, blocks: Iterable[Block]) -> Floats:
     sums = np.zeros((3, size))
     for block in filter(len, blocks):
         assert block.weight is not None

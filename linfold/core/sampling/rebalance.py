@@ -14,7 +14,7 @@ from linfold.core.sampling.draws import Draw
 from linfold.core.sampling.frequencies import Frequencies, cell_weights
 from linfold.core.sampling.smote import synthesize
 from linfold.core.summaries.columns import Columns
-from linfold.core.summaries.gathering import totals_of
+from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
@@ -49,7 +49,7 @@ class Rebalanced:
             return self.measured_columns
         rows = self.rows
         problems = Problems.join([Problems.single(np.sign(weights)) for weights in self.weights])
-        if rows.past.cell_moments:
+        if rows.files:
             found = list(totals_of(rows, problems))
         else:
             pools = Pools(problems, rows.layout, diagonal=True)

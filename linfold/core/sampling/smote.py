@@ -15,17 +15,17 @@ import numpy as np
 from scipy.sparse import diags_array
 
 from linfold.core import engine
-from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.block import BLOCK_BYTES, Block, copies_of
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
-from linfold.core.journal import Past
-from linfold.core.layout import Layout
 from linfold.core.problems import Problems
 from linfold.core.recipe import Rebalance
 from linfold.core.rows import Rows
 from linfold.core.sampling.chance import Keys, key_of, uniform
-from linfold.core.sampling.frequencies import Frequencies, copies_of
+from linfold.core.sampling.frequencies import Frequencies
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
+from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.columns import Columns
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Array, Floats, Ints, Mask
@@ -134,7 +134,7 @@ def synthesize(
         chunks = Chunks.of(minority, own).cached()
         sizes: list[tuple[int, float]] = []
         distinct = min(k, int(positioned.counts[own].sum()) - 1)
-        nearest = partial(_nearest, rows.past, (number, label, distinct), chunks, metric, distinct)
+        nearest = partial(_nearest, rows.cache, (number, label, distinct), rows.lineage, chunks, metric, distinct)
         held = []
         if settings.method == "borderline-smote":
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
@@ -149,8 +149,8 @@ def synthesize(
         dealt = _deal(held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, layout)
         for partition, size in dealt:
             batches.append((partition, size, parts + number, label))
-    past = replace(rows.past.after(repr(settings)), cell_moments=None)
-    return replace(_appended(rows, batches, len(sets)), past=past), list(notes.values()), columns
+    extended = replace(_appended(rows, batches, len(sets)), files=(), lineage=(*rows.lineage, repr(settings)))
+    return extended, list(notes.values()), columns
 
 
 def _metrics(
@@ -186,11 +186,13 @@ def _metrics(
     return metrics, columns[: len(sets)]
 
 
-def _nearest(past: Past, key: object, chunks: Chunks, metric: Metric, k: int, index: int, chunk: Block) -> Ints:
+def _nearest(
+    cache: SummaryCache, key: object, lineage: object, chunks: Chunks, metric: Metric, k: int, index: int, chunk: Block
+) -> Ints:
     """The search is the one quadratic step, so a run that is killed keeps what it has found."""
     assert chunk.ordinal is not None
-    key = key, past.lineage, metric.scale, chunk.ordinal[[0, -1]]
-    found = past.unfinished.remembered("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, index).rows})
+    key = key, lineage, metric.scale, chunk.ordinal[[0, -1]]
+    found = cache.resume("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, index).rows})
     return np.asarray(found["ids"])
 
 
@@ -250,7 +252,7 @@ def _deal(
     weight: float,
     key: Keys,
     part: int,
-    layout: Layout,
+    layout: DesignInfo,
 ) -> Iterator[tuple[Partition[Block], int]]:
     """Lazy blocks of synthetic rows, with their lengths."""
     seeds, first = sum(size for size, _ in sizes), 0
@@ -263,7 +265,7 @@ def _deal(
         first += size
 
 
-def _block_rows(layout: Layout) -> int:
+def _block_rows(layout: DesignInfo) -> int:
     return BLOCK_BYTES // (8 * (len(layout.dense) + len(layout.categorical) + layout.sparse + 4))
 
 

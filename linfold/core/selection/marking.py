@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.jit import kernel
-from linfold.core.layout import Layout
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import tiles
 from linfold.core.losses.links import Mean
@@ -30,7 +30,7 @@ def mark(predictor: Predictor, block: Block, ranking: type[Ranking], probabiliti
         assert block.target is not None
         errors = np.abs(block.target - prediction.value)
         deviance = _deviance(predictor, rule, block, prediction.value)
-        layout = Layout(dense=predictor.layout.targets)
+        layout = DesignInfo(number_terms(predictor.layout.targets))
         targets = Moments.of(Block(block.target), layout, np.arange(len(block)), block.weight, diagonal=True)
         return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
     if isinstance(rule, Classification):
@@ -77,7 +77,7 @@ def _label_scores(truth: Mask, given: Mask, weights: Floats, ranking: Ranking) -
 
 
 def _class_scores(
-    block: Block, prediction: Prediction, weights: Floats, layout: Layout, ranking: type[Ranking]
+    block: Block, prediction: Prediction, weights: Floats, layout: DesignInfo, ranking: type[Ranking]
 ) -> ClassScores:
     assert block.labels is not None
     classes, labels, total = layout.strata, block.labels, float(weights.sum())

@@ -21,22 +21,22 @@ class Checkpoint:
     """
 
     def __init__(self, rows: Rows, recipe: Recipe, coef: Floats) -> None:
-        journal, layout = rows.past.coefficients, rows.layout
-        self.journal, self.layout, self.coef, self.saved_at = journal, layout, coef, -np.inf
+        cache, layout = rows.cache, rows.layout
+        self.cache, self.layout, self.coef, self.saved_at = cache, layout, coef, -np.inf
         variant = recipe.model, recipe.multiclass, recipe.rebalance.method, recipe.penalty.alphas
-        self.key = *variant, rows.past.lineage, layout.classes, layout.positive, coef.shape[:-1]
+        self.key = *variant, rows.lineage, layout.classes, layout.positive, coef.shape[:-1]
         self.recalled: Floats | None = None
-        if (stored := journal.recall("coefficients", self.key)) is not None:
+        if (stored := cache.load("coefficients", self.key)) is not None:
             place = {term: 1 + slot for slot, term in enumerate(stored["terms"])}
             padded = np.concatenate([stored["coef"], np.zeros_like(coef[..., :1])], axis=-1)
-            self.recalled = padded[..., [0, *(place.get(term, -1) for term in layout.terms)]]
+            self.recalled = padded[..., [0, *(place.get(term, -1) for term in layout.slot_names)]]
 
     @property
     def is_due(self) -> bool:
-        return self.journal.folder is not None and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        return self.cache.is_on and time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
 
     def save(self) -> None:
-        if self.journal.folder is not None:
+        if self.cache.is_on:
             coef = self.coef if self.recalled is None else np.where(np.isnan(self.coef), self.recalled, self.coef)
-            self.journal.keep("coefficients", self.key, {"terms": self.layout.terms, "coef": coef})
+            self.cache.save("coefficients", self.key, {"terms": self.layout.slot_names, "coef": coef})
             self.saved_at = time.monotonic()

@@ -10,12 +10,14 @@ from operator import itemgetter
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import EPSILON, Factor
 from linfold.core.linalg.tile import tiles
-from linfold.core.records import Record
 from linfold.core.rows import Rows
+from linfold.core.storage.cache import Codec
+from linfold.core.storage.records import Record
 from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.incremental import fold_by_file
 from linfold.core.types import Floats
 
 ROUNDING = 256 * EPSILON
@@ -25,7 +27,7 @@ MOST_ROUNDING = 1e-10
 
 def is_exactly_collinear(rows: Rows, factor: Factor, columns: Columns, intercept: bool) -> bool:
     """False unless the rows keep summaries by file. Relations among levels alone are exact by their nature."""
-    if (by_file := rows.past.cell_moments) is None or factor.is_full_rank:
+    if not rows.files or factor.is_full_rank:
         return False
     layout, null = rows.layout, factor.null_space()
     numeric = np.flatnonzero(layout.is_numeric & null.any(axis=1))
@@ -36,11 +38,11 @@ def is_exactly_collinear(rows: Rows, factor: Factor, columns: Columns, intercept
     tolerance = min(ROUNDING * factor.condition, MOST_ROUNDING) * sizes
     count = partial(_exceptions, layout, rows.split.folds, null, columns.mean @ null * intercept, tolerance)
     relations = null[numeric] / np.linalg.norm(null[numeric], axis=1, keepdims=True)
-    key = [layout.terms[slot] for slot in numeric], int(np.linalg.matrix_rank(relations, 1e-6))
-    return not by_file.fold(rows, count, 0, "collinearity", key, _pack, itemgetter("exceptions"))
+    key = [layout.slot_names[slot] for slot in numeric], int(np.linalg.matrix_rank(relations, 1e-6))
+    return not fold_by_file(rows, count, 0, Codec("collinearity", _pack, itemgetter("exceptions")), key)
 
 
-def _exceptions(layout: Layout, folds: int, null: Floats, constant: Floats, tolerance: Floats, block: Block) -> int:
+def _exceptions(layout: DesignInfo, folds: int, null: Floats, constant: Floats, tolerance: Floats, block: Block) -> int:
     trains = np.ones(len(block), bool) if block.part is None else block.part < folds
     chosen = np.flatnonzero(trains & (block.weight is None or block.weight > 0))
     pieces = tiles(block, layout, chosen, outputs=null.shape[1])

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from linfold.core import engine
-from linfold.core.layout import MANY_LEVELS, Layout
+from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
 from linfold.core.linalg.factor import Factor
 from linfold.core.linalg.hessian import Hessian
 from linfold.core.linalg.tile import Grams, stacked_root, symmetric
@@ -25,7 +25,7 @@ SOUND_CONDITION = 1e13
 MOST_ROOT_VALUES = 30_000_000
 
 
-def choose_design(layout: Layout, loss: Loss, centre: Floats, has_l1: bool) -> Design:
+def choose_design(layout: DesignInfo, loss: Loss, centre: Floats, has_l1: bool) -> Design:
     """Keep the whole Hessian where it is small, and otherwise its narrow columns and a diagonal."""
     width, outputs, budget = 1 + layout.width, loss.outputs, engine.summary_budget()
     if outputs > 1 and outputs * width <= WIDEST_HESSIAN and 4 * (outputs * width) ** 2 <= budget:
@@ -38,7 +38,7 @@ def choose_design(layout: Layout, loss: Loss, centre: Floats, has_l1: bool) -> D
     return Design(layout, loss, centre, next(affordable, 0), False)
 
 
-def _tail_is_diagonal(layout: Layout, head: int) -> bool:
+def _tail_is_diagonal(layout: DesignInfo, head: int) -> bool:
     """A row has one level of a column, so that column's own block of the Hessian is diagonal."""
     return bool(layout.categorical) and not layout.sparse and head == 1 + layout.level_starts[-2]
 

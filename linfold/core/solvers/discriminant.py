@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
 from linfold.core.rows import Rows
 from linfold.core.solvers.shrinkage import shrunk_covariances
@@ -127,7 +127,7 @@ def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> S
     return solution
 
 
-def _by_label(totals: Totals, label: int, layout: Layout) -> Totals:
+def _by_label(totals: Totals, label: int, layout: DesignInfo) -> Totals:
     """The moments of the rows with and without one of several labels, from those of all the rows."""
     moments, design = totals.moments, slice(len(layout.targets), None)
     share = moments.mean[0, label]

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor, shortest
 from linfold.core.linalg.hessian import Hessian
 from linfold.core.problems import Problems
@@ -47,7 +47,7 @@ class NormalEquations:
     """Of the scatter, where that has lost too many digits."""
 
     @staticmethod
-    def of(moments: Moments, layout: Layout, intercept: bool) -> NormalEquations:
+    def of(moments: Moments, layout: DesignInfo, intercept: bool) -> NormalEquations:
         moments = (moments.with_target(SIDE_TARGETS) if layout.classes else moments).pooled()
         return NormalEquations(moments, len(moments.scatter) - layout.width, intercept)
 
@@ -114,7 +114,7 @@ def solve_least_squares(
         return Objective.of(columns[problem], scales[problem], layout, recipe, alpha)
 
     scorers = {at: NormalEquations.of(own.moments, layout, True) for at, own in enumerate(scoring) if own}
-    is_path, is_dear = len(alphas) > 1, rows.past.cell_moments is not None
+    is_path, is_dear = len(alphas) > 1, bool(rows.files)
     weakest = [objective(problem, alphas[-1]) for problem in range(len(systems))]
     condition = np.inf
     if is_path or request.shape.sets > 1 or layout.classes or weakest[-1].has_l1:  # which no refinement follows
@@ -218,7 +218,7 @@ def _with_roots(
     return every[: len(systems)], dict(zip(scorers, every[len(systems) :], strict=True))
 
 
-def _collinear_note(system: NormalEquations, objective: Objective, slopes: Floats, layout: Layout) -> list[str]:
+def _collinear_note(system: NormalEquations, objective: Objective, slopes: Floats, layout: DesignInfo) -> list[str]:
     """On numeric columns among which the lasso had to choose by differences that rounding hides."""
     l1, l2 = objective.l1[1:], objective.l2[1:]
     contending = (slopes != 0) | (np.abs(system.gradient(slopes, l2)) > 0.9999 * l1)

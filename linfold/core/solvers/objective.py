@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.recipe import Recipe
 from linfold.core.summaries.columns import Columns
 from linfold.core.types import Floats, Mask
@@ -27,7 +27,7 @@ class Objective:
 
     @staticmethod
     def of(
-        columns: Columns, scale: Floats, layout: Layout, recipe: Recipe, alpha: float, outputs: int = 1
+        columns: Columns, scale: Floats, layout: DesignInfo, recipe: Recipe, alpha: float, outputs: int = 1
     ) -> Objective:
         penalty = recipe.penalty
         strength = alpha if penalty.per_weight else alpha * columns.weight

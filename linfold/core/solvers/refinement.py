@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import EPSILON, Factor, shortest
 from linfold.core.problems import Problems
 from linfold.core.rows import Rows
@@ -47,7 +47,7 @@ def needs_refinement(factor: Factor, moments: Moments, coef: Floats, is_dear: bo
     return bool(condition > REFINE_ABOVE or cancellation > CANCELLATION)
 
 
-def can_take_root(layout: Layout) -> bool:
+def can_take_root(layout: DesignInfo) -> bool:
     return layout.width - len(layout.dense) <= TSQR_WIDTH
 
 
@@ -99,11 +99,11 @@ def residuals_of(rows: Rows, problem: Problems, coef: Floats) -> Residuals:
     return problem.within(rows).fold(partial(_residuals, rows.layout, problem, coef), "residuals")
 
 
-def _triangle(layout: Layout, problem: Problems, centre: Floats | None, block: Block) -> Triangle:
+def _triangle(layout: DesignInfo, problem: Problems, centre: Floats | None, block: Block) -> Triangle:
     return Triangle.of(block, layout, problem.row_weights(0, block), centre, np.empty((len(block), 0)))
 
 
-def _triangles(layout: Layout, problems: Problems, centres: list[Floats], block: Block) -> Keyed[int, Triangle]:
+def _triangles(layout: DesignInfo, problems: Problems, centres: list[Floats], block: Block) -> Keyed[int, Triangle]:
     triangles: Keyed[int, Triangle] = Keyed()
     for problem, (centre, sides) in enumerate(zip(centres, problems.sides, strict=True)):
         targets = 2.0 * sides[block.labels, None] - 1 if block.target is None else block.target
@@ -111,6 +111,6 @@ def _triangles(layout: Layout, problems: Problems, centres: list[Floats], block:
     return triangles
 
 
-def _residuals(layout: Layout, problem: Problems, coef: Floats, block: Block) -> Residuals:
+def _residuals(layout: DesignInfo, problem: Problems, coef: Floats, block: Block) -> Residuals:
     assert block.target is not None
     return Residuals.of(block, layout, problem.row_weights(0, block), block.target, coef)

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import tiles
 from linfold.core.problems import Problems
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
 from linfold.core.solvers.solution import Request, Shape, require_rows
-from linfold.core.summaries.gathering import totals_of
+from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats
@@ -31,7 +31,7 @@ def shrunk_covariances(rows: Rows, request: Request, totals: list[Totals]) -> It
             scatter = scatter + np.sum([corrections[k] for k in np.flatnonzero(own.class_weight).tolist()], axis=0)
         elif shrinkage:
             squares = own.columns.penalty_scale(layout, request.recipe.penalty.standardize) ** 2
-            level = np.mean((scatter.diagonal() / squares)[layout.is_term])
+            level = np.mean((scatter.diagonal() / squares)[layout.is_shown])
             scatter = (1 - shrinkage) * scatter + np.diag(shrinkage * level * squares)
         yield scatter / moments.total
 
@@ -54,7 +54,7 @@ def _ledoit_wolf(rows: Rows, columns: Problems) -> dict[int, Floats]:
     classes = Problems.join([Problems.single(own, draw=columns.draws[0]) for own in alone])
     found = {index: own.moments for index, own in enumerate(totals_of(rows, classes)) if own is not None}
     fourth = classes.within(rows).fold(partial(_fourth_moments, layout, classes, found), "shrinkage")
-    corrections, count = {}, layout.is_term.sum()
+    corrections, count = {}, layout.is_shown.sum()
     for index, moments in found.items():
         squares = np.where(moments.varies, moments.variance, 1)
         correlation = moments.scatter / moments.total / np.sqrt(np.outer(squares, squares))
@@ -69,7 +69,7 @@ def _ledoit_wolf(rows: Rows, columns: Problems) -> dict[int, Floats]:
     return corrections
 
 
-def _fourth_moments(layout: Layout, classes: Problems, found: dict[int, Moments], block: Block) -> Floats:
+def _fourth_moments(layout: DesignInfo, classes: Problems, found: dict[int, Moments], block: Block) -> Floats:
     """Σ w ‖z‖⁴ for each class, where z is a row standardised within it."""
     sums = np.zeros(len(classes))
     for index, moments in found.items():

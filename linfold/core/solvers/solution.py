@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
 from linfold.core.problems import Problems
 from linfold.core.recipe import Penalty, Recipe
@@ -56,7 +56,7 @@ class Request:
     def final(self) -> slice:
         return slice(len(self.problems) - self.shape.per_set, None)
 
-    def penalty_scales(self, columns: list[Columns], layout: Layout) -> list[Floats]:
+    def penalty_scales(self, columns: list[Columns], layout: DesignInfo) -> list[Floats]:
         """All columns of a code standardise alike: by the rows that they have between them."""
         per_fit, standardize = self.shape.columns, self.recipe.penalty.standardize
         if self.original_columns is not None:
@@ -100,7 +100,7 @@ class Solution:
         return 0 if self.validation_loss is None else int(np.nanargmin(self.validation_loss.mean(axis=0)))
 
 
-def require_rows(totals: Iterable[Totals | None], problems: Problems, layout: Layout) -> list[Totals]:
+def require_rows(totals: Iterable[Totals | None], problems: Problems, layout: DesignInfo) -> list[Totals]:
     """Every problem needs weight, and every side of a classification problem does."""
     checked = []
     for own, sides, weights in zip(totals, problems.sides, problems.weights, strict=True):
@@ -130,18 +130,18 @@ def automatic_alphas(gradient: Floats, curvature: Floats, penalty: Penalty, leng
     return np.geomspace(largest, largest * (penalty.path_depth or depth), penalty.path_length or length)
 
 
-def name_terms(layout: Layout, which: Mask) -> str:
-    return listed([layout.terms[slot] for slot in np.flatnonzero(which & layout.is_term)], NAMED_TERMS)
+def name_terms(layout: DesignInfo, which: Mask) -> str:
+    return listed([layout.slot_names[slot] for slot in np.flatnonzero(which & layout.is_shown)], NAMED_TERMS)
 
 
-def lost_in_rounding(layout: Layout, which: Mask) -> list[str]:
+def lost_in_rounding(layout: DesignInfo, which: Mask) -> list[str]:
     note = (
         "The separate effects of {} are lost in rounding. Look for huge values (--na-values), or columns that repeat."
     )
     return [note.format(name_terms(layout, which))] if which.any() else []
 
 
-def describe_rank(layout: Layout, columns: Columns, free: Mask, aliased: Mask, rank: int | None) -> list[str]:
+def describe_rank(layout: DesignInfo, columns: Columns, free: Mask, aliased: Mask, rank: int | None) -> list[str]:
     """Notes on the slopes that the data cannot determine."""
     notes = []
     constant = ~free & (columns.variance == 0)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.solvers.curvature import WIDEST_HESSIAN, choose_design, is_complete
 from linfold.core.solvers.iteration import Ending, Passes, Progress
 from linfold.core.solvers.objective import Objective
@@ -61,7 +61,7 @@ def _narrow_design(design: Design, slots: Ints) -> Design:
     """Levels join the sparse part."""
     layout, dense = design.layout, slots[slots < len(design.layout.dense)]
     names = tuple(layout.dense[slot] for slot in dense)
-    narrow = Layout(names, sparse=len(slots) - len(dense), targets=layout.targets, classes=layout.classes)
+    narrow = DesignInfo(names, sparse=len(slots) - len(dense), targets=layout.targets, classes=layout.classes)
     return replace(choose_design(narrow, design.loss, design.centre[slots], has_l1=True), taken_from=(layout, slots))
 
 

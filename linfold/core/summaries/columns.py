@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.summaries.moments import Moments
 from linfold.core.types import Floats, Mask
 
@@ -21,7 +21,7 @@ class Columns:
     variance: Floats
 
     @staticmethod
-    def of(moments: Moments, layout: Layout) -> Columns:
+    def of(moments: Moments, layout: DesignInfo) -> Columns:
         pooled = replace(moments, scatter=moments.squares).pooled()
         design = slice(len(pooled.scatter) - layout.width, None)
         return Columns(pooled.total, pooled.mean[0, design], pooled.variance[design])
@@ -35,25 +35,24 @@ class Columns:
         variance = shares @ (np.array([part.variance for part in parts]) + (gaps - shares @ gaps) ** 2)
         return Columns(float(weights.sum()), means[0] + shares @ gaps, variance)
 
-    def centre(self, layout: Layout) -> Floats:
+    def centre(self, layout: DesignInfo) -> Floats:
         """What to subtract so that products keep their digits: the means of dense and nearly full sparse columns."""
         is_shifted = layout.is_numeric & (self.variance > 0) & (self.mean**2 > 100 * self.variance)
         is_shifted[: len(layout.dense)] = True
         return self.mean * is_shifted
 
-    def penalty_scale(self, layout: Layout, standardize: bool) -> Floats:
+    def penalty_scale(self, layout: DesignInfo, standardize: bool) -> Floats:
         """Coefficients are multiplied by this before they are penalised."""
         return np.where(layout.is_numeric & standardize & (self.variance > 0), np.sqrt(self.variance), 1.0)
 
-    def free(self, layout: Layout, intercept: bool, penalised: bool) -> Mask:
+    def free(self, layout: DesignInfo, intercept: bool, penalised: bool) -> Mask:
         """All but constant columns and, without a penalty, the first level of each categorical column."""
         free = (self.variance > 0) | (not intercept and self.mean != 0)
         # Without an intercept, the first categorical column's levels stand in for one.
-        for slots in () if penalised else layout.level_slots[not intercept :]:
-            free[slots.start + int((self.mean[slots] > 0).argmax())] = False
+        free[[] if penalised else layout.base_slots(self.mean)[not intercept :]] = False
         return free
 
-    def fill_unseen(self, layout: Layout, slopes: Floats, separated: Mask | None = None) -> None:
+    def fill_unseen(self, layout: DesignInfo, slopes: Floats, separated: Mask | None = None) -> None:
         """Give levels without training weight the weighted mean effect; `slopes` is (..., width).
 
         Levels that are `separated` have no finite effect to average.

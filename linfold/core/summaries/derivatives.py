@@ -10,8 +10,8 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
-from linfold.core.layout import Layout
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, tiles
 from linfold.core.losses.logistic import Softmax
@@ -37,7 +37,7 @@ class Want(IntEnum):
 class Design:
     """The coordinates of a fit: [1 | columns − centre], once for each output of the loss."""
 
-    layout: Layout
+    layout: DesignInfo
     loss: Loss
     centre: Floats
     head: int
@@ -52,7 +52,7 @@ class Design:
     """Also take the curvature's square root, by TSQR."""
     saturation: float = 0.0
     """Leave out of the derivatives the rows that are predicted so well that theirs are below this."""
-    taken_from: tuple[Layout, Ints] | None = None
+    taken_from: tuple[DesignInfo, Ints] | None = None
     """Where the design has only some of the blocks' columns: their layout, and which of its slots."""
 
     @property
@@ -210,7 +210,7 @@ class Differentiator:
             total.curvature.add_at(where, own)
 
 
-def _some_columns(block: Block, layout: Layout, slots: Ints) -> Block:
+def _some_columns(block: Block, layout: DesignInfo, slots: Ints) -> Block:
     """With the chosen levels as sparse columns."""
     dense, parts = len(layout.dense), [] if block.sparse is None else [block.sparse]
     if block.codes is not None:

@@ -11,8 +11,8 @@ from scipy.sparse import block_diag, eye_array, sparray
 
 from linfold.core.block import Block
 from linfold.core.checks import check_features, likely_missing_codes
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel, strict_kernel
-from linfold.core.layout import Layout
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, symmetric, tiles
 from linfold.core.types import Array, Floats, Ints, Mask
 
@@ -48,7 +48,7 @@ class Moments:
     @staticmethod
     def of(
         block: Block,
-        layout: Layout,
+        layout: DesignInfo,
         rows: Ints,
         weights: Floats | None = None,
         groups: Ints | None = None,
@@ -77,7 +77,13 @@ class Moments:
 
     @staticmethod
     def _about(
-        origin: Floats, block: Block, layout: Layout, rows: Ints, weights: Floats | None, groups: Ints, diagonal: bool
+        origin: Floats,
+        block: Block,
+        layout: DesignInfo,
+        rows: Ints,
+        weights: Floats | None,
+        groups: Ints,
+        diagonal: bool,
     ) -> Moments:
         (group_count, width), sums = origin.shape, np.zeros(origin.shape)
         lead = width - layout.width
@@ -146,6 +152,11 @@ class Moments:
             return np.ascontiguousarray((forward @ values.T).T)
 
         return replace(self, origin=moved(self.origin), offset=moved(self.offset), scatter=moved(moved(self.scatter).T))
+
+    def is_nonzero(self, slots: Mask) -> bool:
+        """Whether any row has a value in these slots of the design."""
+        design = slice(len(self.scatter) - len(slots), None)
+        return bool(self.mean[:, design][:, slots].any() or self.squares[design][slots].any())
 
     @property
     def total(self) -> float:

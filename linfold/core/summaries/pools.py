@@ -10,7 +10,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.checks import check_roles
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.problems import Problems, alike, drawn_weights
 from linfold.core.sampling.draws import Draw
@@ -29,7 +29,7 @@ class Totals:
 
     moments: Moments
     """With one group per side."""
-    layout: Layout
+    layout: DesignInfo
     class_weight: Floats
     classes: Ints
     """Those that take part."""
@@ -79,7 +79,7 @@ class _Pooling:
 class Pools:
     """Summarises blocks for a table of problems, then adds up each problem's share."""
 
-    def __init__(self, problems: Problems, layout: Layout, diagonal: bool = False) -> None:
+    def __init__(self, problems: Problems, layout: DesignInfo, diagonal: bool = False) -> None:
         self.layout, self.diagonal, self.sides = layout, diagonal, problems.sides
         members = problems.by_draw()
         self.poolings = [_Pooling.of(problems[indices], draw) for draw, indices in members.items()]
@@ -141,7 +141,7 @@ class Pools:
         return Totals(moments, layout, np.bincount(labels, weights, layout.strata).astype(float), classes, class_sums)
 
 
-def cell_moments(layout: Layout, parts: int, block: Block) -> CellMoments:
+def cell_moments(layout: DesignInfo, parts: int, block: Block) -> CellMoments:
     """Of each class in the first `parts` parts: finer than any pools, so that they serve whatever comes later."""
     check_roles(block, layout)
     cells, count = block.cells(layout.strata), parts * layout.strata

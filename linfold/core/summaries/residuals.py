@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import fused_multiply_add, strict_kernel
-from linfold.core.layout import Layout
 from linfold.core.linalg.tile import tiles
 from linfold.core.types import Floats, Ints
 
@@ -22,7 +22,7 @@ class Residuals:
     """(targets, 2 + width, 2): Σ w r, then Σ w r x for each column, then Σ w r², as double-doubles."""
 
     @staticmethod
-    def of(block: Block, layout: Layout, weights: Floats, targets: Floats, coef: Floats) -> Residuals:
+    def of(block: Block, layout: DesignInfo, weights: Floats, targets: Floats, coef: Floats) -> Residuals:
         """`coef` is (targets, 1 + width), intercept first."""
         sums = np.zeros((len(coef), 2 + layout.width, 2))
         for tile in tiles(block, layout, np.flatnonzero(weights), lead=1):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import stacked_root, tiles
 from linfold.core.types import Floats
 
@@ -19,7 +19,7 @@ class Triangle:
     upper: Floats
 
     @staticmethod
-    def of(block: Block, layout: Layout, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
+    def of(block: Block, layout: DesignInfo, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
         """Over the columns [1 | design − centre | targets], or without a centre [0 | design | targets]."""
         width = 1 + layout.width
         shifts = None if centre is None else centre[None]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from linfold.core import engine
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.recipe import Recipe
 from linfold.core.rows import Rows
 from linfold.core.selection.thresholds import TUNABLE
@@ -15,12 +15,12 @@ MOST_COEFFICIENTS = 100_000_000
 ALWAYS_AFFORDABLE = 256
 
 
-def scatter_fits(layout: Layout, widest: int) -> bool:
+def scatter_fits(layout: DesignInfo, widest: int) -> bool:
     width = layout.width + len(layout.targets)
     return width <= ALWAYS_AFFORDABLE or (width <= widest and 8 * width**2 <= engine.summary_budget())
 
 
-def is_direct(recipe: Recipe, layout: Layout) -> bool:
+def is_direct(recipe: Recipe, layout: DesignInfo) -> bool:
     """Whether moments give the answer. Least squares that is too wide for them descends like a likelihood."""
     if recipe.model in ("linear", "log-linear") and not layout.classes:
         return recipe.solver == "auto" and scatter_fits(layout, WIDEST_HESSIAN)
@@ -50,7 +50,7 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
         )
 
 
-def check_size(problems: int, outputs: int, layout: Layout) -> None:
+def check_size(problems: int, outputs: int, layout: DesignInfo) -> None:
     if problems * outputs * layout.width > MOST_COEFFICIENTS:
         raise InputError(
             f"The job has {problems * outputs:,} coefficient vectors of {layout.width:,} terms, past the limit of "

@@ -10,7 +10,7 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.checks import check_roles, check_targets
 from linfold.core.codes import code_for
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.losses.glm import GLMLoss, default_link
 from linfold.core.losses.logistic import Logistic, Softmax
 from linfold.core.losses.loss import Loss
@@ -94,13 +94,13 @@ class Plan:
         """As the solver needs them."""
         rows, model = self.rebalanced.rows, self.recipe.model
         if ignored := self.recipe.ignored:
-            rows = replace(rows.map(partial(_without, ignored)), past=rows.past.after(f"without {ignored}"))
+            rows = rows.map(partial(_without, ignored), f"without {ignored}")
         if self.fits_rates:
             layout = replace(rows.layout, targets=tuple(f"{name} / exposure" for name in rows.layout.targets))
-            rows = replace(rows.map(Block.as_rates), layout=layout, past=rows.past.after("rates"))
+            rows = replace(rows.map(Block.as_rates, "rates"), layout=layout)
         if model in ("logistic", "glm"):
             return rows
-        return replace(rows.map(partial(_response, rows.layout, model)), past=rows.past.after(self._response_kind))
+        return rows.map(partial(_response, rows.layout, model), self._response_kind)
 
     @property
     def _response_kind(self) -> str:
@@ -124,7 +124,7 @@ def _without(roles: tuple[str, ...], block: Block) -> Block:
     return replace(block, **dict.fromkeys(roles))  # type: ignore[arg-type]
 
 
-def _loss(recipe: Recipe, layout: Layout, code: Ints | None) -> Loss:
+def _loss(recipe: Recipe, layout: DesignInfo, code: Ints | None) -> Loss:
     if recipe.model == "logistic":
         return Softmax(layout.strata) if layout.classes and code is None else Logistic()
     if recipe.model != "glm":
@@ -134,7 +134,7 @@ def _loss(recipe: Recipe, layout: Layout, code: Ints | None) -> Loss:
     return loss
 
 
-def _response(layout: Layout, model: str, block: Block) -> Block:
+def _response(layout: DesignInfo, model: str, block: Block) -> Block:
     """Least squares fits what the offset leaves of the target, or of its logarithm."""
     if model == "anomaly":
         return replace(block, target=None)

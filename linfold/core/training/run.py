@@ -20,7 +20,7 @@ from linfold.core.solvers.discriminant import solve_discriminants, solve_whiteni
 from linfold.core.solvers.least_squares import solve_least_squares
 from linfold.core.solvers.likelihood import Likelihood
 from linfold.core.solvers.solution import Solution, require_rows
-from linfold.core.summaries.gathering import totals_of
+from linfold.core.summaries.incremental import totals_of
 from linfold.core.training.fit import Fit, assemble, with_thresholds
 from linfold.core.training.plan import Plan
 from linfold.errors import LinfoldError
@@ -68,7 +68,7 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
         recipe, penalty=replace(recipe.penalty, alphas=(fitted.alpha,)), threshold=None if tuned else recipe.threshold
     )
     census = rows.census.sum(axis=1, keepdims=True) * [[1], [0]]
-    rows = replace(rows.map(partial(replace, part=None)), census=census, split=Split(), past=rows.past.after("refit"))
+    rows = replace(rows.map(partial(replace, part=None), "refit"), census=census, split=Split())
     whole = train(rows, recipe)
     if tuned:
         rule = with_thresholds(whole.predictor.rule, np.atleast_1d(np.array(fitted.threshold)))

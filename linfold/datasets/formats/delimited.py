@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from linfold.core.model.encoder import Dialect, ReadOptions
+from linfold.core.design.encoder import Dialect, ReadOptions
 from linfold.datasets.cells import NUMBER_MARKERS
 from linfold.datasets.formats.header import find_header, find_notation
 from linfold.datasets.formats.lines import LONGEST_QUOTE, Text, TextSource

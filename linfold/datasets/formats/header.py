@@ -15,7 +15,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from linfold.core.model.encoder import Dialect, ReadOptions
+from linfold.core.design.encoder import Dialect, ReadOptions
 from linfold.datasets.identifiers import is_id
 from linfold.datasets.notation import ANY_NUMBER, Notation, notation_of
 from linfold.errors import InputError

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetTypeEnum, SheetVisibleEnum
 
-from linfold.core.model.encoder import Dialect, ReadOptions
+from linfold.core.design.encoder import Dialect, ReadOptions
 from linfold.datasets.files import File
 from linfold.datasets.formats.delimited import Delimited
 from linfold.datasets.formats.header import HEADER_ROWS, find_header

@@ -10,7 +10,7 @@ import pandas as pd
 from dask.delayed import delayed
 
 from linfold.core.block import Block
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.datasets.reading import Reading
 from linfold.errors import InputError
 from linfold.estimators.inputs import Inputs
@@ -34,7 +34,7 @@ def as_dask_frame(reading: Reading, y: Any) -> tuple[Any, Any]:
     return joined_lazily(features, example.drop(columns=name), ()), joined_lazily(labels, example[name], ())
 
 
-def _decoded(layout: Layout, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
+def _decoded(layout: DesignInfo, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
     block = Block.stack(list(blocks) or [nothing])
     columns = dict(zip(layout.dense, block.dense.T.astype(np.float64), strict=True))
     for index, column in enumerate(layout.categorical):

@@ -41,21 +41,18 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
     if len(predictor.intercept) > 1 or not isinstance(rule, Classification | Regression) or rule.link not in RATIOS:
         return None
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
-    for slots, base in zip(predictor.layout.level_slots, _base_levels(predictor), strict=True):
+    for slots, base in zip(
+        predictor.layout.level_slots, predictor.layout.base_slots(predictor.feature_mean), strict=True
+    ):
         coef[0] += coef[1 + base]
         coef[1:][slots] -= coef[1 + base]
     with np.errstate(over="ignore"):
         return RATIOS[rule.link], np.exp(coef)
 
 
-def _base_levels(predictor: Predictor) -> list[int]:
-    """The slot of each column's first level with training rows, as in a fit without a penalty."""
-    return [own.start + int((predictor.feature_mean[own] > 0).argmax()) for own in predictor.layout.level_slots]
-
-
 def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
     """The slots, with a column's base level before the first of its others; and those base levels."""
-    spans = zip(predictor.layout.level_slots, _base_levels(predictor), strict=True)
+    spans = zip(predictor.layout.level_slots, predictor.layout.base_slots(predictor.feature_mean), strict=True)
     base_of = {slot: base for own, base in spans for slot in shown.tolist() if own.start <= slot < own.stop}
     slots = dict.fromkeys(own for slot in shown.tolist() for own in (base_of.get(slot, slot), slot))
     return np.array(list(slots), np.int64), list(base_of.values())
@@ -84,7 +81,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
     effects /= np.nanmax(np.abs(effects), initial=0) or 1
     columns: dict[str, list[str]] = {
-        "term": [*(name(layout.terms[slot]) for slot in shown), "(intercept)"],
+        "term": [*(name(layout.slot_names[slot]) for slot in shown), "(intercept)"],
         "effect of one standard deviation": [*(_effect(*own) for own in effects.T), ""],
         "coefficient": list(map(number, coef)),
     }
@@ -135,7 +132,7 @@ def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
     effects = coef * np.sqrt(predictor.feature_variance[shown, None])
     effects /= np.abs(effects).max(initial=0) or 1
     body = [
-        (name(predictor.layout.terms[slot]), *(heat(number(c, 3), e) for c, e in zip(row, tints, strict=True)))
+        (name(predictor.layout.slot_names[slot]), *(heat(number(c, 3), e) for c, e in zip(row, tints, strict=True)))
         for slot, row, tints in zip(shown, coef.tolist(), effects.tolist(), strict=True)
     ]
     body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))

@@ -79,7 +79,7 @@ def _penalty_path(path: Path, alphas: Axis, chosen: float, predictor: Predictor)
     for index in shown[named:]:
         chart.line(path.alphas, effects[:, index], "#d5dae2")
     for rank, index in enumerate(shown[:named]):
-        chart.line(path.alphas, effects[:, index], colour(rank), predictor.layout.terms[slots[index]])
+        chart.line(path.alphas, effects[:, index], colour(rank), predictor.layout.slot_names[slots[index]])
     chart.guide(x=chosen)
     caption = (
         "Each coefficient" if is_vector else "The norm of each term's coefficients"

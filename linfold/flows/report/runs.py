@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from linfold.core.design.encoder import Encoder
 from linfold.core.inference import Inference
-from linfold.core.model.encoder import Encoder
 from linfold.core.model.model import Model
 from linfold.core.model.predictor import Predictor
 from linfold.core.selection.metrics import Scores
@@ -104,7 +104,7 @@ def _subject(job: Job, encoder: Encoder) -> str:
 
 def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, str]:
     encoder = dataset.encoder
-    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.sparse}
+    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.layout.sparse}
     facts = {
         "data": _few(list(map(conceal, job.data))),
         "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.model.encoder import Encoder
+from linfold.core.design.encoder import Encoder
+from linfold.core.design.frame import Frame
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Mask
@@ -133,5 +134,4 @@ def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Gro
 
 def _block_at(numbers: Floats, encoder: Encoder) -> Block:
     """Rows with these values in the numeric columns, none of them missing."""
-    products = [np.prod([numbers[:, index] ** power for index, power in term], axis=0) for term in encoder.products]
-    return Block(np.column_stack([numbers, *products, np.zeros((len(numbers), encoder.layout.indicators))]))
+    return encoder.layout.encode(Frame(numbers, {column.name: at for at, column in enumerate(encoder.numbers)}))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from linfold.core.layout import Layout
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.model.predictor import Predictor
 from linfold.core.model.rules import Anomaly
 from linfold.core.selection.metrics import ClassScores, Scores
@@ -57,7 +57,7 @@ def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
     )
 
 
-def _labels(scores: ClassScores, layout: Layout, rows: str) -> Html:
+def _labels(scores: ClassScores, layout: DesignInfo, rows: str) -> Html:
     body = [
         (name(label), found, missed, alarms)
         for label, ((_, alarms), (missed, found)) in zip(layout.targets, scores.outcomes.tolist(), strict=True)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from linfold.core.records import stand_in
+from linfold.core.storage.records import stand_in
 from linfold.flows.home import home
 
 FORMAT_VERSION = 1

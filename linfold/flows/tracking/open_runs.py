@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import IO
 
-from linfold.core.records import stand_in
+from linfold.core.storage.records import stand_in
 from linfold.credentials import conceal
 from linfold.flows.home import home
 from linfold.flows.tracking.records import Ending, Entry

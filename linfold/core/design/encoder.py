@@ -1,33 +1,22 @@
-"""How a model turns raw columns into the columns of its layout. Everything here comes from training rows."""
+"""All that a model knows about its data: how to read the columns, and which terms to compute from them."""
 
 from __future__ import annotations
 
-from collections import Counter
 from functools import cached_property
-from itertools import combinations_with_replacement
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from linfold.core.layout import Categorical, Layout
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.terms import AnyTerm, SparseColumns
+from linfold.core.design.value import Value
 from linfold.core.types import Label
 
-Missing = Literal["impute", "drop", "error"]
+MissingRule = Literal["impute", "drop", "error"]
 TargetKind = Literal["text", "boolean", "integer", "float"]
 
-MISSING_LEVEL = "(missing)"
-POOLED_LEVEL = "(other)"
 
-
-class _Value(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    def changed(self, **changes: object) -> Self:
-        """Unlike `model_copy`, this leaves cached properties behind."""
-        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
-
-
-class ReadOptions(_Value):
+class ReadOptions(Value):
     """How to read text that has no header or is ambiguous. What is None is taken from each file."""
 
     columns: tuple[str, ...] | None = None
@@ -40,7 +29,7 @@ class ReadOptions(_Value):
     na_values: tuple[str, ...] | None = None
 
 
-class Dialect(_Value):
+class Dialect(Value):
     """How the training text was written. It settles what a new file leaves open. What is None was not shown."""
 
     delimiter: str | None = None
@@ -51,22 +40,16 @@ class Dialect(_Value):
     grouped: bool = False
 
 
-class NumberColumn(_Value):
+class NumberColumn(Value):
     name: str
-    fill: float | None = None
-    """The training mean, where training rows had missing values."""
-    indicator: bool = False
     order: tuple[str, ...] = ()
     """Ordered levels, which count as 0, 1, 2, ..."""
     is_time: bool = False
     """Dates and times count as days since 1970."""
 
 
-class LevelColumn(_Value):
+class LevelColumn(Value):
     name: str
-    levels: tuple[str, ...] = ()
-    pooled: tuple[str, ...] = ()
-    """Rare values that share `POOLED_LEVEL`."""
     is_numeric: bool = False
     """Values match as numbers, so that 7, 7.0 and 007 are one level."""
     is_time: bool = False
@@ -74,10 +57,10 @@ class LevelColumn(_Value):
     is_literal: bool = False
     """NA and the like are values, as they are in a format that has nulls of its own."""
     literals: tuple[str, ...] = ()
-    """Those of them that are values all the same, since blanks stood beside them."""
+    """Those of them that are values in text too, since blanks stood beside them or training had them as levels."""
 
 
-class TargetColumn(_Value):
+class TargetColumn(Value):
     name: str
     kind: TargetKind = "float"
     labels: tuple[Label, ...] = ()
@@ -86,16 +69,14 @@ class TargetColumn(_Value):
     literals: tuple[str, ...] = ()
 
 
-class Encoder(_Value):
+class Encoder(Value):
     numbers: tuple[NumberColumn, ...] = ()
     categorical: tuple[LevelColumn, ...] = ()
-    sparse: int = 0
-    sparse_start: int = 0
-    """The index that the source gives to the first sparse column."""
-    sparse_numbers: tuple[int, ...] = ()
-    """The sparse columns in use, counted from that index, where they are few among many."""
-    degree: int = 1
-    missing: Missing = "impute"
+    terms: tuple[AnyTerm, ...] = ()
+    """Empty until they have been learned from the training rows."""
+    fills: dict[str, float] = Field(default_factory=dict)
+    """The training mean of each numeric column that had missing values."""
+    missing: MissingRule = "impute"
     targets: tuple[TargetColumn, ...] = ()
     positive: int = 1
     weight: str | None = None
@@ -103,18 +84,18 @@ class Encoder(_Value):
     exposure: str | None = None
     options: ReadOptions = ReadOptions()
     dialect: Dialect = Dialect()
-    units: dict[str, str] = {}
+    units: dict[str, str] = Field(default_factory=dict)
     """By column, the sign or unit that its numbers were written with."""
 
     @staticmethod
-    def plain(layout: Layout) -> Encoder:
-        """For arrays, whose columns are the layout's already."""
+    def plain(layout: DesignInfo) -> Encoder:
+        """For arrays, whose columns are the design's already."""
         kinds: dict[type, TargetKind] = {str: "text", bool: "boolean", int: "integer"}
         kind = kinds.get(type(layout.classes[0]), "float") if layout.classes else "float"
         return Encoder(
             numbers=tuple(NumberColumn(name=name) for name in layout.dense),
-            categorical=tuple(LevelColumn(name=c.name, levels=c.levels) for c in layout.categorical),
-            sparse=layout.sparse,
+            categorical=tuple(LevelColumn(name=term.name) for term in layout.categorical),
+            terms=layout.terms,
             targets=tuple(TargetColumn(name=n, kind=kind, labels=layout.classes) for n in layout.targets),
             positive=layout.positive,
         )
@@ -132,31 +113,20 @@ class Encoder(_Value):
     def is_multilabel(self) -> bool:
         return len(self.targets) > 1 and bool(self.targets[0].labels)
 
-    @cached_property
-    def products(self) -> tuple[tuple[tuple[int, int], ...], ...]:
-        """The polynomial terms past the linear ones, each as (numeric column, power) pairs."""
-        columns, degrees = range(len(self.numbers)), range(2, self.degree + 1)
-        terms = (term for degree in degrees for term in combinations_with_replacement(columns, degree))
-        return tuple(tuple(Counter(term).items()) for term in terms)
+    @property
+    def sparse(self) -> SparseColumns | None:
+        """The term of a model that takes sparse rows."""
+        return next((term for term in self.terms[-1:] if isinstance(term, SparseColumns)), None)
 
     @cached_property
-    def layout(self) -> Layout:
-        """Dense columns are the numbers, then their products, then the indicators of missing values."""
-        names = [column.name for column in self.numbers]
-        products = [
-            "*".join(names[index] + (f"^{power}" if power > 1 else "") for index, power in term)
-            for term in self.products
-        ]
-        indicators = [f"{column.name}={MISSING_LEVEL}" for column in self.numbers if column.indicator]
-        return Layout(
-            dense=(*names, *products, *indicators),
-            indicators=len(indicators),
-            categorical=tuple(Categorical(column.name, column.levels) for column in self.categorical),
-            sparse=self.sparse,
-            sparse_numbers=self.sparse_numbers,
+    def layout(self) -> DesignInfo:
+        return DesignInfo(
+            self.terms,
+            self.fills,
             targets=tuple(target.name for target in self.targets),
             classes=self.targets[0].labels if len(self.targets) == 1 else (),
             positive=self.positive,
-            weight=self.weight or Layout.weight,
-            offset=self.offset or self.exposure or Layout.offset,
+            weight=self.weight or DesignInfo.weight,
+            offset=self.offset or self.exposure or DesignInfo.offset,
+            label_pairs=tuple(target.labels for target in self.targets if self.is_multilabel),
         )

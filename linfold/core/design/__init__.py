@@ -1,0 +1,1 @@
+"""The step from a user's columns to the design matrix."""

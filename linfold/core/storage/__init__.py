@@ -1,0 +1,1 @@
+"""What linfold writes to disk, and how it reads what earlier releases wrote."""

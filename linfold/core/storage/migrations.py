@@ -1,0 +1,40 @@
+"""Turns what release 0.1.0 stored, which is version 1 of every format, into today's. Nothing else knows those forms."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from linfold.core.design.encoder import Encoder
+from linfold.core.storage.records import Record
+
+_NA_SPELLINGS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>", "\\N")
+
+
+def encoder_from_version_1(stored: dict[str, Any]) -> Encoder:
+    """Its columns held their own levels and fills, and it knew of the training text only what the options said."""
+    old = dict(stored)
+    numbers, levels = ([dict(column) for column in old.get(kind, ())] for kind in ("numbers", "categorical"))
+    names, degree, sparse = [column["name"] for column in numbers], old.pop("degree", 1), old.pop("sparse", 0)
+    terms: list[dict[str, Any]] = [{"kind": "number", "of": name} for name in names]
+    terms += [{"kind": "polynomial", "of": names, "degree": degree}] * (degree > 1)
+    terms += [{"kind": "missing", "of": column["name"]} for column in numbers if column.pop("indicator", False)]
+    for column in levels:
+        learned = {name: column.pop(name, ()) for name in ("levels", "pooled")}
+        terms.append({"kind": "levels", "of": column["name"], "is_numeric": column.get("is_numeric", False), **learned})
+        column["literals"] = _NA_SPELLINGS if column.get("is_literal") else ()
+    terms += [{"kind": "sparse", "count": sparse, "start": old.pop("sparse_start", 0)}][: bool(sparse)]
+    fills = {column["name"]: fill for column in numbers if (fill := column.pop("fill", None)) is not None}
+    dialect = {name: old.get("options", {}).get(name) for name in ("delimiter", "encoding", "decimal")}
+    dialect["grouped"] = dialect["decimal"] is not None
+    new = {"numbers": numbers, "categorical": levels, "terms": terms, "fills": fills, "dialect": dialect}
+    return Encoder.model_validate(old | new)
+
+
+def summary_from_version_1(kind: str, record: Record) -> Record:
+    """A profile lacked some counts, and moments the number of their rows."""
+    if kind == "profile":
+        return record | {"sparse_indices": None, "distinct": (), "markers": (), "headers": 0}
+    if "encoder" in record:
+        record["design"] = encoder_from_version_1(json.loads(record["encoder"])).layout.as_json()
+    return record | ({"row_sums": np.full((len(record["groups"]), 2), np.nan)} if kind == "moments" else {})
