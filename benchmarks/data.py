@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from linfold.datasets.synthetic import Synthetic
+from linfold.datasets.io.synthetic import Synthetic
 
 REAL = Path(__file__).resolve().parents[2] / "shared" / "data" / "real"
 

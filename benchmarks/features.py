@@ -13,11 +13,11 @@ from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, ordered_levels, real, synthetic, theta
 from benchmarks.harness import Contest, Peer
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.recipe import Penalty, Rebalance, Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
-from linfold.core.selection.split import Split
 from linfold.core.training import fit_all
 
 SHAPE = (500_000, 50)
@@ -147,11 +147,11 @@ def comparison() -> Iterator[Contest]:
     x, y = synthetic(1_000_000, 9, "classes", 4, 100)
     split, grid = Split(holdout=True), list(product(("logistic", "lda"), ("native", "ovo", "ecoc")))
     part = np.arange(len(y), dtype=np.int32) % split.folds
-    layout = DesignInfo(number_terms(map(str, range(x.shape[1]))), classes=(0, 1, 2, 3))
+    design = DesignInfo(number_terms(map(str, range(x.shape[1]))), classes=(0, 1, 2, 3))
     trains = part < split.folds - 1
 
     def ours():
-        rows, candidates = Rows.of(Block(x, labels=y.astype(np.int32), part=part), layout, split), []
+        rows, candidates = Rows.of(Block(x, labels=y.astype(np.int32), part=part), design, split), []
         for method in ("none", "under", "smote"):
             shared = {"rebalance": Rebalance(method, standardize=False), "code": "exhaustive"}
             rebalanced = rebalance(rows, Recipe("lda", **shared))

@@ -14,8 +14,8 @@ from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, real, synthetic, theta
 from benchmarks.harness import Contest, Peer, share_differing
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
-from linfold.core.rows import Rows
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
 

@@ -1,5 +1,5 @@
+from linfold.datasets.io.synthetic import write_synthetic as write_synthetic
 from linfold.datasets.reading import read as read
-from linfold.datasets.synthetic import write_synthetic as write_synthetic
 from linfold.errors import InputError as InputError
 from linfold.estimators.fan_out import EasyEnsembleClassifier as EasyEnsembleClassifier
 from linfold.estimators.fan_out import OneVsOneClassifier as OneVsOneClassifier

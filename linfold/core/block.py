@@ -31,7 +31,7 @@ class Block:
     sparse: csr_array | None = None
     """(n, s) with sorted, distinct column indices in each row."""
     labels: Ints | None = None
-    """(n,) int32 indices into the layout's classes."""
+    """(n,) int32 indices into the design's classes."""
     target: Floats | None = None
     """(n, t) numeric targets, or 0 and 1 for each of several labels."""
     weight: Floats | None = None

@@ -15,17 +15,17 @@ import numpy as np
 from scipy.special import gammaln, ndtr, ndtri, stdtr, stdtrit
 
 from linfold.core.block import Block
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.engine.keyed import Keyed
 from linfold.core.linalg.factor import Factor
 from linfold.core.linalg.hessian import Hessian
 from linfold.core.linalg.tile import Grams, symmetric, tiles
 from linfold.core.losses.glm import GLMLoss
-from linfold.core.problems import Problems
-from linfold.core.rows import Rows
-from linfold.core.solvers.refinement import TSQR_ABOVE, can_take_root, residuals_of
+from linfold.core.optimize.refinement import TSQR_ABOVE, can_take_root, residuals_of
 from linfold.core.storage.cache import SummaryCache
-from linfold.core.summaries.columns import Columns
-from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.training import Fit, train
 from linfold.core.types import Floats, Mask
 from linfold.errors import InputError
@@ -49,16 +49,16 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
             "Standard errors need a converged, unpenalised fit (alpha 0) of one target or two classes, "
             "without resampling, on fewer than 3,000 terms."
         )
-    layout, recipe, predictor, solution = fit.predictor.layout, fit.recipe, fit.predictor, fit.solution
+    design, recipe, predictor, solution = fit.predictor.design, fit.recipe, fit.predictor, fit.solution
     problem, rows, columns = fit.plan.request.problems[-1:], fit.plan.rows, solution.totals[-1].columns
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
-    centre = columns.centre(layout) * recipe.intercept if solution.centre is None else solution.centre
-    free = np.r_[recipe.intercept, columns.free(layout, recipe.intercept, penalised=False)]
+    centre = columns.centre(design) * recipe.intercept if solution.centre is None else solution.centre
+    free = np.r_[recipe.intercept, columns.free(design, recipe.intercept, penalised=False)]
     loss = fit.plan.loss if isinstance(fit.plan.loss, GLMLoss) else GLMLoss("gaussian", "identity")
     loss = GLMLoss("binomial", "logit") if recipe.model == "logistic" else loss
 
     def read(with_roots: bool = False) -> dict[str, Any]:
-        summarize = partial(_sums, layout, problem, loss, coef, centre, null_intercept, robust, with_roots)
+        summarize = partial(_sums, design, problem, loss, coef, centre, null_intercept, robust, with_roots)
         return problem.within(rows).fold(summarize, "inference")
 
     sums = _row_sums(fit, int(problem.sizes(rows)[0]))
@@ -67,7 +67,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         sums = read()
     if solution.factor is None:
         factor = _information_factor(sums["information"], free, centre)
-        if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(layout):
+        if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(design):
             sums = read(with_roots=True)
             factor = _information_factor(sums["information"], free, centre)
         root, flat = factor.inverse_root(), factor.null_space()
@@ -80,15 +80,15 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
 
     raw_root = np.vstack([root[0] - centre @ root[1:], root[1:]])
     if robust:
-        if solution.factor is not None and solution.factor.condition > TSQR_ABOVE and can_take_root(layout):
+        if solution.factor is not None and solution.factor.condition > TSQR_ABOVE and can_take_root(design):
             sums["meat"] = read(with_roots=True)["meat"]
         variance = _sandwich(raw_root, root, sums["meat"])
     else:
         variance = dispersion * np.sum(raw_root**2, axis=1)
     has_error = free & ~_is_aliased(flat, centre) & (True if solution.separated is None else ~solution.separated)
     errors = np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan)
-    shown = np.flatnonzero(np.r_[recipe.intercept, predictor.terms])
-    names = [("intercept", *layout.slot_names)[slot] for slot in shown]
+    shown = np.flatnonzero(np.r_[recipe.intercept, predictor.has_coefficient])
+    names = [("intercept", *design.slot_names)[slot] for slot in shown]
     ratio = {"logit": "odds_ratio", "log": "rate_ratio"}.get("log" if recipe.model == "log-linear" else loss.link)
     is_student = recipe.model in ("linear", "log-linear") and not robust
     table = _table(names, coef[shown], errors[shown], degrees if is_student else None, level, ratio)
@@ -145,7 +145,7 @@ def _table(
     return pd.DataFrame(columns, index=pd.Index(names, name="term"))
 
 
-def _least_squares_root(factor: Factor, columns: Columns, centre: Floats, intercept: bool) -> tuple[Floats, Floats]:
+def _least_squares_root(factor: Factor, columns: ColumnStats, centre: Floats, intercept: bool) -> tuple[Floats, Floats]:
     """The solver's own inverse root and null space, which TSQR may have sharpened, with the intercept added."""
     shift = centre - columns.mean * intercept
     root, flat = (np.vstack([shift @ slopes, slopes]) for slopes in (factor.inverse_root(), factor.null_space()))
@@ -173,13 +173,13 @@ def _least_squares_sums(fit: Fit, rows: Rows, problem: Problems, coef: Floats) -
 
 def _null_intercept(fit: Fit, loss: GLMLoss) -> float:
     """Of the model with no slopes. With offsets that takes a fit of its own."""
-    totals, layout = fit.solution.totals[-1], fit.predictor.layout
+    totals, design = fit.solution.totals[-1], fit.predictor.design
     if not fit.recipe.intercept:
         return 0.0
-    if len(totals.moments.scatter) - layout.width == (0 if layout.classes else 1):
+    if len(totals.moments.scatter) - design.width == (0 if design.classes else 1):
         return float(loss.start(np.array([totals.label_share(0)]))[0])
-    bare = replace(layout, terms=())
-    rows = replace(fit.plan.rebalanced.rows.map(_without_features), layout=bare, cache=SummaryCache(), files=())
+    bare = replace(design, terms=())
+    rows = replace(fit.plan.rebalanced.rows.map(_without_features), design=bare, cache=SummaryCache(), files=())
     return float(train(rows, replace(fit.recipe, threshold=None, solver="auto")).predictor.intercept[0])
 
 
@@ -192,7 +192,7 @@ def _target(block: Block, problem: Problems) -> Floats:
 
 
 def _sums(
-    layout: DesignInfo,
+    design: DesignInfo,
     problem: Problems,
     loss: GLMLoss,
     coef: Floats,
@@ -207,7 +207,7 @@ def _sums(
     informer = replace(loss, information="observed" if robust else "expected")
     information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(robust)))
     total: Keyed[str, Any] = Keyed(information=information, meat=meat)
-    for tile in tiles(block, layout, np.flatnonzero(weights), 1, centre[None]):
+    for tile in tiles(block, design, np.flatnonzero(weights), 1, centre[None]):
         tile.dense[:, 0] = 1
         weight, target = weights[tile.rows, None], targets[tile.rows]
         offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]

@@ -47,7 +47,7 @@ class Rebalance:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Classes, wherever they appear, are in the order of the layout's."""
+    """Classes, wherever they appear, are in the order of the design's."""
 
     model: Kind = "linear"
     """With a class target, "linear" is least squares on class indicators."""

@@ -13,13 +13,13 @@ from scipy.sparse import csr_array, issparse
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.terms import SparseColumns
 from linfold.core.engine import Partition
 from linfold.core.jit import kernel
-from linfold.core.rows import Rows
 from linfold.core.types import Array, Ints, Mask
-from linfold.datasets.lazy import (
+from linfold.datasets.io.lazy import (
     as_partitions,
     check_length,
     check_paired,
@@ -39,12 +39,12 @@ DENSE_VALUES = 1 << 21
 def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tuple[Rows, Array | None]:
     """The rows, and the sorted classes in the type of `y`. Any of the columns beside `X` may be None."""
     columns = {"y": y, "sample_weight": weight, "offset": offset}
-    layout = _layout(X, y)
+    design = _layout(X, y)
     if not is_lazy(X):
         y, weight, offset = (_column(name, values, X.shape[0]) for name, values in columns.items())
         classes, labels = encode_labels(y) if as_classes else (None, None)
         block = replace(_block(X, None if as_classes else y, weight, offset), labels=labels)
-        return Rows.of(block, with_classes(layout, classes)).map(_computable), classes
+        return Rows.of(block, with_classes(design, classes)).map(_computable), classes
 
     chunks, lengths = row_chunks(X)
     beside = [chunks_like(name, values, lengths) for name, values in columns.items()]
@@ -52,20 +52,22 @@ def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tu
     given = tuple(values is not None for values in columns.values())
     inputs = zip(chunks, *filter(None, beside), strict=True)
     starts = np.cumsum([0, *lengths])
-    partitions = (Partition(partial(_read, classes, given, at), own) for at, own in zip(starts, inputs, strict=False))
-    census = np.stack([counts, np.zeros_like(counts)], axis=1)
-    return Rows(tuple(partitions), with_classes(layout, classes), census, is_weighted=weight is not None), classes
+    partitions = (
+        Partition(partial(_read, classes, given, at), chunk) for at, chunk in zip(starts, inputs, strict=False)
+    )
+    cell_counts = np.stack([counts, np.zeros_like(counts)], axis=1)
+    return Rows(tuple(partitions), with_classes(design, classes), cell_counts, is_weighted=weight is not None), classes
 
 
-def array_blocks(X: Any, offset: Any, layout: DesignInfo) -> list[Partition[Block]]:
-    """Rows to predict, dense or sparse as `layout` is. A lazy array has one partition for each chunk of rows."""
+def array_blocks(X: Any, offset: Any, design: DesignInfo) -> list[Partition[Block]]:
+    """Rows to predict, dense or sparse as `design` is. A lazy array has one partition for each chunk of rows."""
     check_paired(X, offset=offset)
     if is_lazy(X) and offset is None and np.isnan(X.shape[0]):  # counting the rows would compute them
         read = partial(_read, None, (False, False, False), 0)
         partitions: Sequence[Partition[Block]] = [Partition(read, (chunk,)) for chunk in delayed_rows(X)]
     else:
         partitions = array_rows(X, None, None, offset, as_classes=False)[0].partitions
-    return [partition.then(partial(_stored_like, layout)) for partition in partitions]
+    return [partition.then(partial(_stored_like, design)) for partition in partitions]
 
 
 def encode_labels(y: Array) -> tuple[Array, Ints]:
@@ -109,12 +111,12 @@ def class_codes(y: Any) -> tuple[Array, Any]:
     classes, counts = _count_labels(chunks)
     codes = (delayed(_codes_among)(classes, chunk) for chunk in chunks)
     sized = zip(codes, counts.sum(axis=1).tolist(), strict=True)
-    return classes, dask.array.concatenate([dask.array.from_delayed(own, (size,), np.int32) for own, size in sized])
+    return classes, dask.array.concatenate([dask.array.from_delayed(chunk, (size,), np.int32) for chunk, size in sized])
 
 
 def _codes_among(classes: Array, y: Any) -> Ints:
-    own, codes = encode_labels(np.asarray(y))
-    return np.searchsorted(classes, own).astype(np.int32)[codes]
+    present, codes = encode_labels(np.asarray(y))
+    return np.searchsorted(classes, present).astype(np.int32)[codes]
 
 
 def _whole_numbers(y: Array) -> Ints:
@@ -130,15 +132,15 @@ def _whole_numbers(y: Array) -> Ints:
 
 def _count_labels(chunks: list[Any]) -> tuple[Array, Ints]:
     """The classes, and (chunks, classes) counts, from a pass over the labels alone."""
-    found = engine.each(as_partitions(chunks), _tally, "labels")
-    classes, _ = encode_labels(np.concatenate([own for own, _ in found if len(own)] or [found[0][0]]))
+    found = engine.each(as_partitions(chunks), _count_chunk, "labels")
+    classes, _ = encode_labels(np.concatenate([present for present, _ in found if len(present)] or [found[0][0]]))
     counts = np.zeros((len(chunks), len(classes)), np.int64)
-    for row, (own, sizes) in zip(counts, found, strict=True):
-        row[np.searchsorted(classes, own)] = sizes
+    for row, (present, sizes) in zip(counts, found, strict=True):
+        row[np.searchsorted(classes, present)] = sizes
     return classes, counts
 
 
-def _tally(chunks: Iterable[Any]) -> tuple[Array, Ints]:
+def _count_chunk(chunks: Iterable[Any]) -> tuple[Array, Ints]:
     (chunk,) = chunks
     classes, codes = encode_labels(np.asarray(chunk))
     return classes, np.bincount(codes)
@@ -158,11 +160,13 @@ def _layout(X: Any, y: Any) -> DesignInfo:
     return DesignInfo(number_terms(f"x{index}" for index in range(X.shape[1])), targets=targets)
 
 
-def with_classes(layout: DesignInfo, classes: Array | None) -> DesignInfo:
+def with_classes(design: DesignInfo, classes: Array | None) -> DesignInfo:
     if classes is None:
-        return layout
+        return design
     labels = (label.item() if isinstance(label, np.generic) else label for label in classes)
-    return replace(layout, classes=tuple(own if isinstance(own, int | float | str) else str(own) for own in labels))
+    return replace(
+        design, classes=tuple(label if isinstance(label, int | float | str) else str(label) for label in labels)
+    )
 
 
 def _column(name: str, values: Any, rows: int) -> Any:
@@ -207,10 +211,10 @@ def _computable(block: Block) -> Block:
     return replace(block, dense=block.dense.astype(np.float64))
 
 
-def _stored_like(layout: DesignInfo, blocks: Iterable[Block]) -> Iterable[Block]:
-    step = max(DENSE_VALUES // layout.width, 1)
+def _stored_like(design: DesignInfo, blocks: Iterable[Block]) -> Iterable[Block]:
+    step = max(DENSE_VALUES // design.width, 1)
     for block in blocks:
-        if (block.sparse is not None) == bool(layout.sparse):
+        if (block.sparse is not None) == bool(design.sparse):
             yield block
             continue
         for piece in (block[start : start + step] for start in range(0, len(block), step)):

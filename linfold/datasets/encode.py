@@ -14,15 +14,15 @@ from linfold.core.design.encoder import TargetColumn
 from linfold.core.design.frame import Coded, Frame
 from linfold.core.jit import kernel
 from linfold.core.types import Floats, Ints
-from linfold.datasets.values import Values
+from linfold.datasets.schema.parser import ParsedRows
 
 
-def to_block(design: DesignInfo, targets: Sequence[TargetColumn], values: Values, source: str, first: int) -> Block:
+def to_block(design: DesignInfo, targets: Sequence[TargetColumn], values: ParsedRows, source: str, first: int) -> Block:
     """`first` is the number of the batch's first record in its source."""
-    fills, target = {name: design.fills.get(name, np.nan) for name in values.holes}, None
+    fills, target = {name: design.fills.get(name, np.nan) for name in values.with_missing}, None
     if values.targets and values.labels is None:
         pairs = zip(targets, values.targets, strict=True)
-        columns = [label_indices(own, cells) if own.labels else np.asarray(cells) for own, cells in pairs]
+        columns = [label_indices(column, cells) if column.labels else np.asarray(cells) for column, cells in pairs]
         target = (columns[0][:, None] if len(columns) == 1 else np.column_stack(columns)).astype(float, copy=False)
     block = design.encode(Frame(values.numbers, values.positions, values.levels, values.sparse, fills, source))
     roles = {name: getattr(values, name) for name in ("labels", "weight", "offset", "exposure", "part")}

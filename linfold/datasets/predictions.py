@@ -20,14 +20,14 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.types import Array
 from linfold.datasets.encode import to_block
-from linfold.datasets.output import format_of, replacing
+from linfold.datasets.io.source import Batch, Piece, batch_rows
+from linfold.datasets.io.table import Table, frame_table
+from linfold.datasets.io.writers import format_of, replacing
 from linfold.datasets.prepare import header_notes, unseen_notes
-from linfold.datasets.source import Batch, Piece, batch_rows
-from linfold.datasets.table import Table, frame_table
-from linfold.datasets.values import Extractor
+from linfold.datasets.schema.parser import Parser
 from linfold.errors import InputError
 from linfold.wording import counted, listed
 
@@ -51,7 +51,7 @@ class _Predicted:
     """A record batch, or what an output format has made of it."""
     rows: int
     unseen: Counter[str]
-    holes: frozenset[str]
+    with_missing: frozenset[str]
     headers: int
     escaped: int = 0
 
@@ -61,7 +61,7 @@ class _Features:
 
     def __init__(self, model: Model, table: Table) -> None:
         encoder = model.encoder
-        self.extract = Extractor.for_new_rows(encoder.changed(targets=(), weight=None), table.options, keeps_rows=True)
+        self.extract = Parser.for_new_rows(encoder.changed(targets=(), weight=None), table.options, keeps_rows=True)
         self.design = model.design
 
     def __call__(self, batch: Batch) -> Block:
@@ -113,7 +113,9 @@ class _Predict:
                     results = _results(self.model, self.project, replace(block, records=first + np.arange(len(block))))
                 columns = [*(cells[start : start + step] for cells in kept), *results.values()]
                 unseen, headers = _unseen(design, block), 0 if start else batch.headers
-                yield _Predicted(pa.record_batch(columns, self.schema), len(block), unseen, values.holes, headers)
+                yield _Predicted(
+                    pa.record_batch(columns, self.schema), len(block), unseen, values.with_missing, headers
+                )
 
 
 def _results(model: Model, project: bool, block: Block) -> dict[str, pa.Array]:
@@ -150,8 +152,8 @@ def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: b
     """A pandas frame, which has the index of `frame` if that is one. `frame` may also be a `Table`."""
     table = frame if isinstance(frame, Table) else frame_table(frame)
     predict = _Predict(model, table, keep, project)
-    predicted = list(_in_order(predict, table, lambda own: own))
-    warn_of_unseen(sum((own.unseen for own in predicted), Counter[str]()))
+    predicted = list(_in_order(predict, table, lambda part: part))
+    warn_of_unseen(sum((part.unseen for part in predicted), Counter[str]()))
     results = pa.Table.from_batches(map(_columns, predicted), predict.schema).to_pandas()
     return results.set_axis(frame.index) if isinstance(frame, type(results)) else results
 
@@ -168,15 +170,19 @@ def write_predictions(
     output, predict = format_of(out), _Predict(model, table, keep, project)
     if any(file.is_local and Path(file.path).resolve() == Path(out).resolve() for file in table.files):
         raise InputError(f"{out} is also the input, which the predictions would replace. Choose another --out.")
-    rows, escaped, headers, unseen, holes = 0, 0, 0, Counter[str](), frozenset[str]()
+    rows, escaped, headers, unseen, with_missing = 0, 0, 0, Counter[str](), frozenset[str]()
     with replacing(out) as file, output.writer(file, predict.schema) as write:
         for predicted in _in_order(predict, table, partial(_rendered, output.render)):
             write(predicted.columns)
-            rows, escaped, holes = rows + predicted.rows, escaped + predicted.escaped, holes | predicted.holes
+            rows, escaped, with_missing = (
+                rows + predicted.rows,
+                escaped + predicted.escaped,
+                with_missing | predicted.with_missing,
+            )
             unseen, headers = unseen + predicted.unseen, headers + predicted.headers
     notes = [*table.notes, *header_notes(headers), *unseen_notes(unseen)]
-    if holes:
-        notes.append(f"Filled missing values of {listed(sorted(holes))} with the training mean.")
+    if with_missing:
+        notes.append(f"Filled missing values of {listed(sorted(with_missing))} with the training mean.")
     if escaped:
         notes.append(
             f"Put ' before {counted(escaped, 'cell')} that a spreadsheet would run; Parquet output needs none."
@@ -212,7 +218,7 @@ def _rendered(render: Callable[[pa.RecordBatch], tuple[Any, int]], predicted: _P
 
 
 def _no_rows(model: Model) -> Block:
-    return Block(np.empty((0, len(model.encoder.layout.dense))))
+    return Block(np.empty((0, len(model.encoder.design.dense))))
 
 
 def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:

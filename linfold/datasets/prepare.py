@@ -12,23 +12,22 @@ from operator import add
 import numpy as np
 
 from linfold.core import engine
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
 from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
 from linfold.core.design.encoder import Encoder, TargetColumn
 from linfold.core.design.terms import SparseColumns
-from linfold.core.model.model import Model
-from linfold.core.rows import Rows
-from linfold.core.selection.split import Split
+from linfold.core.prediction.model import Model
 from linfold.core.summaries.incremental import files_at_once
 from linfold.core.types import Ints
-from linfold.datasets.dealing import Dealer, Rule
-from linfold.datasets.identifiers import UNIQUE_SHARE, is_entity
-from linfold.datasets.learning import learn, summarize_training
-from linfold.datasets.positive import positive_label
-from linfold.datasets.profile import Profile
-from linfold.datasets.survey import Survey, survey
-from linfold.datasets.table import Table
-from linfold.datasets.tally import MOST_CLASSES, Tally
-from linfold.datasets.values import Extractor
+from linfold.datasets.cells.identifiers import UNIQUE_SHARE, is_entity
+from linfold.datasets.io.table import Table
+from linfold.datasets.learning import learn, positive_label, summarize_training
+from linfold.datasets.schema.inference import Schema
+from linfold.datasets.schema.parser import Parser
+from linfold.datasets.schema.profile import MOST_CLASSES, Profile
+from linfold.datasets.schema.profiling import ProfiledTable, profile_table
+from linfold.datasets.splitting import SplitAssignment, SplitRule
 from linfold.errors import InputError
 from linfold.wording import counted, listed
 
@@ -51,42 +50,48 @@ class Dataset:
 
 
 def prepare(
-    profile: Profile, split: Split, as_classes: bool, test: Table | None = None, trains_on_test: bool = False
+    schema: Schema, split: Split, as_classes: bool, test: Table | None = None, trains_on_test: bool = False
 ) -> Dataset:
-    """Deal the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
+    """Split the rows, and learn the encoding from those that train. `test` takes the place of a hold-out.
 
     This reads nothing, unless means, pools, rare levels or a split by group or time need a second profile.
     """
-    found, roles = profile.survey, profile.roles
-    targets = _targets(profile, as_classes)
-    encoder, tally = found.extractor.encoder.changed(targets=targets), found.tally
+    found, roles = schema.profiled, schema.roles
+    targets = _targets(schema, as_classes)
+    encoder, profile = found.parser.encoder.changed(targets=targets), found.profile
     # One more file may turn the labels from integers into floats, which must not move any row.
-    labels = tuple(label if isinstance(label, str) else float(label) for label in encoder.layout.classes)
+    labels = tuple(label if isinstance(label, str) else float(label) for label in encoder.design.classes)
     split = replace(split, labels=labels, test_size=split.test_size if test is None else 0.0)
-    cuts = None if roles.time is None else found.tally.timeline.cuts(split.time_quantiles)
-    dealer = _with_every_class(Dealer(found, Rule(split, _classes(encoder), cuts)))
-    dealers = [dealer]
+    cuts = None if roles.time is None else found.profile.timeline.cuts(split.time_quantiles)
+    assignment = _with_every_class(SplitAssignment(found, SplitRule(split, _classes(encoder), cuts)))
+    assignments = [assignment]
     if test is not None:
-        tested = survey(test, Extractor(encoder, found.extractor.na_values), thorough=True)
+        tested = profile_table(test, Parser(encoder, found.parser.na_values), thorough=True)
         _check_labels(tested, encoder)
-        dealers.append(Dealer(tested, replace(dealer.rule, is_test=not trains_on_test)))
-        tally = tally + tested.tally if trains_on_test else tally
+        assignments.append(SplitAssignment(tested, replace(assignment.rule, is_test=not trains_on_test)))
+        profile = profile + tested.profile if trains_on_test else profile
 
-    holes = frozenset().union(*(each.survey.tally.holes for each in dealers))
+    with_missing = frozenset().union(*(each.profiled.profile.with_missing for each in assignments))
     pools = bool(roles.min_level_count or roles.max_levels)
-    training = reduce(add, (summarize_training(each, holes, pools) for each in dealers if not each.rule.is_test))
-    census = np.concatenate([training.census, *(each.census() for each in dealers if each.rule.is_test)])
-    _check_split(profile, dealer, census.sum(axis=0))
-    encoder, notes = learn(encoder, training, roles, [_sparse_term(tally)] if found.table.sources[0].is_sparse else [])
-    if len(encoder.layout.classes) == 2:
+    training = reduce(
+        add, (summarize_training(each, with_missing, pools) for each in assignments if not each.rule.is_test)
+    )
+    cell_counts = np.concatenate(
+        [training.cell_counts, *(each.cell_counts() for each in assignments if each.rule.is_test)]
+    )
+    _check_split(schema, assignment, cell_counts.sum(axis=0))
+    encoder, notes = learn(
+        encoder, training, roles, [_sparse_term(profile)] if found.table.sources[0].is_sparse else []
+    )
+    if len(encoder.design.classes) == 2:
         encoder = encoder.changed(positive=positive_label(found, targets[0], roles.positive))
     elif roles.positive is not None and not encoder.is_multilabel:
         raise InputError("--positive needs a target with two classes. Leave it out.")
-    if unsplit := dealer.rule.split.unsplit:
-        rare = listed([encoder.layout.classes[index] for index in unsplit])
+    if unsplit := assignment.rule.split.unsplit:
+        rare = listed([encoder.design.classes[index] for index in unsplit])
         notes.append(f"No row of {rare} is tested, since none would be left to train on.")
-    dataset = _dataset(dealers, encoder, encoder.layout, census, [*profile.notes, *notes])
-    files = dealer.files if found.cache.is_incremental and files_at_once(dataset.rows) else ()
+    dataset = _dataset(assignments, encoder, encoder.design, cell_counts, [*schema.notes, *notes])
+    files = assignment.files if found.cache.is_incremental and files_at_once(dataset.rows) else ()
     return replace(dataset, rows=replace(dataset.rows, cache=found.cache, files=tuple(files)))
 
 
@@ -96,11 +101,11 @@ def labelled_rows(table: Table, model: Model) -> Dataset:
     if is_weightless := encoder.weight is not None and encoder.weight not in table.types:
         notes.append(f"There is no column {encoder.weight!r}, so every row has weight 1.")
     reading = encoder.changed(weight=None) if is_weightless else encoder
-    found = survey(table, Extractor.for_new_rows(reading, table.options), thorough=encoder.missing == "drop")
-    found = replace(found, extractor=replace(found.extractor, unprofiled=frozenset()))  # the model has every mean
+    found = profile_table(table, Parser.for_new_rows(reading, table.options), thorough=encoder.missing == "drop")
+    found = replace(found, parser=replace(found.parser, unprofiled=frozenset()))  # the model has every mean
     _check_labels(found, encoder)
-    dealer = Dealer(found, Rule(Split(), _classes(encoder), is_test=True))
-    return _dataset([dealer], encoder, model.design, dealer.census(), notes)
+    assignment = SplitAssignment(found, SplitRule(Split(), _classes(encoder), is_test=True))
+    return _dataset([assignment], encoder, model.design, assignment.cell_counts(), notes)
 
 
 def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
@@ -115,13 +120,15 @@ def header_notes(count: int) -> list[str]:
     return [f"Skipped {counted(count, 'repeat')} of the header."] if count else []
 
 
-def level_notes(profile: Profile, dataset: Dataset) -> list[str]:
+def level_notes(schema: Schema, dataset: Dataset) -> list[str]:
     """How many levels each column has, and which entities the split has on both sides."""
-    tally, split, roles = profile.survey.tally, dataset.rows.split, profile.roles
-    sizes = {column.name: len(column.levels) for column in dataset.rows.layout.categorical}
+    profile, split, roles = schema.profiled.profile, dataset.rows.split, schema.roles
+    sizes = {column.name: len(column.levels) for column in dataset.rows.design.categorical}
     notes = [f"Levels: {listed(list(sizes), 50, lambda name: f'{name!r} {sizes[name]:,}')}."] if sizes else []
     if roles.group is None and roles.time is None and (split.test_size or split.folds > 1):
-        counts = {name: (len(levels), levels.total()) for name, levels in tally.levels.items()} | dict(profile.distinct)
+        counts = {name: (len(levels), levels.total()) for name, levels in profile.levels.items()} | dict(
+            schema.distinct
+        )
         notes += [
             f"Rows with the same {name!r} are on both sides of the split. If the model will meet new ones, give "
             f"--group {shlex.quote(name)} for honest scores."
@@ -132,41 +139,45 @@ def level_notes(profile: Profile, dataset: Dataset) -> list[str]:
 
 
 def _dataset(
-    dealers: Sequence[Dealer], encoder: Encoder, design: DesignInfo, census: Ints, notes: Sequence[str]
+    assignments: Sequence[SplitAssignment],
+    encoder: Encoder,
+    design: DesignInfo,
+    cell_counts: Ints,
+    notes: Sequence[str],
 ) -> Dataset:
-    tallies = [dealer.survey.tally for dealer in dealers]
-    partitions = [partition for dealer in dealers for partition in dealer.blocks(design, encoder.targets)]
-    nbytes = max(sum(tally.nbytes for tally in tallies), 8 * int(census.sum()) * len(encoder.layout.dense))
+    profiles = [assignment.profiled.profile for assignment in assignments]
+    partitions = [partition for assignment in assignments for partition in assignment.blocks(design, encoder.targets)]
+    nbytes = max(sum(profile.nbytes for profile in profiles), 8 * int(cell_counts.sum()) * len(encoder.design.dense))
     if nbytes < SMALL_SHARE * engine.memory_limit():
         partitions = [replace(partition, in_memory=False) for partition in partitions]
-    rows = Rows(tuple(partitions), encoder.layout, census, dealers[0].rule.split)
+    rows = Rows(tuple(partitions), encoder.design, cell_counts, assignments[0].rule.split)
     rows = replace(rows, is_weighted=encoder.weight is not None, has_exposure=encoder.exposure is not None)
 
-    unlabelled, incomplete = sum(t.unlabelled for t in tallies), sum(t.incomplete for t in tallies)
+    unlabelled, incomplete = sum(t.unlabelled for t in profiles), sum(t.incomplete for t in profiles)
     dropped = {"without a target": unlabelled, "with a missing value": incomplete}
     unseen: Counter[str] = Counter()
     for column in design.categorical:
         known = column.slot_of_value()
         unseen[column.name] = sum(
-            n for t in tallies for level, n in t.levels[column.name].items() if level not in known
+            n for t in profiles for level, n in t.levels[column.name].items() if level not in known
         )
     counts = {
-        "read": int(census.sum()) + unlabelled + incomplete,
-        "train": int(census[:, :-1].sum()),
-        "test": int(census[:, -1].sum()),
+        "read": int(cell_counts.sum()) + unlabelled + incomplete,
+        "train": int(cell_counts[:, :-1].sum()),
+        "test": int(cell_counts[:, -1].sum()),
         "dropped": unlabelled + incomplete,
     }
     drops = [f"Dropped {counted(count, 'row')} {why}." for why, count in dropped.items() if count]
-    headers = header_notes(sum(tally.headers for tally in tallies))
+    headers = header_notes(sum(profile.headers for profile in profiles))
     return Dataset(rows, encoder, counts, (*notes, *headers, *drops, *unseen_notes(unseen)), +unseen)
 
 
 def _classes(encoder: Encoder) -> TargetColumn | None:
-    return encoder.targets[0] if encoder.layout.classes else None
+    return encoder.targets[0] if encoder.design.classes else None
 
 
-def _targets(profile: Profile, as_classes: bool) -> tuple[TargetColumn, ...]:
-    targets = profile.targets
+def _targets(schema: Schema, as_classes: bool) -> tuple[TargetColumn, ...]:
+    targets = schema.targets
     for target in targets:
         if not as_classes and target.kind == "text":
             examples = f", such as {listed(target.labels[:3])}" if target.labels else ""
@@ -185,22 +196,22 @@ def _targets(profile: Profile, as_classes: bool) -> tuple[TargetColumn, ...]:
         return tuple(target.changed(labels=()) for target in targets)
     if len(targets) == 1:
         return targets
-    return tuple(_one_of_several(profile, target) for target in targets)
+    return tuple(_one_of_several(schema, target) for target in targets)
 
 
-def _one_of_several(profile: Profile, target: TargetColumn) -> TargetColumn:
+def _one_of_several(schema: Schema, target: TargetColumn) -> TargetColumn:
     """With its labels in the order negative, positive."""
     if len(target.labels) != 2:
         raise InputError(
             f"Each of several class targets needs two values, and {target.name!r} has {len(target.labels)}: "
             f"{listed(target.labels)}. Train on it alone, or leave it out of --target."
         )
-    index = positive_label(profile.survey, target, profile.roles.positive)
+    index = positive_label(schema.profiled, target, schema.roles.positive)
     return target.changed(labels=(target.labels[1 - index], target.labels[index]))
 
 
-def _sparse_term(tally: Tally) -> SparseColumns:
-    (first, last), used = tally.sparse, tally.sparse_indices
+def _sparse_term(profile: Profile) -> SparseColumns:
+    (first, last), used = profile.sparse, profile.sparse_indices
     width, numbers = max(last - first + 1, 1), []
     if used is not None and width > max(FEW_SPARSE_COLUMNS, 2 * len(used)):
         width, numbers = len(used), (used - first).tolist()
@@ -209,17 +220,19 @@ def _sparse_term(tally: Tally) -> SparseColumns:
     return SparseColumns(count=width, start=first, used=tuple(numbers))
 
 
-def _with_every_class(dealer: Dealer) -> Dealer:
-    if not dealer.is_by_position or not dealer.rule.split.test_size:
-        return dealer
-    absent = np.flatnonzero(dealer.census()[:, :-1].sum(axis=(0, 1)) == 0)
-    return replace(dealer, rule=replace(dealer.rule, split=replace(dealer.rule.split, unsplit=tuple(absent.tolist()))))
+def _with_every_class(assignment: SplitAssignment) -> SplitAssignment:
+    if not assignment.is_by_position or not assignment.rule.split.test_size:
+        return assignment
+    absent = np.flatnonzero(assignment.cell_counts()[:, :-1].sum(axis=(0, 1)) == 0)
+    return replace(
+        assignment, rule=replace(assignment.rule, split=replace(assignment.rule.split, unsplit=tuple(absent.tolist())))
+    )
 
 
-def _check_split(profile: Profile, dealer: Dealer, counts: Ints) -> None:
+def _check_split(schema: Schema, assignment: SplitAssignment, counts: Ints) -> None:
     """Groups and times can be too few, or too uneven, for every part to get rows."""
-    column, split, classes = profile.roles.time or profile.roles.group, dealer.rule.split, dealer.rule.classes
-    if dealer.is_by_position:
+    column, split, classes = schema.roles.time or schema.roles.group, assignment.rule.split, assignment.rule.classes
+    if assignment.is_by_position:
         return
     if not counts[: split.parts if split.test_size else split.folds].sum(axis=1).all():
         raise InputError(
@@ -233,9 +246,9 @@ def _check_split(profile: Profile, dealer: Dealer, counts: Ints) -> None:
         )
 
 
-def _check_labels(found: Survey, encoder: Encoder) -> None:
+def _check_labels(found: ProfiledTable, encoder: Encoder) -> None:
     location = found.table.sources[0].location if len(found.table.sources) == 1 else "The test data"
-    for target, counts in zip(encoder.targets, found.tally.total.labels, strict=True):
+    for target, counts in zip(encoder.targets, found.profile.total.labels, strict=True):
         if target.labels and (counts is None or counts.keys() - set(target.labels)):
             new = sorted((counts or {}).keys() - set(target.labels))
             shown = listed([int(n) if isinstance(n, float) and n.is_integer() else n for n in new]) or "many"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from linfold.core.design.encoder import ReadOptions
-from linfold.datasets.roles import Roles
-from linfold.datasets.table import Table, open_table
+from linfold.datasets.io.table import Table, open_table
+from linfold.datasets.schema.roles import Roles
 from linfold.keywords import Keywords
 
 _LISTS = ("target", "features", "drop", "categorical", "columns", "na_values")

@@ -19,14 +19,14 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.engine import Meter
 from linfold.core.inference import Inference, coefficient_table
-from linfold.core.model.model import Model
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Classification, Regression, Rule
+from linfold.core.prediction.model import Model
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Classification, Regression, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
 from linfold.datasets.arrays import array_blocks, with_classes
-from linfold.datasets.lazy import check_paired, computed, is_lazy
+from linfold.datasets.io.lazy import check_paired, computed, is_lazy
 from linfold.errors import ConvergenceError, InputError, SeparationError
 from linfold.estimators import outputs
 from linfold.estimators.coefficients import as_coefficients, blank_model, with_coefficients
@@ -94,12 +94,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         predictors, width = np.shape(self.coef_) if np.ndim(self.coef_) == 2 else (1, np.size(self.coef_))
         names = tuple(vars(self).get("feature_names_in_", ())) or None
         classes = np.asarray(self.classes_) if isinstance(self, Classifier) else None
-        layout = DesignInfo(number_terms(names or (f"x{index}" for index in range(width))))
+        design = DesignInfo(number_terms(names or (f"x{index}" for index in range(width))))
         if classes is not None:
-            layout, predictors = with_classes(layout, classes), len(classes) if len(classes) > 2 else 1
+            design, predictors = with_classes(design, classes), len(classes) if len(classes) > 2 else 1
         elif predictors > 1:
-            layout = replace(layout, targets=tuple(f"y{index}" for index in range(predictors)))
-        self._adopt_model(blank_model(layout, predictors, self._blank_rule()), names, classes)
+            design = replace(design, targets=tuple(f"y{index}" for index in range(predictors)))
+        self._adopt_model(blank_model(design, predictors, self._blank_rule()), names, classes)
         self._is_flat = np.ndim(self.coef_) == 1
 
     def _recipe(self, data: Data) -> Recipe:
@@ -136,11 +136,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self._describe(data, fit)
 
     def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
-        layout = model.predictor.layout
+        design = model.predictor.design
         self._model, self._columns = model, columns
-        self.n_features_in_ = layout.width if columns is None else len(columns) + layout.sparse
+        self.n_features_in_ = design.width if columns is None else len(columns) + design.sparse
         self.__dict__.pop("feature_names_in_", None)
-        if columns and not layout.sparse:
+        if columns and not design.sparse:
             self.feature_names_in_ = np.array(columns, object)
         if classes is not None:
             self.classes_ = classes
@@ -148,8 +148,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     @property
     def terms_(self) -> Array:
         """The name of each coefficient: numeric columns, then `column=level`."""
-        layout = self._predictor.layout
-        return np.array(layout.slot_names, object)[layout.is_shown]
+        design = self._predictor.design
+        return np.array(design.slot_names, object)[design.is_shown]
 
     @property
     def _predictor(self) -> Predictor:
@@ -158,7 +158,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _coefficients(self) -> tuple[Floats, Floats]:
         """(predictors, terms) slopes, and the intercepts, as they were fitted."""
         predictor = self._model.predictor
-        return predictor.coef[predictor.layout.is_shown].T, predictor.intercept.copy()
+        return predictor.coef[predictor.design.is_shown].T, predictor.intercept.copy()
 
     def _apply(self, X: Any, function: Callable[[Block], Array], offset: Any = None) -> Any:
         keywords = keywords_for(self, X)
@@ -175,13 +175,13 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             return table_features(self._model, X, offset, self._columns)
         X = as_matrix(X)
         self._check_width(X.shape[1])
-        partitions = array_blocks(X, offset, encoder.layout)
+        partitions = array_blocks(X, offset, encoder.design)
         return Features(partitions, X.chunks[0] if is_lazy(X) else None)
 
     def _needs_encoding(self) -> bool:
         encoder = self._model.encoder
         is_plain = not encoder.fills and not any(column.order for column in encoder.numbers)
-        return not is_plain or encoder.layout.dense != self._columns or bool(encoder.exposure)
+        return not is_plain or encoder.design.dense != self._columns or bool(encoder.exposure)
 
     def _check_width(self, width: int) -> None:
         if width != self.n_features_in_:

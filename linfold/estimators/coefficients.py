@@ -8,10 +8,10 @@ from scipy.sparse import issparse
 
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
-from linfold.core.model.model import Model
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Rule
-from linfold.core.summaries.columns import Columns
+from linfold.core.prediction.model import Model
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Rule
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.types import Floats
 from linfold.errors import InputError
 
@@ -32,17 +32,17 @@ def with_coefficients(model: Model, slopes: Floats, intercepts: Floats) -> Model
     """An unseen level gets the mean of the new effects, and a base level a term if its effect is no longer 0."""
     if not (np.isfinite(slopes).all() and np.isfinite(intercepts).all()):
         raise InputError("coef_ and intercept_ must be finite.")
-    predictor, layout = model.predictor, model.predictor.layout
-    coef = np.zeros((len(slopes), layout.width))
-    coef[:, layout.is_shown] = slopes
-    Columns(1, predictor.feature_mean, predictor.feature_variance).fill_unseen(layout, coef)
-    coef[:, layout.is_shown] = slopes  # also for levels whose rows had no weight
-    terms = predictor.terms | (layout.is_shown & coef.any(axis=0))
-    return replace(model, predictor=replace(predictor, coef=coef.T.copy(), intercept=intercepts, terms=terms))
+    predictor, design = model.predictor, model.predictor.design
+    coef = np.zeros((len(slopes), design.width))
+    coef[:, design.is_shown] = slopes
+    ColumnStats(1, predictor.feature_mean, predictor.feature_variance).fill_unseen(design, coef)
+    coef[:, design.is_shown] = slopes  # also for levels whose rows had no weight
+    terms = predictor.has_coefficient | (design.is_shown & coef.any(axis=0))
+    return replace(model, predictor=replace(predictor, coef=coef.T.copy(), intercept=intercepts, has_coefficient=terms))
 
 
-def blank_model(layout: DesignInfo, predictors: int, rule: Rule) -> Model:
+def blank_model(design: DesignInfo, predictors: int, rule: Rule) -> Model:
     """For an estimator that has coefficients without ever having been fitted."""
-    coef, nothing = np.zeros((layout.width, predictors)), np.zeros(layout.width)
-    predictor = Predictor(layout, coef, np.zeros(predictors), rule, layout.is_shown, nothing, nothing)
-    return Model(Encoder.plain(layout).changed(missing="error"), predictor)
+    coef, nothing = np.zeros((design.width, predictors)), np.zeros(design.width)
+    predictor = Predictor(design, coef, np.zeros(predictors), rule, design.is_shown, nothing, nothing)
+    return Model(Encoder.plain(design).changed(missing="error"), predictor)

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.checks import check_targets
-from linfold.core.codes import code_for
+from linfold.core.data.checks import check_targets
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import TargetColumn
-from linfold.core.model.decoding import TIE_BREAK
-from linfold.core.model.model import Model
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Classification, Regression
+from linfold.core.prediction.codes import code_for
+from linfold.core.prediction.decoding import TIE_BREAK
+from linfold.core.prediction.model import Model
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Classification, Regression
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
@@ -72,7 +72,7 @@ class _FanOut(Classifier):
         if isinstance(base, LogisticRegression):
             base.class_weight = None
         recipe = replace(base._recipe(data), **coding)
-        if class_weight is None or len(data.rows.layout.classes) == 1:  # training refuses a lone class
+        if class_weight is None or len(data.rows.design.classes) == 1:  # training refuses a lone class
             return recipe
         if data.classes is None:
             raise InputError("class_weight needs one column of classes, and y has several labels.")
@@ -105,7 +105,7 @@ class _FanOut(Classifier):
         rule = Regression() if sides is None else Classification(np.array([[-1], [1]], np.int8))
         target = TargetColumn(name="y") if sides is None else TargetColumn(name="y", kind="integer", labels=(0, 1))
         encoder = self.model_.encoder.changed(targets=(target,), positive=1)
-        column = replace(predictor, layout=encoder.layout, rule=rule, projection=None)
+        column = replace(predictor, design=encoder.design, rule=rule, projection=None)
         return [
             self._member(base, Model(encoder, replace(column, coef=coef[:, None], intercept=intercept[None])), sides)
             for coef, intercept in zip(predictor.coef.T, predictor.intercept, strict=True)
@@ -141,7 +141,7 @@ class OneVsOneClassifier(_FanOut):
 
 
 def _votes(predictor: Predictor, block: Block) -> Floats:
-    scores, classes = outputs.decisions(predictor, block), len(predictor.layout.classes)
+    scores, classes = outputs.decisions(predictor, block), len(predictor.design.classes)
     if classes == 2:
         return (scores > 0) + scores / (3 * (np.abs(scores) + 1))  # type: ignore[no-any-return]
     # A score is minus the contests lost, less a half for each pair that leaves the class out, plus the tie-break.
@@ -170,11 +170,11 @@ class OneVsRestClassifier(_FanOut):
         rows, recipe = data.rows, self._by_column(data, multiclass="ovr")
         if data.classes is None and recipe.model == "linear":
             raise InputError("Several labels need a base with probabilities: use LogisticRegression or LDA.")
-        return train(rows.map(partial(_as_labels, rows.layout)) if data.classes is None else rows, recipe)
+        return train(rows.map(partial(_as_labels, rows.design)) if data.classes is None else rows, recipe)
 
     def _describe(self, data: Data, fit: Fit) -> None:
         self.multilabel_ = data.classes is None
-        self.classes_ = np.arange(len(data.rows.layout.targets)) if data.classes is None else data.classes
+        self.classes_ = np.arange(len(data.rows.design.targets)) if data.classes is None else data.classes
         self.n_classes_ = len(self.classes_)
 
     def __sklearn_tags__(self) -> Any:
@@ -183,8 +183,8 @@ class OneVsRestClassifier(_FanOut):
         return tags
 
 
-def _as_labels(layout: DesignInfo, block: Block) -> Block:
-    check_targets(block, layout, lambda y: (y == 0) | (y == 1), "each of several labels must be 0 or 1")
+def _as_labels(design: DesignInfo, block: Block) -> Block:
+    check_targets(block, design, lambda y: (y == 0) | (y == 1), "each of several labels must be 0 or 1")
     return block
 
 

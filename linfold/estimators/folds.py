@@ -12,13 +12,13 @@ import numpy as np
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
+from linfold.core.engine.keyed import Keyed
 from linfold.core.recipe import Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.selection.metrics import NEED_PROBABILITIES
 from linfold.core.selection.scoring import Exam, examine
-from linfold.core.selection.split import Split
-from linfold.core.summaries.keyed import Keyed
 from linfold.core.training import Fit, fit_all
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError, LinfoldError
@@ -59,7 +59,7 @@ def as_path(alphas: Iterable[float]) -> tuple[float, ...]:
 def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
     """(fits, folds, alphas) scores on the validation rows, from one pass. Alphas descend."""
     metric, sign = (REGRESSION_SCORES | CLASS_SCORES)[scoring]
-    classes = len(fits[0].predictor.layout.classes)
+    classes = len(fits[0].predictor.design.classes)
     if classes > 2 and scoring in BINARY_SCORES:
         raise InputError(f"{scoring} needs two classes, and y has {classes}: use f1_macro or balanced_accuracy.")
     exams = [
@@ -87,10 +87,10 @@ def _in_runs(rows: Rows, folds: Any) -> Rows:
     starts[order] = np.cumsum(counts[order]) - counts[order]
     sizes = counts[:, None] // folds + ((np.arange(folds) - starts[:, None]) % folds < counts[:, None] % folds)
     ends = np.cumsum(sizes, axis=1)
-    through = np.minimum(np.cumsum(rows.census.sum(axis=1), axis=0)[:, :, None], ends)
-    census = np.diff(np.diff(through, axis=0, prepend=0), axis=2, prepend=0).swapaxes(1, 2)
+    through = np.minimum(np.cumsum(rows.cell_counts.sum(axis=1), axis=0)[:, :, None], ends)
+    cell_counts = np.diff(np.diff(through, axis=0, prepend=0), axis=2, prepend=0).swapaxes(1, 2)
     dealt = rows.numbered().map(partial(_by_ordinal, np.cumsum(counts) - counts, np.cumsum(sizes), folds))
-    return replace(dealt, census=np.pad(census, ((0, 0), (0, 1), (0, 0))), split=Split(cv=int(folds)))
+    return replace(dealt, cell_counts=np.pad(cell_counts, ((0, 0), (0, 1), (0, 0))), split=Split(cv=int(folds)))
 
 
 def _by_ordinal(class_starts: Ints, ends: Ints, folds: int, block: Block) -> Block:
@@ -101,9 +101,9 @@ def _by_ordinal(class_starts: Ints, ends: Ints, folds: int, block: Block) -> Blo
 
 
 def _order_of_appearance(rows: Rows) -> list[int]:
-    if not rows.layout.classes:
+    if not rows.design.classes:
         return [0]
-    firsts = np.unique((rows.census.sum(axis=1) > 0).argmax(axis=0))
+    firsts = np.unique((rows.cell_counts.sum(axis=1) > 0).argmax(axis=0))
     found = engine.each([rows.partitions[index] for index in firsts], _appearances, None)
     return list(dict.fromkeys(label for labels in found for label in labels))
 
@@ -118,9 +118,9 @@ def _as_split(rows: Rows, cv: Any) -> Rows:
     """A splitter lists rows, so it needs every row's class on the driver."""
     from sklearn.model_selection import check_cv
 
-    sizes, strata = rows.census.sum(axis=(1, 2)), rows.layout.strata
+    sizes, strata = rows.cell_counts.sum(axis=(1, 2)), rows.design.strata
     labels = np.zeros(sizes.sum(), np.int32)
-    if rows.layout.classes:
+    if rows.design.classes:
         labels = np.concatenate(list(engine.stream([p.map(_labels_of) for p in rows.partitions], "labels")))
     splits = list(check_cv(cv).split(np.empty((len(labels), 0)), labels))
     part = np.full(len(labels), -1, np.int32)
@@ -138,8 +138,8 @@ def _as_split(rows: Rows, cv: Any) -> Rows:
     ends = np.cumsum(sizes)[:-1]
     counts = [np.bincount(own, minlength=split.parts * strata) for own in np.split(part * strata + labels, ends)]
     partitions = (p.then(partial(_by_list, own)) for p, own in zip(rows.partitions, np.split(part, ends), strict=True))
-    census = np.reshape(counts, (-1, split.parts, strata))
-    return replace(rows, partitions=tuple(partitions), census=census, split=split)
+    cell_counts = np.reshape(counts, (-1, split.parts, strata))
+    return replace(rows, partitions=tuple(partitions), cell_counts=cell_counts, split=split)
 
 
 def _labels_of(block: Block) -> Ints:

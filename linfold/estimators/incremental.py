@@ -39,7 +39,7 @@ class Incremental(Estimator):
 
     def _running_with(self, data: Data) -> RunningMoments:
         if hasattr(self, "n_features_in_") and data.columns is None:
-            self._check_width(data.rows.layout.width)
+            self._check_width(data.rows.design.width)
         batch = RunningMoments.read(data, self._incremental_recipe(data))
         if not hasattr(self, "_running"):
             return batch

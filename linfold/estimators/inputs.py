@@ -13,13 +13,13 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils import check_array
 
 from linfold.core.block import BLOCK_BYTES, Block
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import number_terms
 from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Partition
-from linfold.core.rows import Rows
 from linfold.core.types import Array
 from linfold.datasets.arrays import array_rows
-from linfold.datasets.lazy import as_array, check_paired, is_lazy
+from linfold.datasets.io.lazy import as_array, check_paired, is_lazy
 from linfold.errors import InputError
 
 T = TypeVar("T")
@@ -120,9 +120,9 @@ def _array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -
         y = as_array(y) if is_lazy(y) else np.asarray(y)
     rows, classes = array_rows(inputs.X, y, inputs.weight, inputs.offset, target.startswith("class") and is_flat)
     if names is not None:
-        targets = tuple(free_name(own, names) for own in given or rows.layout.targets)
-        rows = replace(rows, layout=replace(rows.layout, terms=number_terms(names), targets=targets))
-    encoder = Encoder.plain(rows.layout)
+        targets = tuple(free_name(own, names) for own in given or rows.design.targets)
+        rows = replace(rows, design=replace(rows.design, terms=number_terms(names), targets=targets))
+    encoder = Encoder.plain(rows.design)
     if target == "classes" and not is_flat:
         encoder = encoder.changed(targets=tuple(t.changed(kind="integer", labels=(0, 1)) for t in encoder.targets))
     weight = None if inputs.weight is None else free_name(WEIGHT, names or ())

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from linfold.core.model.rules import Regression, Rule
+from linfold.core.optimize.least_squares import NormalEquations
+from linfold.core.prediction.rules import Regression, Rule
 from linfold.core.recipe import Penalty, Recipe
-from linfold.core.solvers.least_squares import NormalEquations
 from linfold.core.training import Fit, refit
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -59,11 +59,11 @@ class LinearRegression(_LeastSquares):
     @property
     def singular_(self) -> Floats:
         """Of the centred design. They come from its Gram matrix, so those under 1e-8 of the largest are noise."""
-        layout, running = self._predictor.layout, self._running
+        design, running = self._predictor.design, self._running
         if running.moments.scatter.ndim == 1:
             raise AttributeError("singular_ is not computed for designs too wide for a Gram matrix.")
-        gram, _ = NormalEquations.of(running.moments, layout, self.fit_intercept).system()
-        squares = np.linalg.eigvalsh(gram[np.ix_(layout.is_shown, layout.is_shown)])[::-1]
+        gram, _ = NormalEquations.of(running.moments, design, self.fit_intercept).system()
+        squares = np.linalg.eigvalsh(gram[np.ix_(design.is_shown, design.is_shown)])[::-1]
         return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))  # type: ignore[no-any-return]
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self, get_args
 import numpy as np
 
 from linfold.core.losses.glm import default_link
-from linfold.core.model.rules import Regression, Rule
+from linfold.core.prediction.rules import Regression, Rule
 from linfold.core.recipe import FamilyName, LinkName, Penalty, Recipe, SolverName
 from linfold.core.sampling.frequencies import cell_weights
 from linfold.core.training import Fit
@@ -154,8 +154,8 @@ class LogisticRegressionCV(_Logistic):
         places = np.searchsorted(np.sort(listed), listed)
         scores = np.moveaxis(fold_scores(fits, self.scoring or "accuracy")[:, :, places], 0, -1)
         at, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
-        layout = data.rows.layout
-        columns = np.r_[1 + np.flatnonzero(layout.is_shown), [0][: bool(self.fit_intercept)]].astype(int)
+        design = data.rows.design
+        columns = np.r_[1 + np.flatnonzero(design.is_shown), [0][: bool(self.fit_intercept)]].astype(int)
         paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits], axis=2)
         self.Cs_, self.l1_ratios_ = listed, np.array(ratios)
         self._describe_choice(data, float(listed[at]), float(ratios[ratio]), scores, paths)

@@ -10,8 +10,8 @@ from dask.delayed import delayed
 from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.engine import Partition
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Classification
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Classification
 from linfold.core.types import Array, Floats
 from linfold.estimators.inputs import Features
 from linfold.keywords import Keywords

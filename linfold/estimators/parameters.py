@@ -10,30 +10,30 @@ from sklearn.utils import check_random_state
 from linfold.core.recipe import CodeName, Decoding, FamilyName, LinkName
 from linfold.errors import InputError
 
-Rule = tuple[Callable[[Any], bool], str]
+Constraint = tuple[Callable[[Any], bool], str]
 
 
-def _number(low: float, high: float, words: str, kind: type = Real) -> Rule:
+def _number(low: float, high: float, words: str, kind: type = Real) -> Constraint:
     return lambda value: isinstance(value, kind) and low <= value <= high, words  # type: ignore[operator]
 
 
-def _one_of(*choices: object) -> Rule:
+def _one_of(*choices: object) -> Constraint:
     words = ("one of " if len(choices) > 1 else "") + ", ".join(map(repr, choices))
     return lambda value: (value is None or np.isscalar(value)) and value in choices, words
 
 
-def _either(*rules: Rule) -> Rule:
+def _either(*rules: Constraint) -> Constraint:
     return lambda value: any(allows(value) for allows, _ in rules), " or ".join(words for _, words in rules)
 
 
-def _list_of(rule: Rule) -> Rule:
+def _list_of(rule: Constraint) -> Constraint:
     def allows(values: Any) -> bool:
         return np.ndim(values) == 1 and len(values) > 0 and all(map(rule[0], values))
 
     return allows, f"a list, each {rule[1]}"
 
 
-def _only(value: object, reason: str) -> Rule:
+def _only(value: object, reason: str) -> Constraint:
     return _one_of(value)[0], f"{value!r}, since {reason}"
 
 
@@ -44,7 +44,7 @@ _POSITIVE = _number(np.finfo(float).tiny, np.inf, "a number above 0")
 _STRENGTH = _number(0, np.finfo(float).max, "a finite number from 0")
 _FLAG = _one_of(True, False)
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, Constraint] = {
     "alpha": _STRENGTH,
     "alphas": _either(_STRENGTH, _list_of(_STRENGTH)),
     "C": _POSITIVE,

@@ -8,21 +8,21 @@ from typing import NoReturn
 
 import numpy as np
 
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, in_storage_order
 from linfold.core.design.encoder import Encoder
 from linfold.core.design.remapping import Remapping
 from linfold.core.design.terms import Levels
 from linfold.core.design.terms.term import TrainingColumns
 from linfold.core.engine import Partition
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Regression
-from linfold.core.problems import Problems
+from linfold.core.optimize.discriminant import solve_discriminants, solve_whitening
+from linfold.core.optimize.least_squares import solve_least_squares
+from linfold.core.optimize.solution import require_rows
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Regression
 from linfold.core.recipe import Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import rebalance
-from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
-from linfold.core.solvers.least_squares import solve_least_squares
-from linfold.core.solvers.solution import require_rows
 from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
@@ -43,14 +43,14 @@ def _gone() -> NoReturn:
     raise RowsGoneError("This needs the training rows, which partial_fit and pickling do not keep: call fit again.")
 
 
-def _unreadable(encoder: Encoder, layout: DesignInfo, counts: Ints) -> Rows:
-    census = np.array([[counts, 0 * counts]])
-    return Rows((Partition(_gone),), layout, census, has_exposure=encoder.exposure is not None)
+def _unreadable(encoder: Encoder, design: DesignInfo, counts: Ints) -> Rows:
+    cell_counts = np.array([[counts, 0 * counts]])
+    return Rows((Partition(_gone),), design, cell_counts, has_exposure=encoder.exposure is not None)
 
 
 def without_rows(fit: Fit) -> Fit:
     rebalanced = fit.plan.rebalanced
-    rows = replace(rebalanced.rows, partitions=(Partition(_gone),), census=rebalanced.rows.counts[None])
+    rows = replace(rebalanced.rows, partitions=(Partition(_gone),), cell_counts=rebalanced.rows.counts[None])
     return replace(fit, plan=replace(fit.plan, rebalanced=replace(rebalanced, rows=rows)))
 
 
@@ -63,21 +63,21 @@ class RunningMoments:
 
     @staticmethod
     def of(data: Data, moments: Moments) -> RunningMoments:
-        rows = _unreadable(data.encoder, data.rows.layout, data.rows.counts.sum(axis=0))
+        rows = _unreadable(data.encoder, data.rows.design, data.rows.counts.sum(axis=0))
         return RunningMoments(replace(data, rows=rows), moments)
 
     @staticmethod
     def read(data: Data, recipe: Recipe) -> RunningMoments:
         """One pass. A batch may have a single class, or no weight at all."""
-        rows, layout = data.rows, data.rows.layout
-        if not (is_direct(recipe, layout) and scatter_fits(layout, WIDEST_SCATTER)):
-            raise InputError(f"{layout.width:,} terms are too many for partial_fit's scatter matrix: use fit.")
-        if not layout.classes:
+        rows, design = data.rows, data.rows.design
+        if not (is_direct(recipe, design) and scatter_fits(design, WIDEST_SCATTER)):
+            raise InputError(f"{design.width:,} terms are too many for partial_fit's scatter matrix: use fit.")
+        if not design.classes:
             rows = Plan.of(rebalance(rows, recipe), recipe).rows
         totals = next(totals_of(rows, _by_class(rows)))
         if totals is not None:
             return RunningMoments.of(data, totals.moments)
-        size = (layout.strata, layout.width + (0 if layout.classes else len(layout.targets)))
+        size = (design.strata, design.width + (0 if design.classes else len(design.targets)))
         return RunningMoments.of(
             data, Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2))
         )
@@ -88,26 +88,26 @@ class RunningMoments:
         classes = None if first.classes is None or second.classes is None else np.union1d(first.classes, second.classes)
         encoder = _united(first, second.encoder, classes)
         (moments, counts), (more, added) = (own._widened(encoder, classes) for own in (self, other))
-        rows = _unreadable(encoder, encoder.layout, counts + added)
+        rows = _unreadable(encoder, encoder.design, counts + added)
         return RunningMoments(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
 
     def _widened(self, encoder: Encoder, classes: Array | None) -> tuple[Moments, Ints]:
-        layout = encoder.layout
+        design = encoder.design
         own = self.data.rows
-        moved = self.moments.mapped(Remapping.between(self.data.encoder.layout, layout).matrix)
+        moved = self.moments.mapped(Remapping.between(self.data.encoder.design, design).matrix)
         groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
-        counts = np.zeros(layout.strata, np.int64)
+        counts = np.zeros(design.strata, np.int64)
         counts[groups] = own.counts[0]
-        return Moments.combine([moved], [1], np.array(groups), layout.strata), counts
+        return Moments.combine([moved], [1], np.array(groups), design.strata), counts
 
     def solve(self, recipe: Recipe) -> Fit:
         """What would take another look at the rows, a smearing factor or a cut-off, comes from normal theory."""
         rows, moments = self.data.rows, self.moments
-        layout, weight = rows.layout, moments.weight
-        sums = weight[:, None] * moments.mean[:, len(moments.scatter) - layout.width :]
+        design, weight = rows.design, moments.weight
+        sums = weight[:, None] * moments.mean[:, len(moments.scatter) - design.width :]
         plan = Plan.of(rebalance(rows, recipe), recipe)
-        totals = [Totals(moments, layout, weight, np.arange(len(weight)), sums)]
-        totals = require_rows(totals, plan.request.problems, layout)
+        totals = [Totals(moments, design, weight, np.arange(len(weight)), sums)]
+        totals = require_rows(totals, plan.request.problems, design)
         if recipe.model == "lda":
             return assemble(plan, solve_discriminants(rows, plan.request, totals))
         if recipe.model == "anomaly":
@@ -116,7 +116,7 @@ class RunningMoments:
             solution, columns = solve_whitening(rows, plan.request, totals), totals[0].columns
             coef = solution.coef[0, 0].T
             rule = Anomaly(float(chdtri(coef.shape[1], recipe.contamination)))
-            predictor = Predictor(layout, coef[1:], coef[0], rule, layout.is_shown, columns.mean, columns.variance)
+            predictor = Predictor(design, coef[1:], coef[0], rule, design.is_shown, columns.mean, columns.variance)
             return Fit(plan, solution, predictor, {})
         solution = solve_least_squares(rows, plan.request, totals, [], rereadable=False)
         fit = assemble(Plan.of(plan.rebalanced, replace(recipe, model="linear")), solution)
@@ -127,18 +127,18 @@ class RunningMoments:
 
 
 def _by_class(rows: Rows) -> Problems:
-    return Problems.single(np.ones(rows.counts.shape), np.arange(rows.layout.strata, dtype=np.int32))
+    return Problems.single(np.ones(rows.counts.shape), np.arange(rows.design.strata, dtype=np.int32))
 
 
 def _columns_of(encoder: Encoder) -> tuple[object, ...]:
     keys = {term.key for term in encoder.terms}
-    return keys, encoder.layout.sparse, len(encoder.targets), encoder.exposure is None
+    return keys, encoder.design.sparse, len(encoder.targets), encoder.exposure is None
 
 
 def _with_levels_of(encoder: Encoder, other: Encoder) -> Encoder:
     """With the terms that one fit on the rows of both would have."""
-    pairs = {term.name: Counter(term.levels) for term in encoder.layout.categorical}
-    training = TrainingColumns({t.name: pairs[t.name] + Counter(t.levels) for t in other.layout.categorical})
+    pairs = {term.name: Counter(term.levels) for term in encoder.design.categorical}
+    training = TrainingColumns({t.name: pairs[t.name] + Counter(t.levels) for t in other.design.categorical})
     places = {name: place for place, name in enumerate(encoder.features)}
     as_given = sorted(encoder.terms, key=lambda term: places[term.of] if isinstance(term, Levels) else -1)
     return encoder.changed(terms=in_storage_order(term.learn(training) for term in as_given))
@@ -146,7 +146,7 @@ def _with_levels_of(encoder: Encoder, other: Encoder) -> Encoder:
 
 def _united(data: Data, second: Encoder, classes: Array | None) -> Encoder:
     first = data.encoder
-    if any(own.fills or any(term.pooled for term in own.layout.categorical) for own in (first, second)):
+    if any(own.fills or any(term.pooled for term in own.design.categorical) for own in (first, second)):
         raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
     if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")

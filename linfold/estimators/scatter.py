@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Rule
+from linfold.core.optimize.discriminant import Discriminant
+from linfold.core.optimize.shrinkage import total_covariance
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Rule
 from linfold.core.recipe import Recipe
-from linfold.core.solvers.discriminant import Discriminant
-from linfold.core.solvers.shrinkage import total_covariance
 from linfold.core.training import Fit
 from linfold.core.training.fit import assemble
 from linfold.core.types import Floats
@@ -34,7 +34,7 @@ class _Scatter(Incremental):
         return self._recipe(data)
 
     def _square(self, matrix: Floats) -> Floats:
-        terms = self._model.predictor.layout.is_shown
+        terms = self._model.predictor.design.is_shown
         return matrix[np.ix_(terms, terms)]
 
 
@@ -81,12 +81,12 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
             raise InputError(
                 f"A tol of {self.tol} would drop real directions; linfold finds the rank itself: omit tol."
             )
-        recipe, layout = Recipe("lda", shrinkage=self.shrinkage), data.rows.layout
+        recipe, design = Recipe("lda", shrinkage=self.shrinkage), data.rows.design
         if self.priors is None:
             return recipe
         priors = np.array(self.priors, np.float64)
-        if len(priors) != len(layout.classes) or not priors.any():
-            raise InputError(f"priors is {self.priors!r}: give a share for each of the {len(layout.classes)} classes.")
+        if len(priors) != len(design.classes) or not priors.any():
+            raise InputError(f"priors is {self.priors!r}: give a share for each of the {len(design.classes)} classes.")
         if abs(priors.sum() - 1) > 1e-5:
             warnings.warn("The priors do not sum to 1. Renormalizing", UserWarning, stacklevel=2)
         priors /= priors.sum()
@@ -113,12 +113,12 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
     def _coefficients(self) -> tuple[Floats, Floats]:
         if not (uncentred := getattr(self, "_uncentred", None)):
             return super()._coefficients()
-        return uncentred["coef"][self._model.predictor.layout.is_shown].T, uncentred["intercept"].copy()
+        return uncentred["coef"][self._model.predictor.design.is_shown].T, uncentred["intercept"].copy()
 
     def _incremental_recipe(self, data: Data) -> Recipe:
         if self.priors is not None and self.solver != "svd":
             raise InputError(f"The {self.solver} solver weights rows by the priors, which partial_fit cannot: use svd.")
-        if self.priors is not None and len(self.priors) > len(data.rows.layout.classes):
+        if self.priors is not None and len(self.priors) > len(data.rows.design.classes):
             return Recipe("lda", shrinkage=self.shrinkage)
         return super()._incremental_recipe(data)
 
@@ -126,14 +126,14 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         return 2 if self.priors is None else len(self.priors)
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
-        layout = data.rows.layout
-        most = min(len(layout.classes) - 1, layout.is_shown.sum())
+        design = data.rows.design
+        most = min(len(design.classes) - 1, design.is_shown.sum())
         if inputs is not None and (self.n_components or 0) > most:
             raise InputError(f"n_components cannot be larger than min(n_features, n_classes - 1), which is {most}.")
         super()._adopt(data, fit, passes, inputs)
 
     def _describe(self, data: Data, fit: Fit) -> None:
-        found, terms = fit.solution.discriminant, data.rows.layout.is_shown
+        found, terms = fit.solution.discriminant, data.rows.design.is_shown
         assert found is not None and fit.predictor.projection is not None
         self.priors_, self.means_, self.xbar_ = found.priors, found.moments.mean[:, terms], found.centre[terms]
         self.covariance_ = self._square(found.covariance)
@@ -200,7 +200,7 @@ class GaussianAnomalyDetector(OutlierMixin, _Scatter):  # type: ignore[misc]
     def _describe(self, data: Data, fit: Fit) -> None:
         moments, whitening = fit.solution.totals[-1].moments, fit.predictor.coef
         assert isinstance(fit.threshold, float)
-        self.location_ = moments.mean[0, data.rows.layout.is_shown]
+        self.location_ = moments.mean[0, data.rows.design.is_shown]
         self.covariance_ = self._square(moments.scatter) / moments.total
         self.precision_ = self._square(whitening @ whitening.T)
         self.threshold_ = fit.threshold

@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.selection.scoring import Exam, examine, tested
-from linfold.core.selection.split import Split
 from linfold.core.types import Array
 from linfold.datasets.arrays import class_codes, with_classes
-from linfold.datasets.lazy import check_paired, computed, is_lazy
+from linfold.datasets.io.lazy import check_paired, computed, is_lazy
+from linfold.datasets.io.source import stored_index
+from linfold.datasets.io.table import Table, frame_table
 from linfold.datasets.predictions import feature_blocks, warn_of_unseen
 from linfold.datasets.prepare import labelled_rows, prepare
-from linfold.datasets.profile import profile, retrying
 from linfold.datasets.reading import Reading
-from linfold.datasets.roles import Roles
-from linfold.datasets.source import stored_index
-from linfold.datasets.table import Table, frame_table
+from linfold.datasets.schema.inference import infer_schema, retrying
+from linfold.datasets.schema.roles import Roles
 from linfold.errors import InputError
 from linfold.estimators.inputs import (
     OFFSET,
@@ -52,18 +52,18 @@ def with_table(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
         table, roles, classes = _as_table(inputs, target)
 
     def prepared(thorough: bool) -> T:
-        dataset = prepare(profile(table, roles, thorough), Split(), as_classes=target.startswith("class"))
+        dataset = prepare(infer_schema(table, roles, thorough), Split(), as_classes=target.startswith("class"))
         if dataset.counts["dropped"] and not isinstance(inputs.X, Reading):
             raise InputError(f"y contains NaN or no value in {dataset.counts['dropped']} rows: drop those rows.")
         encoder = dataset.encoder.changed(positive=1, targets=() if target == "none" else dataset.encoder.targets)
-        own = _typed(encoder.layout) if classes is None else classes
+        own = _typed(encoder.design) if classes is None else classes
         if classes is not None:
-            (labelled,) = Encoder.plain(with_classes(encoder.layout, classes)).targets
+            (labelled,) = Encoder.plain(with_classes(encoder.design, classes)).targets
             encoder = encoder.changed(targets=(labelled,))
         features = set(encoder.features)
         columns = tuple(name for name in table.columns if name in features)
         is_flat = len(roles.target) == 1 and (inputs.y is None or inputs.y.ndim == 1)
-        return work(Data(replace(dataset.rows, layout=encoder.layout), encoder, own, columns, is_flat, dataset.notes))
+        return work(Data(replace(dataset.rows, design=encoder.design), encoder, own, columns, is_flat, dataset.notes))
 
     return retrying(prepared)
 
@@ -73,10 +73,10 @@ def _check_targets(count: int, target: Target) -> None:
         raise InputError(f"This estimator needs one target column, and linfold.read was given {count}: set target.")
 
 
-def _typed(layout: DesignInfo) -> Array | None:
-    if not layout.classes:
+def _typed(design: DesignInfo) -> Array | None:
+    if not design.classes:
         return None
-    return np.array(layout.classes, object if isinstance(layout.classes[0], str) else None)
+    return np.array(design.classes, object if isinstance(design.classes[0], str) else None)
 
 
 def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | None]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from linfold import __version__
 from linfold.core import engine
-from linfold.datasets.files import File
-from linfold.datasets.table import Table
+from linfold.datasets.io.files import File
+from linfold.datasets.io.table import Table
 from linfold.errors import InputError, LinfoldError, UnavailableError
 from linfold.flows.home import LOOPBACK
 from linfold.job import Job, is_address

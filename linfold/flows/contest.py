@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.optimize.curvature import WIDEST_HESSIAN
 from linfold.core.recipe import Rebalance, Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.selection.scoring import score_and_sample
-from linfold.core.solvers.curvature import WIDEST_HESSIAN
 from linfold.core.training import Fit, fit_all
 from linfold.datasets.prepare import Dataset, level_notes
 from linfold.errors import InputError, LinfoldError
@@ -57,11 +57,11 @@ def hold_contest(run: Run, state: State, thorough: bool) -> Contest:
     if not job.model:
         run.note(f"No --model is given, so the model is {loaded.candidates[0].model}.")
     dataset = run.stage("split", split, job, loaded)
-    run.note(*dataset.notes, *level_notes(loaded.profile, dataset))
+    run.note(*dataset.notes, *level_notes(loaded.schema, dataset))
     run.log(evidence.of_split(job, loaded.candidates, dataset))
-    recipes = {candidate: recipe_of(job, candidate, dataset.rows.layout) for candidate in loaded.candidates}
+    recipes = {candidate: recipe_of(job, candidate, dataset.rows.design) for candidate in loaded.candidates}
     if job.robust:
-        _check_robust(recipes.values(), dataset.rows.layout)
+        _check_robust(recipes.values(), dataset.rows.design)
     resampled, unsampled = run.stage("resample", _resample, dataset.rows, recipes)
     fits, unfitted = run.stage("fit", _fit, resampled, recipes)
     scored, signatures, new_files = dataset.rows, row_signatures(job, loaded, dataset), None
@@ -75,13 +75,13 @@ def hold_contest(run: Run, state: State, thorough: bool) -> Contest:
     return Contest(loaded, dataset, trials, unsampled + unfitted, signatures, scored, new_files)
 
 
-def _check_robust(recipes: Iterable[Recipe], layout: DesignInfo) -> None:
+def _check_robust(recipes: Iterable[Recipe], design: DesignInfo) -> None:
     """Before the fit, which may take hours."""
     is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
-    if not is_plain or layout.width >= WIDEST_HESSIAN:
+    if not is_plain or design.width >= WIDEST_HESSIAN:
         raise InputError(
             f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
-            f"has {layout.is_shown.sum():,}. Leave it out."
+            f"has {design.is_shown.sum():,}. Leave it out."
         )
 
 

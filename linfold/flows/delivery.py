@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from linfold.core.model.model import Model
-from linfold.core.rows import Rows
+from linfold.core.data.rows import Rows
+from linfold.core.prediction.model import Model
 from linfold.errors import InputError, LinfoldError
 from linfold.flows import evidence
 from linfold.flows.cluster import resources, watching

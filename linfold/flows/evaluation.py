@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Overview
 from linfold.core.selection.scoring import score_and_sample, tested
 from linfold.core.storage.cache import digest
-from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.columns import ColumnStats
 from linfold.datasets.prepare import Dataset, labelled_rows
 from linfold.flows import evidence, report
 from linfold.flows.models import open_model, table_for
@@ -47,8 +47,8 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
     dataset = labelled_rows(table, model)
     run.note(*dataset.notes)
     tags = {
-        ROWS_TAG.format("test"): digest([table.fingerprint, model.encoder.layout.targets, dataset.counts]),
-        METRIC_TAG: "balanced_accuracy" if model.encoder.layout.classes else "deviance",
+        ROWS_TAG.format("test"): digest([table.fingerprint, model.encoder.design.targets, dataset.counts]),
+        METRIC_TAG: "balanced_accuracy" if model.encoder.design.classes else "deviance",
     }
     run.log(Entry(tags=tags, metrics=evidence.row_counts(dataset)))
     return model, dataset
@@ -57,24 +57,24 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
 def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Overview]:
     [scores], overview = score_and_sample(dataset.rows, [model.predictor])
     tested(scores)
-    run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.layout)))
+    run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.design)))
     return scores, overview
 
 
-def drift(model: Model, columns: Columns) -> list[Drift]:
+def drift(model: Model, columns: ColumnStats) -> list[Drift]:
     """For numbers the standardised change of the mean; for levels the total variation distance."""
-    layout, mean, variance = model.predictor.layout, columns.mean, columns.variance
+    design, mean, variance = model.predictor.design, columns.mean, columns.variance
     change = mean - model.predictor.feature_mean
     deviation = np.sqrt(model.predictor.feature_variance)
     scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units
     drifts = [
         Drift(
-            layout.slot_names[slot],
+            design.slot_names[slot],
             float(change[slot] / scale[slot]),
             float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None,
         )
-        for slot in (*range(len(layout.dense)), *range(layout.width - layout.sparse, layout.width))
+        for slot in (*range(len(design.dense)), *range(design.width - design.sparse, design.width))
     ]
-    for column, slots in zip(layout.categorical, layout.level_slots, strict=True):
+    for column, slots in zip(design.categorical, design.level_slots, strict=True):
         drifts.append(Drift(column.name, float(np.abs(change[slots]).sum() / 2), None))
     return sorted(drifts, key=lambda one: -abs(one.shift))

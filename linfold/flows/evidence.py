@@ -11,13 +11,13 @@ import tomli_w
 from linfold import __version__
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference, coefficient_table
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit
 from linfold.core.types import Array
+from linfold.datasets.io.table import Table
 from linfold.datasets.prepare import Dataset
-from linfold.datasets.table import Table
 from linfold.flows.candidates import Candidate
 from linfold.flows.plan import split_of
 from linfold.flows.report.coefficients import predictor_names, ratios
@@ -68,26 +68,26 @@ def row_counts(dataset: Dataset) -> dict[str, float]:
 
 
 def of_trial(trial: Trial) -> Entry:
-    fit, layout, rebalanced = trial.fit, trial.fit.predictor.layout, trial.fit.plan.rebalanced
+    fit, design, rebalanced = trial.fit, trial.fit.predictor.design, trial.fit.plan.rebalanced
     metrics = dict(trial.metrics)
     series: dict[str, Sequence[float]] = {"loss": fit.losses}
-    files = confusions(trial.scores, layout)
+    files = confusions(trial.scores, design)
     if isinstance(fit.threshold, float):
         metrics["threshold"] = fit.threshold
     if trial.notes:
         files["notes.txt"] = "\n".join([*trial.notes, ""])
-    if layout.classes:
-        counts = zip(layout.classes, rebalanced.before, rebalanced.after, strict=True)
+    if design.classes:
+        counts = zip(design.classes, rebalanced.before, rebalanced.after, strict=True)
         files["classes.csv"] = as_csv(("class", "training_rows", "after_resampling"), counts)
     if (path := fit.path) is not None:
         curves = {"alpha": path.alphas, "train_loss": path.train_loss, "validation_loss": path.validation_loss}
         metrics["chosen_alpha"] = fit.alpha
         series |= {f"path_{name}": values.tolist() for name, values in curves.items()}
-        curves["nonzero_terms"] = path.coef[:, fit.predictor.terms].any(axis=2).sum(axis=1)
+        curves["nonzero_terms"] = path.coef[:, fit.predictor.has_coefficient].any(axis=2).sum(axis=1)
         files["penalty_path.csv"] = as_csv(curves, zip(*curves.values(), strict=True))
     if (code := fit.predictor.code) is not None:
         columns = range(code.shape[1])
-        files["code.csv"] = _by_class(layout, ("class", *columns), code)
+        files["code.csv"] = _by_class(design, ("class", *columns), code)
         accuracies = {
             f"{part}_accuracy": scores.column_accuracy
             for part, scores in trial.scores.items()
@@ -97,16 +97,16 @@ def of_trial(trial: Trial) -> Entry:
     return Entry(metrics=metrics, series=series, files=files)
 
 
-def confusions(scores: Mapping[str, Scores], layout: DesignInfo) -> dict[str, str]:
+def confusions(scores: Mapping[str, Scores], design: DesignInfo) -> dict[str, str]:
     return {
-        f"confusion_{part}.csv": _by_class(layout, ("true / predicted", *layout.classes), own.confusion)
+        f"confusion_{part}.csv": _by_class(design, ("true / predicted", *design.classes), own.confusion)
         for part, own in scores.items()
         if isinstance(own, ClassScores) and own.confusion is not None
     }
 
 
-def _by_class(layout: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
-    return as_csv(header, ((label, *row) for label, row in zip(layout.classes, matrix.tolist(), strict=True)))
+def _by_class(design: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
+    return as_csv(header, ((label, *row) for label, row in zip(design.classes, matrix.tolist(), strict=True)))
 
 
 def inference_of(fit: Fit, robust: bool) -> Inference | None:
@@ -120,11 +120,11 @@ def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
             metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
             files={"coefficients.csv": as_csv(("term", *inference.table.columns), inference.table.itertuples())},
         )
-    slots, width = np.flatnonzero(predictor.terms), len(predictor.intercept)
+    slots, width = np.flatnonzero(predictor.has_coefficient), len(predictor.intercept)
     if isinstance(predictor.rule, Anomaly) or (width > 1 and len(slots) * width > MOST_LISTED_COEFFICIENTS):
         return Entry()
     rows = [("intercept", *predictor.intercept.tolist())]
-    rows += ((predictor.layout.slot_names[slot], *predictor.coef[slot].tolist()) for slot in slots)
+    rows += ((predictor.design.slot_names[slot], *predictor.coef[slot].tolist()) for slot in slots)
     header = ["term", *(predictor_names(predictor) if width > 1 else ["coef"])]
     if ratio := ratios(predictor):
         header.append(ratio[0].replace(" ", "_"))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from linfold.core.rows import Rows
+from linfold.core.data.rows import Rows
 from linfold.core.storage.cache import digest
 from linfold.core.training import Fit
 from linfold.datasets.prepare import Dataset
@@ -44,19 +44,19 @@ def only_new_files(
     run: Run, loaded: Loaded, dataset: Dataset, signatures: dict[str, str]
 ) -> tuple[Dataset, Rows, dict[str, str], tuple[str, ...] | None]:
     """The counts, the rows to score, their signatures and, if older files are left unread, the new ones' locations."""
-    survey, rows, new = loaded.profile.survey, dataset.rows, loaded.state.new_sources()
-    is_old = np.array([source not in new for source in survey.sources])
-    unread = sum(extent.counted for extent, old in zip(survey.tally.extents, is_old, strict=True) if old)
+    profiled, rows, new = loaded.schema.profiled, dataset.rows, loaded.state.new_sources()
+    is_old = np.array([source not in new for source in profiled.sources])
+    unread = sum(counts.counted for counts, old in zip(profiled.profile.partition_counts, is_old, strict=True) if old)
     dataset = replace(dataset, counts=dataset.counts | {"read": dataset.counts["read"] - unread})
     run.defer(Entry(metrics=evidence.row_counts(dataset)))
     scope = " The model is that of all the files; the scores are of the rows that were read." * bool(is_old.any())
-    run.note(f"Read {len(new):,} of {len(survey.table.sources):,} files.{scope}")
+    run.note(f"Read {len(new):,} of {len(profiled.table.sources):,} files.{scope}")
     if not is_old.any():
         return dataset, rows, signatures, None
     names = sorted(source.name for source in new)
     own = ("train", "cv") if loaded.test else signatures
     signatures = signatures | {part: digest([signatures[part], names]) for part in own}
-    scored = rows.picking(np.pad(~is_old, (0, len(rows.census) - len(is_old)), constant_values=True))
+    scored = rows.picking(np.pad(~is_old, (0, len(rows.cell_counts) - len(is_old)), constant_values=True))
     return dataset, scored, signatures, tuple(sorted(source.location for source in new))
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.storage.cache import digest
-from linfold.datasets.files import File
+from linfold.datasets.io.files import File
+from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.prepare import Dataset, prepare
-from linfold.datasets.profile import Profile, profile
-from linfold.datasets.table import Table, open_table
+from linfold.datasets.schema.inference import Schema, infer_schema
 from linfold.errors import InputError
 from linfold.flows.candidates import Candidate, candidates_of
 from linfold.flows.cluster import require_visible
@@ -24,7 +24,7 @@ from linfold.job import Job
 class Loaded:
     table: Table
     test: Table | None
-    profile: Profile
+    schema: Schema
     candidates: list[Candidate]
     metric: str
     state: State
@@ -41,7 +41,7 @@ def load(job: Job, state: State, thorough: bool) -> Loaded:
     for own in filter(None, (table, test)):
         require_visible(own)
     # A NaN that only the fit came upon would change the profile of every file.
-    found = profile(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
+    found = infer_schema(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
     candidates = candidates_of(job, found.targets)
     _check_metric(job.metric, candidates[0])
     return Loaded(table, test, found, candidates, metric_of(job, candidates), state)
@@ -65,7 +65,7 @@ def _check_destination(path: Path, inputs: list[File]) -> None:
 
 def split(job: Job, loaded: Loaded) -> Dataset:
     candidates = loaded.candidates
-    dataset = prepare(loaded.profile, split_of(job, candidates), candidates[0].on_classes, loaded.test)
+    dataset = prepare(loaded.schema, split_of(job, candidates), candidates[0].on_classes, loaded.test)
     return replace(dataset, rows=dataset.rows.cached()) if len(candidates) > 1 else dataset
 
 

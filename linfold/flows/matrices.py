@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from linfold.core.recipe import Matrix
 from linfold.core.types import Label
-from linfold.datasets.cells import BadCell
-from linfold.datasets.formats.lines import Text
+from linfold.datasets.cells.notation import Notation, notation_of
+from linfold.datasets.cells.numbers import to_numbers
+from linfold.datasets.cells.text import BadCell
+from linfold.datasets.io.formats.lines import Text
+from linfold.datasets.io.listing import find_files
 from linfold.datasets.learning import find_label
-from linfold.datasets.listing import find_files
-from linfold.datasets.notation import Notation, notation_of
-from linfold.datasets.numbers import to_numbers
 from linfold.errors import InputError
 
 Cells = list[list[str]]

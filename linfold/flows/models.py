@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from linfold.core.design.encoder import ReadOptions
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.types import Array
+from linfold.datasets.io.table import Table, open_for
 from linfold.datasets.predictions import Written, predict_frame, write_predictions
-from linfold.datasets.table import Table, open_for
 from linfold.errors import InputError
 from linfold.flows.cluster import require_visible, resources, watching
 from linfold.flows.tracking.recorder import open_store
@@ -59,7 +59,7 @@ class TrainedModel:
 
     @property
     def classes_(self) -> Array:
-        classes = self.model.encoder.layout.classes
+        classes = self.model.encoder.design.classes
         return np.array(classes, object if classes and isinstance(classes[0], str) else None)
 
     def predict_frame(self, rows: Any, project: bool = False) -> pd.DataFrame:

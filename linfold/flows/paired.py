@@ -12,13 +12,13 @@ import numpy as np
 from scipy.special import stdtrit
 
 from linfold.core.block import Block
-from linfold.core.model.predictor import Predictor
-from linfold.core.rows import Rows
-from linfold.core.sampling.chance import Keys, key_of, mix
+from linfold.core.data.rows import Rows
+from linfold.core.engine.keyed import Keyed
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.random import Keys, key_of, mix
 from linfold.core.selection.marking import mark
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
-from linfold.core.summaries.keyed import Keyed
 from linfold.core.types import Floats, Mask
 
 MOST_ROWS = 2_000_000
@@ -79,7 +79,7 @@ class Jackknife:
 
     @staticmethod
     def of(rows: Rows, ids: RowIds, predictor: Predictor) -> Jackknife:
-        ranking = ranking_for(GROUPS * len(ids) * max(rows.layout.strata, len(rows.layout.targets)))
+        ranking = ranking_for(GROUPS * len(ids) * max(rows.design.strata, len(rows.design.targets)))
         found = rows.map(ids.select).fold(partial(_by_group, predictor, ranking), "scores for the promotion")
         groups = [found[group] for group in sorted(found)]
         before, after = list(accumulate(groups)), list(accumulate(groups[::-1]))[::-1]

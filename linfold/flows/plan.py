@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
+from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.recipe import Penalty, Rebalance, Recipe
-from linfold.core.selection.split import Split
 from linfold.datasets.learning import find_label
-from linfold.datasets.roles import Roles
+from linfold.datasets.schema.roles import Roles
 from linfold.errors import InputError
 from linfold.flows.candidates import Candidate, applies
 from linfold.flows.matrices import read_code, read_costs
@@ -46,7 +46,7 @@ def metric_of(job: Job, candidates: Sequence[Candidate]) -> str:
     return job.metric or "rmse"
 
 
-def recipe_of(job: Job, candidate: Candidate, layout: DesignInfo) -> Recipe:
+def recipe_of(job: Job, candidate: Candidate, design: DesignInfo) -> Recipe:
     """Options that were not given, or are meant for other candidates, keep the recipe's defaults."""
 
     def given(*names: str) -> dict[str, Any]:
@@ -56,18 +56,18 @@ def recipe_of(job: Job, candidate: Candidate, layout: DesignInfo) -> Recipe:
     settings = given("link", "power", "intercept", "solver", "shrinkage", "contamination")
     settings |= given("code", "code_size", "decode", "threshold")
     if job.normal is not None:
-        settings["normal"] = find_label(layout.classes, job.normal)
+        settings["normal"] = find_label(design.classes, job.normal)
     if settings.get("code") not in (None, *CODE_NAMES):
-        settings["code"] = read_code(settings["code"], _classes(layout, "--code"))
+        settings["code"] = read_code(settings["code"], _classes(design, "--code"))
     if job.costs:
-        settings["costs"] = read_costs(job.costs, _classes(layout, "--costs"))
+        settings["costs"] = read_costs(job.costs, _classes(design, "--costs"))
     if job.class_weight:
-        weights = _by_class(job.class_weight, layout, "--class-weight")
-        settings["class_weight"] = tuple(weights.get(index, 1.0) for index in range(layout.strata))
-    if job.robust and (len(layout.classes) > 2 or len(layout.targets) > 1):
+        weights = _by_class(job.class_weight, design, "--class-weight")
+        settings["class_weight"] = tuple(weights.get(index, 1.0) for index in range(design.strata))
+    if job.robust and (len(design.classes) > 2 or len(design.targets) > 1):
         raise InputError("--robust needs one numeric target, or two classes.")
     if job.priors:
-        settings["priors"] = _priors(job.priors, layout)
+        settings["priors"] = _priors(job.priors, design)
     if candidate.takes_penalty:
         alphas = job.alpha if candidate.alpha is None else (candidate.alpha,)
         by_default = alphas is None and candidate.model == "logistic"
@@ -85,19 +85,19 @@ def recipe_of(job: Job, candidate: Candidate, layout: DesignInfo) -> Recipe:
     )
 
 
-def _classes(layout: DesignInfo, option: str) -> tuple[Any, ...]:
-    if not layout.classes:
+def _classes(design: DesignInfo, option: str) -> tuple[Any, ...]:
+    if not design.classes:
         raise InputError(f"{option} needs one target column of classes.")
-    return layout.classes
+    return design.classes
 
 
-def _by_class(values: Mapping[str, float], layout: DesignInfo, option: str) -> dict[int, float]:
-    return {find_label(_classes(layout, option), label): value for label, value in values.items()}
+def _by_class(values: Mapping[str, float], design: DesignInfo, option: str) -> dict[int, float]:
+    return {find_label(_classes(design, option), label): value for label, value in values.items()}
 
 
-def _priors(priors: Mapping[str, float], layout: DesignInfo) -> tuple[float, ...]:
-    shares = _by_class(priors, layout, "--priors")
-    for index, label in enumerate(layout.classes):
+def _priors(priors: Mapping[str, float], design: DesignInfo) -> tuple[float, ...]:
+    shares = _by_class(priors, design, "--priors")
+    for index, label in enumerate(design.classes):
         if index not in shares:
             raise InputError(f"--priors gives no share for class {label!r}. Name every class.")
-    return tuple(shares[index] / sum(shares.values()) for index in range(layout.strata))
+    return tuple(shares[index] / sum(shares.values()) for index in range(design.strata))

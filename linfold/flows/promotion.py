@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linfold.core.model.model import Model
-from linfold.core.rows import Rows
+from linfold.core.data.rows import Rows
+from linfold.core.prediction.model import Model
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
+from linfold.datasets.io.table import open_for
 from linfold.datasets.prepare import labelled_rows
-from linfold.datasets.table import open_for
 from linfold.errors import InputError, TransientError
 from linfold.flows.models import read_options
 from linfold.flows.paired import Jackknife, RowIds
@@ -87,7 +87,7 @@ def _compare(job: Job, challenger: Challenger, version: int, rows: Rows | None) 
     if _task(champion) != _task(model):
         raise InputError("They differ in target, classes or weights.")
     is_same_scale = all(champion.about[key] == model.about[key] for key in ("model", "family"))
-    if metric == "deviance" and not is_same_scale and not model.encoder.layout.classes:
+    if metric == "deviance" and not is_same_scale and not model.encoder.design.classes:
         metric = "rmse"
     ours, theirs, ids = _fair_rows(job, rows, challenger, champion, version)
     new, old = Jackknife.of(ours, ids, model.predictor), Jackknife.of(theirs, ids, champion.predictor)

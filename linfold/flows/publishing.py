@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from prefect import get_run_logger
 
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.training import Fit
 from linfold.datasets.prepare import Dataset
 from linfold.errors import LinfoldError, UnpublishedError

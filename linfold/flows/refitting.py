@@ -1,6 +1,6 @@
 """`--refit`: the winner once more, on all the rows."""
 
-from linfold.core.selection.split import Split
+from linfold.core.data.split import Split
 from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.flows.loading import Loaded
@@ -12,5 +12,5 @@ def refit_on_all_rows(loaded: Loaded, winner: Trial) -> tuple[Dataset, Fit]:
 
     Levels, pools and fills are learned again, since test rows have levels and gaps of their own.
     """
-    dataset = prepare(loaded.profile, Split(), winner.candidate.on_classes, loaded.test, trains_on_test=True)
+    dataset = prepare(loaded.schema, Split(), winner.candidate.on_classes, loaded.test, trains_on_test=True)
     return dataset, refit(dataset.rows, winner.fit).with_original_columns()

@@ -19,7 +19,7 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from linfold.credentials import secrets_in
-from linfold.datasets.output import format_of
+from linfold.datasets.io.writers import format_of
 from linfold.errors import InputError
 from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.connect import prefect_server

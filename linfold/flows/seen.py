@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 from linfold.core.block import Block
 from linfold.core.design.encoder import Encoder
 from linfold.core.design.terms import Missing
-from linfold.core.sampling.chance import Keys, key_of, mix
+from linfold.core.random import Keys, key_of, mix
 from linfold.core.storage.cache import Codec
 from linfold.core.storage.records import Record
 from linfold.core.summaries.incremental import fold_by_file
@@ -101,7 +101,7 @@ class RowHasher:
     """A sum of one key for each column and value. New levels, classes and means change no row's hash."""
 
     def __init__(self, encoder: Encoder) -> None:
-        design = encoder.layout
+        design = encoder.design
         self.sparse = encoder.sparse.indices if encoder.sparse else np.arange(design.sparse)
         flags = {
             t.of: slots.start for t, slots in zip(design.terms, design.slots, strict=True) if isinstance(t, Missing)

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from linfold import __version__
 from linfold.core.storage.cache import SummaryCache, digest
-from linfold.core.storage.records import stand_in
-from linfold.datasets.source import Source
-from linfold.datasets.table import Table
+from linfold.core.storage.records import atomic_write
+from linfold.datasets.io.source import Source
+from linfold.datasets.io.table import Table
 from linfold.errors import InputError
 from linfold.flows.home import home, locked
 from linfold.job import Job
@@ -114,7 +114,7 @@ def state_of(job: Job) -> Iterator[State]:
         if state.folder:
             if job.incremental and not (folder / "files").exists():
                 _inherit(folder, owner)
-            with suppress(OSError), stand_in(folder / _OWNER_FILE) as draft:
+            with suppress(OSError), atomic_write(folder / _OWNER_FILE) as draft:
                 draft.write_text(json.dumps(asdict(owner)))
             stack.callback(_remove_if_empty, folder)
         _remove_unusable(folder.parent)

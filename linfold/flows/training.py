@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from linfold.datasets.profile import retrying
+from linfold.datasets.schema.inference import retrying
 from linfold.flows import evidence, report
 from linfold.flows.contest import Contest, hold_contest
 from linfold.flows.delivery import ChildRun

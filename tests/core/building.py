@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import count_off
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.terms import Levels, SparseColumns
 from linfold.core.engine import Meter
 from linfold.core.recipe import Penalty
-from linfold.core.rows import Rows
-from linfold.core.selection.split import count_off
 from linfold.core.training import train
 
 UNIT_RIDGE = Penalty((1.0,), per_weight=True)  # scikit-learn's C=1
@@ -20,25 +20,25 @@ UNIT_RIDGE = Penalty((1.0,), per_weight=True)  # scikit-learn's C=1
 def block_of(x, y=None, classes=False, levels=None, split=None, **fields):
     """`levels` is a data frame of categorical columns."""
     x = np.asarray(x)
-    layout = DesignInfo(number_terms(f"x{j}" for j in range(x.shape[1])), targets=() if y is None else ("y",))
+    design = DesignInfo(number_terms(f"x{j}" for j in range(x.shape[1])), targets=() if y is None else ("y",))
     if levels is not None:
         coded = {name: pd.factorize(column.astype(str), sort=True) for name, column in levels.items()}
-        layout = replace(layout, terms=(*layout.terms, *(Levels(of=n, levels=tuple(c[1])) for n, c in coded.items())))
+        design = replace(design, terms=(*design.terms, *(Levels(of=n, levels=tuple(c[1])) for n, c in coded.items())))
         fields["codes"] = np.column_stack([c[0] for c in coded.values()]).astype(np.int32)
     if "sparse" in fields:
-        layout = replace(layout, terms=(*layout.terms, SparseColumns(count=fields["sparse"].shape[1])))
+        design = replace(design, terms=(*design.terms, SparseColumns(count=fields["sparse"].shape[1])))
     if classes:
         names, labels = np.unique(y, return_inverse=True)
-        layout, fields["labels"] = replace(layout, classes=tuple(names.tolist())), labels.astype(np.int32)
+        design, fields["labels"] = replace(design, classes=tuple(names.tolist())), labels.astype(np.int32)
     elif y is not None:
         fields["target"] = np.asarray(y, float).reshape(len(x), -1)
         if fields["target"].shape[1] > 1:
-            layout = replace(layout, targets=tuple(f"y{j}" for j in range(fields["target"].shape[1])))
+            design = replace(design, targets=tuple(f"y{j}" for j in range(fields["target"].shape[1])))
     block = Block(x, records=np.arange(len(x)), **fields)
     if split is not None:
-        cells = block.cells(layout.strata)
-        block = replace(block, part=split.by_position("", cells, count_off(cells, np.zeros(layout.strata, np.int64))))
-    return block, layout
+        cells = block.cells(design.strata)
+        block = replace(block, part=split.by_position("", cells, count_off(cells, np.zeros(design.strata, np.int64))))
+    return block, design
 
 
 def rows_of(x, y=None, partition_rows=None, split=None, **options):
@@ -58,7 +58,7 @@ def theta(fit):
     """The intercept and the slopes of the terms, one row per predictor."""
     predictor = fit.predictor
     assert fit.failure is None
-    return np.column_stack([predictor.intercept, predictor.coef[predictor.terms].T]).squeeze()
+    return np.column_stack([predictor.intercept, predictor.coef[predictor.has_coefficient].T]).squeeze()
 
 
 def reference_theta(estimator):

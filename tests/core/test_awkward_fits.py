@@ -12,8 +12,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 import linfold as lf
 from linfold.core import engine
+from linfold.core.data.split import Split
 from linfold.core.recipe import Recipe
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from linfold.errors import InputError
 from tests.core.building import error, reference_theta, rows_of, theta

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 from linfold.core import engine
 from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter, Partition
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.training import train
 from linfold.errors import InputError, ScratchError
@@ -46,7 +46,9 @@ def test_every_scheduler_gives_the_same_model(name, client):
 def test_empty_and_one_row_partitions_give_the_same_fit(name):
     rows = rows_for(name, 1)
     empty = (Partition.of(), Partition.of(whole(rows)[:0]))
-    padded = replace(rows, partitions=empty + rows.partitions, census=np.pad(rows.census, ((2, 0), (0, 0), (0, 0))))
+    padded = replace(
+        rows, partitions=empty + rows.partitions, cell_counts=np.pad(rows.cell_counts, ((2, 0), (0, 0), (0, 0)))
+    )
     assert error(theta(train(padded, RECIPES[name])), theta(train(rows_for(name), RECIPES[name]))) < 1e-10
 
 
@@ -54,7 +56,7 @@ def test_empty_and_one_row_partitions_give_the_same_fit(name):
 def test_a_saved_model_predicts_the_same(name, tmp_path):
     rows = rows_for(name)
     predictor = train(rows, RECIPES[name]).predictor
-    Model(Encoder.plain(rows.layout), predictor, {"seed": 3}).save(tmp_path / "a.model")
+    Model(Encoder.plain(rows.design), predictor, {"seed": 3}).save(tmp_path / "a.model")
     loaded = Model.load(tmp_path / "a.model")
     np.testing.assert_equal(loaded.predictor.predict(whole(rows)), predictor.predict(whole(rows)))
     assert loaded.about == {"seed": 3}

@@ -7,8 +7,9 @@ import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 
-from linfold.core import codes, engine
-from linfold.core.model.decoding import Decoder
+from linfold.core import engine
+from linfold.core.prediction import codes
+from linfold.core.prediction.decoding import Decoder
 from linfold.core.recipe import Penalty, Recipe
 from linfold.core.training import train
 from linfold.errors import InputError

@@ -7,9 +7,9 @@ import statsmodels.api as sm
 from sklearn.linear_model import ElasticNet, LassoCV, Ridge, RidgeClassifier
 from sklearn.model_selection import PredefinedSplit
 
+from linfold.core.data.split import Split
 from linfold.core.inference import coefficient_table
 from linfold.core.recipe import Penalty, Recipe
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from linfold.errors import InputError
 from tests.core.building import classification, counted, error, reference_theta, regression, rows_of, theta, whole

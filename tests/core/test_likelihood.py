@@ -11,11 +11,11 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss
 
 from linfold.core import engine
+from linfold.core.data.split import Split
 from linfold.core.engine import Meter
 from linfold.core.inference import coefficient_table
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.sampling.rebalance import rebalance
-from linfold.core.selection.split import Split
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.training import fit_all, train
 from linfold.errors import ConvergenceError, InputError, SeparationError

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 from scipy.special import expit
 
+from linfold.core.data.problems import Problems
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.links import logit_sides
 from linfold.core.losses.logistic import Logistic, Softmax
-from linfold.core.problems import Problems
-from linfold.core.solvers.curvature import _assemble_softmax
-from linfold.core.summaries.derivatives import Design, Differentiator, Want
+from linfold.core.optimize.curvature import _assemble_softmax
+from linfold.core.summaries.derivatives import Differentiator, HessianStructure, Want
 from tests.core.building import block_of, classification
 
 GLMS = [
@@ -35,16 +35,16 @@ def test_slope_and_curvature_are_the_derivatives(loss):
 
 def test_softmax_gradient_and_hessian_are_the_derivatives():
     x, y = classification(80, 2, classes=5)
-    block, layout = block_of(x, y, classes=True, levels=pd.DataFrame({"a": np.arange(80) % 2}))
-    design = Design(layout, Softmax(5), np.zeros(5), 6, True)
+    block, design = block_of(x, y, classes=True, levels=pd.DataFrame({"a": np.arange(80) % 2}))
+    structure = HessianStructure(design, Softmax(5), np.zeros(5), 6, True)
     problems = Problems.single(np.ones((2, 5)), np.arange(5))
     point, direction = np.random.default_rng(0).normal(size=(2, 1, 5, 6))
     direction -= direction.mean(axis=1)
     below, at, above = (
-        Differentiator(design, problems, point + step * direction, np.array([Want.EXACT]))(block)
+        Differentiator(structure, problems, point + step * direction, np.array([Want.EXACT]))(block)
         for step in (-1e-6, 0, 1e-6)
     )
-    hessian = _assemble_softmax(at.curvature, design, has_l1=False).columns[0]
+    hessian = _assemble_softmax(at.curvature, structure, has_l1=False).columns[0]
     assert (above.value - below.value) / 2e-6 == pytest.approx(np.sum(at.gradient * direction), rel=1e-7)
     np.testing.assert_allclose((above.gradient - below.gradient).ravel() / 2e-6, hessian @ direction.ravel(), atol=1e-6)
 

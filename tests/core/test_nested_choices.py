@@ -7,10 +7,10 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_curve
 
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
 from linfold.core.recipe import Penalty, Recipe
-from linfold.core.rows import Rows
 from linfold.core.selection.scoring import score
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from tests.core.building import block_of, classification, error, regression, rows_of
 
@@ -28,8 +28,8 @@ def test_a_threshold_tuned_on_noise_scores_one_half(split):
 
 
 def test_each_fold_has_the_best_threshold_of_the_others():
-    block, layout = block_of(*classification(shares=[0.8, 0.2]), classes=True, split=Split(cv=4))
-    fit = train(Rows.of(block, layout, Split(cv=4)), TUNED)
+    block, design = block_of(*classification(shares=[0.8, 0.2]), classes=True, split=Split(cv=4))
+    fit = train(Rows.of(block, design, Split(cv=4)), TUNED)
     held_out = np.choose(block.part, [fit.validators[k].predict(block).probabilities[:, 1] for k in range(4)])
     for fold, predictor in (*fit.validators.items(), (4, fit.predictor)):
         truth, shares = block.labels[block.part != fold], held_out[block.part != fold]
@@ -39,9 +39,9 @@ def test_each_fold_has_the_best_threshold_of_the_others():
 
 def test_each_fold_has_the_best_penalty_of_the_others():
     (x, y), alphas = regression(60, 25), np.geomspace(100, 0.01, 40)
-    block, layout = block_of(x, y, split=Split(cv=4))
+    block, design = block_of(x, y, split=Split(cv=4))
     recipe = Recipe(penalty=replace(Penalty(tuple(alphas)), per_weight=True))
-    fit, folds = train(Rows.of(block, layout, Split(cv=4)), recipe), [block.part == fold for fold in range(4)]
+    fit, folds = train(Rows.of(block, design, Split(cv=4)), recipe), [block.part == fold for fold in range(4)]
     outside = [[Ridge(alpha).fit(x[~own], y[~own]) for alpha in alphas] for own in folds]
     losses = np.array(
         [[np.mean((m.predict(x[own]) - y[own]) ** 2) for m in path] for path, own in zip(outside, folds, strict=True)]

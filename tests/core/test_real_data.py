@@ -7,10 +7,10 @@ import statsmodels.api as sm
 from glum import GeneralizedLinearRegressor
 from sklearn.linear_model import ElasticNet, LogisticRegression
 
+from linfold.core.data.split import Split
 from linfold.core.inference import coefficient_table
 from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.selection.scoring import score
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from tests.core.building import UNIT_RIDGE, counted, error, reference_theta, rows_of, theta, whole
 

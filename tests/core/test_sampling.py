@@ -7,12 +7,12 @@ import pytest
 from scipy.sparse import csr_array
 
 from linfold.core import engine
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
 from linfold.core.recipe import Rebalance, Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
 from linfold.core.sampling.rebalance import rebalance
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from linfold.errors import InputError
 from tests.core.building import UNIT_RIDGE, block_of, classification, correlated, error, rows_of, theta, whole
@@ -24,7 +24,7 @@ def recipe(method, model="logistic", **settings):
 
 def multiplicities(rebalanced, member=0):
     block = whole(rebalanced.rows.numbered())
-    return rebalanced.draws[member].multiplicity(block.cells(rebalanced.rows.layout.strata), block.ordinal)
+    return rebalanced.draws[member].multiplicity(block.cells(rebalanced.rows.design.strata), block.ordinal)
 
 
 def synthetic(rows, method="smote", **settings):
@@ -71,7 +71,7 @@ def test_neighbours_with_levels_equal_brute_force_on_real_rows(shared):
     data = pd.read_csv(shared / "real/freMTPL2freq.csv.gz", nrows=3000).drop(columns="IDpol")
     x = data.select_dtypes("number").to_numpy(float)
     rows = rows_of(x, levels=data.select_dtypes(exclude="number"))
-    metric = Metric(x.mean(0), np.ones(x.shape[1]), 2.5, tuple(len(c.levels) + 1 for c in rows.layout.categorical))
+    metric = Metric(x.mean(0), np.ones(x.shape[1]), 2.5, tuple(len(c.levels) + 1 for c in rows.design.categorical))
     assert (neighbours(rows, metric, 8) == brute_force(x, 8, whole(rows).codes, 2.5)).all()
 
 
@@ -165,12 +165,12 @@ def test_borderline_smote_starts_from_imbalanced_learns_rows_in_danger():
 @pytest.mark.parametrize("method", ["under", "over", "smote", "borderline-smote", "easy-ensemble", "weights"])
 def test_no_held_out_row_is_resampled_or_a_neighbour(method):
     split = Split(0.2, cv=3)
-    block, layout = block_of(*classification(shares=[0.8, 0.2]), classes=True, split=split)
+    block, design = block_of(*classification(shares=[0.8, 0.2]), classes=True, split=split)
     settings = Recipe("logistic", replace(UNIT_RIDGE, standardize=True), rebalance=Rebalance(method))
 
     def fit_with_poisoned(part):
         poisoned = np.where((block.part == part)[:, None], block.dense[::-1] * 3 + 1, block.dense)
-        return train(Rows.of(replace(block, dense=poisoned), layout, split, 100), settings)
+        return train(Rows.of(replace(block, dense=poisoned), design, split, 100), settings)
 
     clean = fit_with_poisoned(-1)
     assert (theta(fit_with_poisoned(split.test)) == theta(clean)).all()

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn import metrics as outside
 
+from linfold.core.data.split import Split
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.selection.ranking import BinnedRanking
 from linfold.core.selection.scoring import score
-from linfold.core.selection.split import Split
 from linfold.core.training import refit, train
 from tests.core.building import UNIT_RIDGE, classification, error, regression, rows_of, theta, whole
 
@@ -30,8 +30,8 @@ def test_split_is_stratified_to_a_row_and_its_census_needs_no_data(test_size, cv
     assert abs(sizes[-1] - test_size * len(parts)) < 1.5
     assert np.ptp(sizes[:-1]) <= 1
     assert (split.by_position("a.csv", labels[:count], np.arange(count)) == parts[:count]).all()
-    census = split.census_by_position("a.csv", np.array([0, before]), np.array([0, count]))
-    assert (census[:, 1] == np.bincount(parts[before:], minlength=split.parts)).all()
+    cell_counts = split.counts_by_position("a.csv", np.array([0, before]), np.array([0, count]))
+    assert (cell_counts[:, 1] == np.bincount(parts[before:], minlength=split.parts)).all()
 
 
 def test_split_follows_no_period_in_the_rows():

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.sparse import random_array
 
+from linfold.core.data.problems import Problems
 from linfold.core.linalg.tile import symmetric
 from linfold.core.losses.logistic import Logistic
-from linfold.core.problems import Problems
 from linfold.core.sampling.neighbours import Leaves, Metric, search
 from linfold.core.selection.ranking import BinnedRanking, ExactRanking
-from linfold.core.summaries.derivatives import Design, Differentiator, Want
+from linfold.core.summaries.derivatives import Differentiator, HessianStructure, Want
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.residuals import Residuals
 from linfold.core.summaries.triangle import Triangle
@@ -41,8 +41,8 @@ def moments(block):
 
 def derivatives(block):
     problems = Problems.single(np.ones((2, 3)), np.array([0, 1, 1]))
-    design = Design(LAYOUT, Logistic(), np.zeros(LAYOUT.width), 1 + LAYOUT.width, False)
-    return Differentiator(design, problems, COEF[None], np.array([Want.EXACT]))(block)
+    structure = HessianStructure(LAYOUT, Logistic(), np.zeros(LAYOUT.width), 1 + LAYOUT.width, False)
+    return Differentiator(structure, problems, COEF[None], np.array([Want.EXACT]))(block)
 
 
 def ranking(kind):
@@ -92,6 +92,6 @@ def test_moments_equal_the_expanded_design():
 
 
 def test_residuals_keep_what_float64_cancels():
-    block, layout = block_of([[1e16], [1.0], [-1e16]])
-    sums = Residuals.of(block, layout, np.ones(3), np.ones((3, 1)), np.zeros((1, 2)))
+    block, design = block_of([[1e16], [1.0], [-1e16]])
+    sums = Residuals.of(block, design, np.ones(3), np.ones((3, 1)), np.zeros((1, 2)))
     assert sums.centred(np.zeros(1))[0].tolist() == [3, 1]

@@ -9,9 +9,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from linfold.core import engine
+from linfold.core.data.split import Split
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.sampling.rebalance import rebalance
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from tests.core.building import UNIT_RIDGE, classification, error, rows_of, theta, whole
 

@@ -1,6 +1,6 @@
 import pytest
 
-from linfold.datasets import source, table
+from linfold.datasets.io import source, table
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import pandas as pd
 import linfold
 from linfold.core import engine
 from linfold.core.block import Block
-from linfold.core.model.model import Model
+from linfold.core.data.split import Split
+from linfold.core.prediction.model import Model
 from linfold.core.recipe import Recipe
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from linfold.datasets.prepare import Dataset, prepare
-from linfold.datasets.profile import profile, retrying
+from linfold.datasets.schema.inference import infer_schema, retrying
 
 
 @dataclass
@@ -33,18 +33,18 @@ class Loaded:
     @property
     def frame(self):
         """The encoded rows, with levels and labels by name."""
-        block, layout = self.block, self.dataset.rows.layout
-        columns = dict(zip(layout.dense, block.dense.T.astype(float), strict=True))
-        for index, column in enumerate(layout.categorical):
+        block, design = self.block, self.dataset.rows.design
+        columns = dict(zip(design.dense, block.dense.T.astype(float), strict=True))
+        for index, column in enumerate(design.categorical):
             columns[column.name] = np.array([*column.levels, "(unseen)"])[block.codes[:, index]]
         if block.labels is not None:
-            columns[layout.targets[0]] = np.array(layout.classes)[block.labels]
+            columns[design.targets[0]] = np.array(design.classes)[block.labels]
         elif block.target is not None:
-            columns |= dict(zip(layout.targets, block.target.T, strict=True))
+            columns |= dict(zip(design.targets, block.target.T, strict=True))
         return pd.DataFrame(columns)
 
     def model(self, kind=None, **settings):
-        kind = kind or ("lda" if self.dataset.rows.layout.classes else "linear")
+        kind = kind or ("lda" if self.dataset.rows.design.classes else "linear")
         return Model(self.dataset.encoder, train(self.dataset.rows, Recipe(kind, **settings)).predictor)
 
 
@@ -55,15 +55,15 @@ def load(data, target="y", split=None, classes=None, test=None, **options):
 
     def work(thorough):
         with engine.Meter().running() as meter:
-            found = profile(reading.table, reading.roles, thorough)
+            found = infer_schema(reading.table, reading.roles, thorough)
             is_classes = any(t.kind in ("text", "boolean") for t in found.targets) if classes is None else classes
             dataset = prepare(found, split or Split(), is_classes, tested)
         return dataset, engine.each(dataset.rows.partitions, list, None), meter.purposes
 
     dataset, partitions, passes = retrying(work)
-    for blocks, census in zip(partitions, dataset.rows.census, strict=True):
-        cells = np.concatenate([np.empty(0, int), *(block.cells(census.shape[1]) for block in blocks)])
-        assert np.bincount(cells, minlength=census.size).tolist() == census.ravel().tolist()
+    for blocks, cell_counts in zip(partitions, dataset.rows.cell_counts, strict=True):
+        cells = np.concatenate([np.empty(0, int), *(block.cells(cell_counts.shape[1]) for block in blocks)])
+        assert np.bincount(cells, minlength=cell_counts.size).tolist() == cell_counts.ravel().tolist()
     return Loaded(dataset, [block for blocks in partitions for block in blocks], passes)
 
 

@@ -12,11 +12,11 @@ from pyarrow import feather
 import linfold
 from linfold import InputError
 from linfold.core.design.encoder import ReadOptions
-from linfold.core.model.model import Model
-from linfold.datasets import kinds
+from linfold.core.prediction.model import Model
+from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame, write_predictions
 from linfold.datasets.prepare import labelled_rows
-from linfold.datasets.table import open_for
+from linfold.datasets.schema import kinds
 from tests.datasets.support import load
 
 KM = np.arange(30) * 2917 + 1500
@@ -132,7 +132,7 @@ def test_amounts_as_people_write_them(write, cells, values):
 def test_targets_weights_and_exposures_have_units_too(write):
     block = load(write("x,w,e,y\n1,50%,6 months,$3.50\n2,25%,12 months,$4\n"), weight="w", exposure="e").block
     assert (block.weight.tolist(), block.exposure.tolist(), block.target.tolist()) == ([50, 25], [6, 12], [[3.5], [4]])
-    assert load(write("x,y\n1,36 months\n2,60 months\n")).dataset.rows.layout.classes == ("36 months", "60 months")
+    assert load(write("x,y\n1,36 months\n2,60 months\n")).dataset.rows.design.classes == ("36 months", "60 months")
 
 
 @pytest.mark.parametrize(
@@ -226,7 +226,7 @@ def test_na_beside_blanks_is_a_level(write, predicted, monkeypatch, cut_into, wo
     monkeypatch.setattr(kinds, "SAMPLE_ROWS", 5)
     cut_into(50)
     loaded = load(write("region,y\n" + f"{word},10\nEU,1\n" * 20 + ",-2\n"), missing=missing)
-    assert loaded.dataset.rows.layout.categorical[0].levels == ("EU", word, "(missing)")[: 2 + (missing == "impute")]
+    assert loaded.dataset.rows.design.categorical[0].levels == ("EU", word, "(missing)")[: 2 + (missing == "impute")]
     assert predicted(loaded.model(), f"region\n{word}\n") == pytest.approx([10])
     assert "--na-values" in loaded.notes
 
@@ -321,7 +321,7 @@ def test_the_first_rows_do_not_decide_alone(write, monkeypatch, first, later, va
 
 
 def test_times_of_day_may_be_classes_and_long_durations_levels(write):
-    assert load(write("x,y\n1,09:00\n2,14:00\n")).dataset.rows.layout.classes == ("09:00", "14:00")
+    assert load(write("x,y\n1,09:00\n2,14:00\n")).dataset.rows.design.classes == ("09:00", "14:00")
     assert load(write("x,y\n25:00:00,1\n1:00:00,2\n"), categorical="x").frame.x.tolist() == ["25:00:00", "01:00"]
 
 

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 
 from linfold import InputError
 from linfold.core.block import BLOCK_BYTES
+from linfold.core.data.split import Split
 from linfold.core.design.encoder import Encoder
-from linfold.core.selection.split import Split
-from linfold.datasets import timeline
+from linfold.core.summaries import histogram
+from linfold.core.summaries.histogram import Histogram
+from linfold.datasets.io.table import open_for, open_table
 from linfold.datasets.learning import find_label
 from linfold.datasets.prepare import labelled_rows
-from linfold.datasets.profile import profile
-from linfold.datasets.roles import Roles
-from linfold.datasets.table import open_for, open_table
-from linfold.datasets.timeline import Timeline
+from linfold.datasets.schema.inference import infer_schema
+from linfold.datasets.schema.roles import Roles
 from tests.datasets.support import assert_same_rows, load, people
 
 PEOPLE = people()
@@ -43,7 +43,7 @@ def test_identifiers_and_times_are_left_out_unless_named(write):
 
 def test_numeric_levels_match_by_value_and_sort_as_numbers(write):
     loaded = load(write("zone,y\n10,1\n2.0,2\n002,3\n,4\n2.50,5\n"), categorical="zone")
-    assert loaded.dataset.rows.layout.categorical[0].levels == ("2", "2.5", "10", "(missing)")
+    assert loaded.dataset.rows.design.categorical[0].levels == ("2", "2.5", "10", "(missing)")
     assert loaded.frame.zone.tolist() == ["10", "2", "2", "(missing)", "2.5"]
 
 
@@ -64,7 +64,7 @@ def test_wide_columns_of_levels_go_last():
     rows = np.arange(1200)
     frame = pd.DataFrame({"widest": rows % 400, "wide": rows % 300, "b": rows % 9, "a": rows % 2, "y": rows})
     loaded = load(frame, categorical=["a", "b", "wide", "widest"])
-    assert [column.name for column in loaded.dataset.rows.layout.categorical] == ["b", "a", "wide", "widest"]
+    assert [column.name for column in loaded.dataset.rows.design.categorical] == ["b", "a", "wide", "widest"]
     assert_same_rows(loaded, frame.astype(dict.fromkeys(["a", "b", "wide", "widest"], str)))
 
 
@@ -113,13 +113,13 @@ def test_levels_and_pools_come_from_training_rows():
     frame = pd.DataFrame({"city": cities, "y": np.arange(len(cities))})
     loaded = load(frame, split=Split(0.5))
     counts = frame.city[loaded.block.part == 0].value_counts()
-    assert loaded.dataset.rows.layout.categorical[0].levels == tuple(sorted(counts.index)) != tuple(np.unique(cities))
+    assert loaded.dataset.rows.design.categorical[0].levels == tuple(sorted(counts.index)) != tuple(np.unique(cities))
     assert f"'city' to {(~frame.city.isin(counts.index)).sum()} rows with a level unseen" in loaded.notes
 
     pooled = load(frame, split=Split(0.5), min_level_count=2).frame.city
     rows = frame.city.map(counts).fillna(0)
     assert pooled.tolist() == np.select([rows >= 2, rows == 1], [cities, "(other)"], "(unseen)").tolist()
-    assert load(frame, max_levels=2).dataset.rows.layout.categorical[0].levels == ("c24", "c25", "(other)")
+    assert load(frame, max_levels=2).dataset.rows.design.categorical[0].levels == ("c24", "c25", "(other)")
 
 
 def test_a_plain_table_takes_one_profile_and_parquet_skips_its_numbers(tmp_path):
@@ -128,7 +128,7 @@ def test_a_plain_table_takes_one_profile_and_parquet_skips_its_numbers(tmp_path)
     assert load(tmp_path / "data.csv", split=Split(0.2, cv=5)).passes == ["profile"]
 
     frame.assign(income=np.inf).to_parquet(path)
-    assert profile(open_table(path), Roles(["y"])).targets[0].labels == ("no", "yes")
+    assert infer_schema(open_table(path), Roles(["y"])).targets[0].labels == ("no", "yes")
     with pytest.raises(InputError, match="row 1, column 'income': 'inf' is infinite"):
         load(path)
 
@@ -152,7 +152,7 @@ def test_polynomial_terms():
 
     reference = PolynomialFeatures(3, include_bias=False).fit(PEOPLE[["income", "age"]])
     loaded = load(PEOPLE, degree=3)
-    assert loaded.dataset.rows.layout.dense == tuple(n.replace(" ", "*") for n in reference.get_feature_names_out())
+    assert loaded.dataset.rows.design.dense == tuple(n.replace(" ", "*") for n in reference.get_feature_names_out())
     assert loaded.block.dense == pytest.approx(reference.transform(PEOPLE[["income", "age"]]), rel=1e-15)
     tenth = load(PEOPLE, features="income", degree=10).frame["income^10"]
     assert tenth.tolist() == pytest.approx([float(Fraction(x) ** 10) for x in PEOPLE.income], rel=2.3e-16)
@@ -170,11 +170,11 @@ def test_polynomial_terms():
 )
 def test_the_positive_label_is_the_true_like_or_the_rarer_one(labels, positive):
     frame = pd.DataFrame({"x": [1, 2, 3], "y": labels})
-    layout = load(frame, classes=True).dataset.rows.layout
-    assert layout.classes[layout.positive] == positive
-    assert load(frame, classes=True, positive=str(labels[0])).dataset.rows.layout.positive == 0
+    design = load(frame, classes=True).dataset.rows.design
+    assert design.classes[design.positive] == positive
+    assert load(frame, classes=True, positive=str(labels[0])).dataset.rows.design.positive == 0
     with pytest.raises(InputError, match="no label '7'"):
-        find_label(layout.classes, "7")
+        find_label(design.classes, "7")
 
 
 def test_several_targets():
@@ -213,11 +213,11 @@ def test_the_latest_rows_are_held_out(write, cut_into, spelling):
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6), max_size=20), min_size=1, max_size=4))
-def test_a_timeline_does_not_depend_on_partitions(parts):
+def test_a_histogram_does_not_depend_on_partitions(parts):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(timeline, "MOST_TIMES", 8)
-        merged = sum((Timeline.of(np.array(part)) for part in parts), Timeline())
-        whole = Timeline.of(np.concatenate(parts))
+        patch.setattr(histogram, "MOST_VALUES", 8)
+        merged = sum((Histogram.of(np.array(part)) for part in parts), Histogram())
+        whole = Histogram.of(np.concatenate(parts))
     assert (merged.times.tolist(), merged.rows.tolist()) == (whole.times.tolist(), whole.rows.tolist())
     assert len(whole.times) <= 8
 
@@ -259,8 +259,8 @@ def test_roles_that_cannot_apply(roles, message):
 def test_an_encoder_survives_json(labels):
     encoder = load(GAPPY.assign(y=labels * 30), classes=True, degree=2, max_levels=2).dataset.encoder
     restored = Encoder.model_validate_json(encoder.model_dump_json())
-    assert restored.layout == encoder.layout
-    assert {type(label) for label in restored.layout.classes} == {type(labels[0])}
+    assert restored.design == encoder.design
+    assert {type(label) for label in restored.design.classes} == {type(labels[0])}
 
 
 def test_products_do_not_swell_a_block():

@@ -10,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import linfold
-from linfold.core.selection.split import Split
-from linfold.datasets import distinct, identifiers, kinds, tally
-from linfold.datasets.distinct import Distinct
+from linfold.core.data.split import Split
+from linfold.core.summaries import distinct
+from linfold.core.summaries.distinct import Distinct
+from linfold.datasets.cells import identifiers
 from linfold.datasets.prepare import level_notes, prepare
-from linfold.datasets.profile import profile
+from linfold.datasets.schema import kinds, profile
+from linfold.datasets.schema.inference import infer_schema
 from tests.datasets.support import load
 
 RANDOM = np.random.default_rng(0)
@@ -104,7 +106,7 @@ def test_row_numbers_and_ids_are_left_out(tmp_path, form, name):
     ],
 )
 def test_measurements_stay(name, values):
-    assert load(NOISE.assign(**{name: values})).dataset.rows.layout.dense == ("x", name)
+    assert load(NOISE.assign(**{name: values})).dataset.rows.design.dense == ("x", name)
 
 
 def test_dates_that_a_spreadsheet_saved_as_numbers_are_dates():
@@ -129,7 +131,7 @@ def test_every_column_of_x_stays():
 )
 def test_real_ids(shared, name, target, left_out):
     reading = linfold.read(shared / name, target)
-    features = profile(reading.table, reading.roles).survey.extractor.encoder.features
+    features = infer_schema(reading.table, reading.roles).profiled.parser.encoder.features
     assert set(reading.table.columns) - {target, *features} == {left_out} - {None}
 
 
@@ -159,7 +161,7 @@ def test_identifiers_are_judged_on_all_rows(tmp_path, short_sample, cut_into, fo
 
 
 def test_ids_past_the_limit_of_levels_are_left_out(short_sample, monkeypatch):
-    for module in (tally, identifiers):
+    for module in (profile, identifiers):
         monkeypatch.setattr(module, "MOST_LEVELS", 100)
     frame = NOISE.assign(user_id=np.arange(400) // 2, name=[f"n{row % 200}" for row in range(400)])
     loaded = load(frame)
@@ -171,7 +173,7 @@ def test_a_run_lists_its_levels_and_suggests_a_group():
     def notes(split, **roles):
         frame = NOISE.assign(patient=[f"p{row % 40}" for row in range(400)], ward=["a", "b", "c", "d"] * 100)
         reading = linfold.read(frame, "y", **roles)
-        found = profile(reading.table, reading.roles)
+        found = infer_schema(reading.table, reading.roles)
         return " ".join(level_notes(found, prepare(found, split, as_classes=True)))
 
     assert notes(Split()) == "Levels: 'patient' 40, 'ward' 4."

@@ -14,8 +14,8 @@ from linfold import InputError
 from linfold.core import engine
 from linfold.core.recipe import Penalty
 from linfold.datasets import predictions
+from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame, write_predictions
-from linfold.datasets.table import open_for
 from linfold.errors import LinfoldError
 from tests.datasets.support import load, people
 

@@ -16,10 +16,10 @@ from scipy.sparse import csr_array
 
 import linfold
 from linfold import InputError
-from linfold.datasets import files
-from linfold.datasets.listing import find_files
+from linfold.datasets.io import files
+from linfold.datasets.io.listing import find_files
+from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame, write_predictions
-from linfold.datasets.table import open_for
 from linfold.errors import UnavailableError
 from tests.datasets.support import assert_same_rows, load, people
 

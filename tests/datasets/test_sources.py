@@ -24,14 +24,14 @@ from pyarrow import feather
 import linfold
 from linfold import InputError
 from linfold.core import engine
+from linfold.core.data.split import Split
 from linfold.core.design.terms import MISSING_LEVEL
-from linfold.core.selection.split import Split
-from linfold.datasets.formats import parquet
+from linfold.datasets.io.formats import parquet
+from linfold.datasets.io.synthetic import Synthetic
+from linfold.datasets.io.table import frame_table, open_table
 from linfold.datasets.prepare import prepare
-from linfold.datasets.profile import profile
-from linfold.datasets.roles import Roles
-from linfold.datasets.synthetic import Synthetic
-from linfold.datasets.table import frame_table, open_table
+from linfold.datasets.schema.inference import infer_schema
+from linfold.datasets.schema.roles import Roles
 from linfold.errors import ChangedError
 from tests.datasets.support import Loaded, assert_same_rows, load, people
 
@@ -92,7 +92,7 @@ def test_frames(cut_into, kind):
     cut_into(400)
     loaded = load(FRAMES[kind](PEOPLE))
     assert_same_rows(loaded, PEOPLE)
-    assert loaded.dataset.rows.layout.categorical[0].levels == ("Besançon", "New York", "Paris")
+    assert loaded.dataset.rows.design.categorical[0].levels == ("Besançon", "New York", "Paris")
 
 
 @pytest.mark.parametrize("wrap", [lambda frame: frame, partial(dd.from_pandas, npartitions=3)], ids=["pandas", "dask"])
@@ -133,7 +133,7 @@ def test_labels_beside_a_frame_match_by_position(frame, labels):
     features = FRAMES[frame](PEOPLE.drop(columns="y"))
     weights = da.arange(60, chunks=25) if frame == "dask" else np.arange(60)
     table = frame_table(features, {"y": labels(PEOPLE.y), "w": weights})
-    dataset = prepare(profile(table, Roles(["y"], weight="w")), Split(), as_classes=True)
+    dataset = prepare(infer_schema(table, Roles(["y"], weight="w")), Split(), as_classes=True)
     loaded = Loaded(dataset, list(engine.stream(dataset.rows.partitions, None)), [])
     assert_same_rows(loaded, PEOPLE)
     assert loaded.block.weight.tolist() == list(range(60))

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from linfold import InputError
 from linfold.core import engine
-from linfold.core.selection.split import Split
-from linfold.datasets.formats import lines
-from linfold.datasets.table import open_table
+from linfold.core.data.split import Split
+from linfold.datasets.io.formats import lines
+from linfold.datasets.io.table import open_table
 from tests.datasets.support import assert_same_rows, load, people
 
 PEOPLE = people()
@@ -113,7 +113,7 @@ def test_integers_then_a_fraction_or_a_gap_are_numbers(write, last, value):
 
 def test_a_column_that_starts_blank_may_turn_out_to_be_text(write):
     loaded = load(write("x,note,y\n" + "1,,2\n" * 10_050 + "2,late,3\n"))
-    assert loaded.dataset.rows.layout.categorical[0].levels == ("late", "(missing)")
+    assert loaded.dataset.rows.design.categorical[0].levels == ("late", "(missing)")
 
 
 @pytest.mark.parametrize("cell", ["oops", '"1.234,5"', "#DIV/0!", "12 kg", "inf"])
@@ -194,7 +194,7 @@ def test_an_accent_past_the_first_megabyte_asks_for_the_encoding(write):
     path = write("x,city,y\n" + "1,Paris,2\n" * 110_000 + "2,Köln,3\n", encoding="cp1252")
     with pytest.raises(InputError, match="--encoding"):
         load(path)
-    assert load(path, encoding="cp1252").dataset.rows.layout.categorical[0].levels == ("Köln", "Paris")
+    assert load(path, encoding="cp1252").dataset.rows.design.categorical[0].levels == ("Köln", "Paris")
 
 
 @given(st.lists(st.text('a,"\n\r', max_size=6), min_size=1, max_size=25), st.integers(5, 60), st.booleans())

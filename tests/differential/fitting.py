@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from sklearn.exceptions import ConvergenceWarning
 
 import linfold
+from linfold.core.data.split import Split
 from linfold.core.recipe import Penalty, Recipe
-from linfold.core.selection.split import Split
 from linfold.core.training import train
 from linfold.errors import LinfoldError
 from tests.core.building import rows_of, whole
@@ -127,7 +127,7 @@ def _fit_folds(case, design, weight, outcome):
     found = train(rows, recipe)
     if found.failure:
         raise found.failure
-    coef = found.solution.coef[..., np.r_[True, rows.layout.is_shown]]
+    coef = found.solution.coef[..., np.r_[True, rows.design.is_shown]]
     outcome.coefs, outcome.notes = [coef[place] for place in places], " ".join(found.notes)
     for fold, at in places[: -len(alphas)] if case.alpha and case.weight is None else ():
         held_out = Problem.of(case, matrix, 1.0 * (part == fold), 0.0)

@@ -21,7 +21,7 @@ from sklearn.metrics import accuracy_score, r2_score
 
 import linfold as lf
 from linfold.core.engine.cache import _Store
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.datasets.predictions import predict_frame
 
 NEWTON = {"solver": "newton-cholesky", "tol": 1e-12}

@@ -12,13 +12,13 @@ import linfold
 ROWS = 300
 
 
-def day(seed, cities=("Oslo", "Paris"), kinds="abc", holes=0.0):
+def day(seed, cities=("Oslo", "Paris"), kinds="abc", with_missing=0.0):
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame({"a": rng.normal(3, 2, ROWS), "b": rng.normal(size=ROWS), "city": rng.choice(cities, ROWS)})
     signal = frame.a - 2 * frame.b + frame.city.str.len() + rng.normal(size=ROWS)
     frame["y"], frame["w"] = signal, rng.uniform(0.5, 2, ROWS)
     frame["kind"] = pd.qcut(signal + rng.normal(size=ROWS), len(kinds), list(kinds)).astype(str)
-    return frame.assign(a=frame.a.mask(rng.random(ROWS) < holes)).round(6)
+    return frame.assign(a=frame.a.mask(rng.random(ROWS) < with_missing)).round(6)
 
 
 def put(folder, number, frame, suffix="csv"):
@@ -35,7 +35,7 @@ def both(train, tmp_path):
             results.append(train(data, incremental=incremental, save=tmp_path / ".model", **options))
             models.append(linfold.load(tmp_path / ".model").model)
         found, expected = (np.vstack([m.predictor.intercept, m.predictor.coef]) for m in models)
-        assert models[0].encoder.layout == models[1].encoder.layout
+        assert models[0].encoder.terms == models[1].encoder.terms
         assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
         assert results[0].rows | {"read": 0} == results[1].rows | {"read": 0}
         return results[0]
@@ -58,9 +58,9 @@ CLASSES = {"target": "kind", "drop": "y,w"}
 )
 def test_only_the_new_file_is_read(both, train, tmp_path, suffix, options):
     for number in range(3):
-        put(tmp_path, number, day(number, holes=0.1 * number), suffix)
+        put(tmp_path, number, day(number, with_missing=0.1 * number), suffix)
     assert train(tmp_path, incremental=True, **options).rows["read"] == 3 * ROWS
-    put(tmp_path, 3, day(3, cities=("Athens", "Paris"), kinds="0ab", holes=0.3), suffix)
+    put(tmp_path, 3, day(3, cities=("Athens", "Paris"), kinds="0ab", with_missing=0.3), suffix)
     result = both(tmp_path, **options)
     assert result.rows["read"] == ROWS and result.metrics
     assert any(note.startswith("Read 1 of 4 files") for note in result.notes)
@@ -71,7 +71,7 @@ def test_changed_and_removed_files_count_once(both, train, tmp_path):
         return sorted(tmp_path.glob("*.csv"))  # as a shell lists them
 
     for number in range(3):
-        put(tmp_path, number, day(number, cities=("Oslo", f"town {number}"), holes=0.2 * (number == 0)))
+        put(tmp_path, number, day(number, cities=("Oslo", f"town {number}"), with_missing=0.2 * (number == 0)))
     first = train(files(), incremental=True, **NUMBERS)
     again = train(files(), incremental=True, **NUMBERS)
     assert (again.rows["read"], again.passes) == (0, 0)
@@ -85,7 +85,7 @@ def test_files_are_read_again_where_their_summaries_cannot_follow(both, train, t
     options = NUMBERS | {"min_level_count": 150, "degree": 2}
     put(tmp_path, 0, day(0, cities=("Oslo",)))
     put(tmp_path, 1, day(1, cities=("Oslo", "Rome", "Bern")))
-    put(tmp_path, 2, day(2, cities=("Oslo",), holes=0.2))
+    put(tmp_path, 2, day(2, cities=("Oslo",), with_missing=0.2))
     train(tmp_path, incremental=True, **options)
     put(tmp_path, 3, day(3, cities=("Rome",)))  # Rome leaves the pool, and the mean that fills a and a² moves
     assert both(tmp_path, **options).rows["read"] == 3 * ROWS
@@ -115,13 +115,13 @@ def test_a_label_that_becomes_the_rarer_is_not_added_to_its_opposite(both, train
 def test_a_hole_in_test_rows_matters_only_to_a_refit(both, train, tmp_path):
     (folder := tmp_path / "days").mkdir()
     put(folder, 0, day(0))
-    put(tmp_path, "test", day(9, holes=0.1))
+    put(tmp_path, "test", day(9, with_missing=0.1))
     options = NUMBERS | {"test": tmp_path / "daytest.csv"}
     for refit in (False, True):
         train(folder, incremental=True, refit=refit, **options)
     put(folder, 1, day(1))
     assert both(folder, **options).rows["read"] == 2 * ROWS  # the new file and the test file
-    put(folder, 2, day(2, holes=1))
+    put(folder, 2, day(2, with_missing=1))
     both(folder, refit=True, **options)
 
 

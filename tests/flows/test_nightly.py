@@ -21,11 +21,11 @@ from linfold.errors import InputError
 ROWS = 400
 
 
-def day(seed, cities=("Oslo", "Paris"), holes=0.0):
+def day(seed, cities=("Oslo", "Paris"), with_missing=0.0):
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame({"a": rng.normal(3, 2, ROWS), "b": rng.normal(size=ROWS), "city": rng.choice(cities, ROWS)})
     frame["y"] = frame.a - 2 * frame.b + 3 * frame.city.str.len() + rng.normal(size=ROWS)
-    return frame.assign(a=frame.a.mask(rng.random(ROWS) < holes)).round(3)
+    return frame.assign(a=frame.a.mask(rng.random(ROWS) < with_missing)).round(3)
 
 
 @pytest.fixture
@@ -52,13 +52,13 @@ def put(path, frame):
 @pytest.mark.parametrize("refit", [False, True])
 def test_registering_and_promoting_read_only_the_new_file(train, experiment, scanned, tmp_path, refit):
     options = {"target": "y", "incremental": True, "register": experiment, "promote": True, "refit": refit}
-    days = [day(number, holes=0.1 * number) for number in range(3)]
+    days = [day(number, with_missing=0.1 * number) for number in range(3)]
     paths = {put(tmp_path / f"day{number}.parquet", frame) for number, frame in enumerate(days)}
     train(tmp_path, **options)
     assert scanned == paths
 
     scanned.clear()
-    new = put(tmp_path / "day3.parquet", day(3, cities=("Athens", "Paris"), holes=0.3))
+    new = put(tmp_path / "day3.parquet", day(3, cities=("Athens", "Paris"), with_missing=0.3))
     result = train(tmp_path, **options)
     promotion = result.registration.promotion
     assert scanned == {new} and (promotion.promoted, promotion.rows) == (True, ROWS // 5)

@@ -8,7 +8,7 @@ import pytest
 
 import linfold
 from linfold.core.block import Block
-from linfold.core.rows import Rows
+from linfold.core.data.rows import Rows
 from linfold.errors import InputError
 from linfold.flows.paired import Jackknife, RowIds
 from linfold.flows.tracking.recorder import _Recorder
@@ -99,7 +99,7 @@ def test_the_margin_is_that_of_a_paired_t_test(train, tmp_path):
     frame.to_parquet(data := tmp_path / "rows.parquet")
     models = [linfold.load(train(data, target="y", alpha=alpha).model_uri) for alpha in (0, 0.3)]
     block = Block(frame[["a", "b", "c"]].to_numpy(), target=frame[["y"]].to_numpy(), records=np.arange(len(frame)))
-    rows = Rows.of(block, models[0].model.encoder.layout)
+    rows = Rows.of(block, models[0].model.encoder.design)
     everything = RowIds(None, 2**53)
     first, second = (Jackknife.of(rows, everything, model.model.predictor) for model in models)
     differences = np.subtract(*((frame.y - model.predict(frame)) ** 2 for model in models))

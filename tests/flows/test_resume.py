@@ -52,7 +52,7 @@ def test_a_finished_fit_is_not_repeated(train, prices, tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("linfold.core.model.model.Model.save", full_disk)
+        patch.setattr("linfold.core.prediction.model.Model.save", full_disk)
         train(prices, target="price")
     result, afresh = train(prices, target="price"), train(prices, target="price")
     assert (result.passes, afresh.passes) == (1, 3)

@@ -17,7 +17,7 @@ from sklearn.linear_model import LogisticRegression
 import linfold
 from linfold.core import engine
 from linfold.core.engine import Meter
-from linfold.datasets.table import open_table
+from linfold.datasets.io.table import open_table
 from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
 from linfold.flows.cluster import require_visible, resources, watching
 from tests.operations.support import Machine, wait_until

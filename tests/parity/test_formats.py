@@ -13,10 +13,10 @@ import pytest
 import statsmodels.api as sm
 
 import linfold
-from linfold.core.model.model import Model
-from linfold.core.selection.split import Split
+from linfold.core.data.split import Split
+from linfold.core.prediction.model import Model
+from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame
-from linfold.datasets.table import open_for
 from tests.datasets.support import load
 
 NUMBERS, LEVELS = ["amount", "count", "member"], ["city", "zone", "flag", "day"]
@@ -124,7 +124,7 @@ def test_every_format_gives_one_model_that_reads_every_format(request, tmp_path,
 
     for index, (name, model) in enumerate(models.items()):
         assert loaded[name].dataset.counts == plain.dataset.counts, name
-        assert model.predictor.layout.slot_names == models["pandas"].predictor.layout.slot_names, name
+        assert model.predictor.design.slot_names == models["pandas"].predictor.design.slot_names, name
         model.save(tmp_path / "model")
         model = Model.load(tmp_path / "model")
         for other in list(formats)[(index + seed) % 3 :: 3]:  # the three seeds cover every pair

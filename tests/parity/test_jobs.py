@@ -80,7 +80,7 @@ def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
     _, whole = run(
         case, case.write(case.rows, tmp_path / "all"), test_size=0, **{name: chosen[name] for name in choices}
     )
-    assert refitted.model.encoder.layout == whole.model.encoder.layout
+    assert refitted.model.encoder.design == whole.model.encoder.design
     assert_same(refitted.predict_frame(case.new), whole.predict_frame(case.new))
 
 

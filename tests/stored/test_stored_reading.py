@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
+from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame
-from linfold.datasets.table import open_for
 
 HERE = Path(__file__).parent / "1" / "reading"
 

@@ -88,16 +88,16 @@ class Encoder(Value):
     """By column, the sign or unit that its numbers were written with."""
 
     @staticmethod
-    def plain(layout: DesignInfo) -> Encoder:
+    def plain(design: DesignInfo) -> Encoder:
         """For arrays, whose columns are the design's already."""
         kinds: dict[type, TargetKind] = {str: "text", bool: "boolean", int: "integer"}
-        kind = kinds.get(type(layout.classes[0]), "float") if layout.classes else "float"
+        kind = kinds.get(type(design.classes[0]), "float") if design.classes else "float"
         return Encoder(
-            numbers=tuple(NumberColumn(name=name) for name in layout.dense),
-            categorical=tuple(LevelColumn(name=term.name) for term in layout.categorical),
-            terms=layout.terms,
-            targets=tuple(TargetColumn(name=n, kind=kind, labels=layout.classes) for n in layout.targets),
-            positive=layout.positive,
+            numbers=tuple(NumberColumn(name=name) for name in design.dense),
+            categorical=tuple(LevelColumn(name=term.name) for term in design.categorical),
+            terms=design.terms,
+            targets=tuple(TargetColumn(name=n, kind=kind, labels=design.classes) for n in design.targets),
+            positive=design.positive,
         )
 
     @property
@@ -119,7 +119,7 @@ class Encoder(Value):
         return next((term for term in self.terms[-1:] if isinstance(term, SparseColumns)), None)
 
     @cached_property
-    def layout(self) -> DesignInfo:
+    def design(self) -> DesignInfo:
         return DesignInfo(
             self.terms,
             self.fills,

@@ -219,9 +219,9 @@ class _Store:
             ) from None
         return start, data.nbytes
 
-    def _load(self, skeleton: bytes, extents: list[tuple[int, int]]) -> Any:
-        buffers = [np.empty(size, np.uint8) for _, size in extents]
-        for buffer, (start, _) in zip(buffers, extents, strict=True):
+    def _load(self, skeleton: bytes, partition_counts: list[tuple[int, int]]) -> Any:
+        buffers = [np.empty(size, np.uint8) for _, size in partition_counts]
+        for buffer, (start, _) in zip(buffers, partition_counts, strict=True):
             assert self.file is not None
             os.preadv(self.file.fileno(), [buffer.data], start)
         return pickle.loads(skeleton, buffers=buffers)

@@ -144,7 +144,7 @@ def symmetric(lower: Floats) -> Floats:
 
 def tiles(
     block: Block,
-    layout: DesignInfo,
+    design: DesignInfo,
     rows: Ints,
     lead: int = 0,
     shifts: Floats | None = None,
@@ -162,10 +162,10 @@ def tiles(
     is_run = len(rows) > 0 and rows[-1] - rows[0] == len(rows) - 1
     is_view = is_run and not lead and shifts is None and block.dense.dtype == np.float64
     step = max(min(TILE_VALUES * (1 + is_view) // max(size, outputs, 1), MOST_TILE_ROWS), 256, min(2 * size, 4096))
-    step = min(step, _most_rows(len(layout.categorical)))
+    step = min(step, _most_rows(len(design.categorical)))
     buffer = np.empty((0 if is_view else min(step, len(rows)), size))
     shifts = np.zeros((1, size - lead)) if shifts is None else shifts
-    sparse_shifts = csr_array(own) if (own := shifts[:, layout.level_starts[-1] :]).any() else None
+    sparse_shifts = csr_array(own) if (own := shifts[:, design.level_starts[-1] :]).any() else None
     shifts = np.ascontiguousarray(shifts[:, : size - lead])
     no_groups = np.zeros(len(buffer), np.int32)
     for start in range(0, len(rows), step):
@@ -176,15 +176,15 @@ def tiles(
         if not is_view:
             loops.gather(block.dense, chosen, shifts, group, dense)
         if sparse_shifts is None:
-            yield Tile(where, dense, _compress(block, layout, chosen, where, lead))
+            yield Tile(where, dense, _compress(block, design, chosen, where, lead))
         else:
             piece = block[where]
             shifted = replace(piece, sparse=piece.sparse - sparse_shifts[group])
-            yield Tile(where, dense, _compress(shifted, layout, np.arange(len(chosen)), slice(None), lead))
+            yield Tile(where, dense, _compress(shifted, design, np.arange(len(chosen)), slice(None), lead))
 
 
-def _compress(block: Block, layout: DesignInfo, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:
-    first_slots, sparse = layout.level_starts + lead, block.sparse
+def _compress(block: Block, design: DesignInfo, rows: Ints, where: Ints | slice, lead: int) -> loops.Compressed | None:
+    first_slots, sparse = design.level_starts + lead, block.sparse
     if sparse is not None:
         codes = np.empty((0, 0), np.int32) if block.codes is None else block.codes
         return loops.compress(rows, codes, first_slots, sparse.indptr, sparse.indices, sparse.data)

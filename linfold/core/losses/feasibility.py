@@ -29,5 +29,5 @@ class Infeasibility:
     def start(self, mean: Floats) -> Floats:
         return np.clip(mean, self.low, self.high)
 
-    def check(self, block: Block, layout: DesignInfo) -> None:
+    def check(self, block: Block, design: DesignInfo) -> None:
         """Targets play no part."""

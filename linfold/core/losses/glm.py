@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from linfold.core.block import Block
-from linfold.core.checks import check_targets
+from linfold.core.data.checks import check_targets
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
@@ -140,9 +140,9 @@ class GLMLoss:
             )
         return start
 
-    def check(self, block: Block, layout: DesignInfo) -> None:
+    def check(self, block: Block, design: DesignInfo) -> None:
         remedy = f"the {self.name} family needs targets {self.family.range}"
-        check_targets(block, layout, self.family.allows, remedy)
+        check_targets(block, design, self.family.allows, remedy)
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import logit
 
 from linfold.core.block import Block
-from linfold.core.checks import check_targets
+from linfold.core.data.checks import check_targets
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
@@ -31,8 +31,8 @@ class Logistic:
     def start(self, mean: Floats) -> Floats:
         return logit(mean)  # type: ignore[no-any-return]
 
-    def check(self, block: Block, layout: DesignInfo) -> None:
-        check_targets(block, layout, lambda y: (y == 0) | (y == 1), "each label must be 0 or 1")
+    def check(self, block: Block, design: DesignInfo) -> None:
+        check_targets(block, design, lambda y: (y == 0) | (y == 1), "each label must be 0 or 1")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Softmax:
     def start(self, mean: Floats) -> Floats:
         return np.log(mean) - np.log(mean).mean()  # type: ignore[no-any-return]
 
-    def check(self, block: Block, layout: DesignInfo) -> None:
+    def check(self, block: Block, design: DesignInfo) -> None:
         """Class codes are in range by construction."""
 
 

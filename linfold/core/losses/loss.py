@@ -41,5 +41,5 @@ class Loss(Protocol):
     def start(self, mean: Floats) -> Floats:
         """The intercepts that fit a mean target, or for several outputs the class shares."""
 
-    def check(self, block: Block, layout: DesignInfo) -> None:
+    def check(self, block: Block, design: DesignInfo) -> None:
         """Refuse targets outside the family's range."""

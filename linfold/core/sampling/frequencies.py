@@ -13,11 +13,11 @@ import numpy as np
 
 from linfold.core import engine
 from linfold.core.block import Block
-from linfold.core.checks import check_roles
+from linfold.core.data.checks import check_roles
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.jit import kernel
-from linfold.core.rows import Rows
 from linfold.core.summaries.incremental import moments_by_file
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
@@ -40,15 +40,15 @@ class Frequencies:
         """Weighted rows take a pass. `unit` is the most that one copy weighs."""
         if not rows.is_weighted:
             return Frequencies(rows, rows.counts.astype(np.float64), rows.counts)
-        weights, copies, census = _count(rows, unit)
-        if not census[:, : rows.split.folds].any():
+        weights, copies, cell_counts = _count(rows, unit)
+        if not cell_counts[:, : rows.split.folds].any():
             raise InputError("No training row has a weight above zero: check the weights and the split.")
-        if (copies - census).sum() > MOST_COPIES:
+        if (copies - cell_counts).sum() > MOST_COPIES:
             return Frequencies.of(rows, 2 * weights.sum() / MOST_COPIES)
         copies = copies.astype(np.int64)
         steps = (partial(_with_copies, unit, before) for before in np.cumsum(copies, axis=0) - copies)
         partitions = tuple(map(Partition.then, rows.partitions, steps))
-        counted = replace(rows, partitions=partitions, census=census.astype(np.int64))
+        counted = replace(rows, partitions=partitions, cell_counts=cell_counts.astype(np.int64))
         return Frequencies(counted, weights.sum(axis=0), copies.sum(axis=0))
 
 
@@ -66,16 +66,16 @@ def cell_weights(rows: Rows, from_moments: bool = False) -> Floats:
 
 def _count(rows: Rows, unit: float) -> Floats:
     """(3, partitions, parts, classes): the weight, the copies and the rows of some weight."""
-    sums = engine.each(rows.partitions, partial(_sums, rows.layout, rows.counts.size, unit), "class weights")
+    sums = engine.each(rows.partitions, partial(_sums, rows.design, rows.counts.size, unit), "class weights")
     return np.reshape(sums, (-1, 3, *rows.counts.shape)).swapaxes(0, 1)
 
 
-def _sums(layout: DesignInfo, size: int, unit: float, blocks: Iterable[Block]) -> Floats:
+def _sums(design: DesignInfo, size: int, unit: float, blocks: Iterable[Block]) -> Floats:
     sums = np.zeros((3, size))
     for block in filter(len, blocks):
         assert block.weight is not None
-        check_roles(block, layout)
-        cells = block.cells(layout.strata)
+        check_roles(block, design)
+        cells = block.cells(design.strata)
         sums += [
             np.bincount(cells, own, size) for own in (block.weight, np.ceil(block.weight / unit), block.weight > 0)
         ]

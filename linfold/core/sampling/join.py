@@ -10,10 +10,10 @@ import numpy as np
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
+from linfold.core.data.sample import Sample
 from linfold.core.engine import Partition
-from linfold.core.rows import Rows
 from linfold.core.sampling.neighbours import Leaves, Metric, Nearest, search
-from linfold.core.sampling.sample import Sample
 from linfold.core.types import Ints, Mask
 
 CHUNK_SHARE = 1 / 64
@@ -23,7 +23,7 @@ ROWS_PER_STRIPE = 2000
 
 def with_positions(rows: Rows) -> Rows:
     """Number all the rows in order, as their `ordinal`. It is the id by which neighbours are known."""
-    sizes = rows.census.sum(axis=(1, 2))
+    sizes = rows.cell_counts.sum(axis=(1, 2))
     steps = (partial(_positioned, int(start)) for start in np.cumsum(sizes) - sizes)
     return replace(rows, partitions=tuple(map(Partition.then, rows.partitions, steps)))
 
@@ -42,10 +42,10 @@ class Chunks:
 
     @staticmethod
     def of(rows: Rows, cells: Mask) -> Chunks:
-        layout, rows = rows.layout, rows.only(cells)
-        row_bytes = 8 * (len(layout.dense) + layout.sparse + 16 * len(layout.categorical) + 16)
+        design, rows = rows.design, rows.only(cells)
+        row_bytes = 8 * (len(design.dense) + design.sparse + 16 * len(design.categorical) + 16)
         size = max(int(CHUNK_SHARE * engine.memory_limit() / row_bytes), 64)
-        ends = np.cumsum(rows.census.sum(axis=(1, 2)))
+        ends = np.cumsum(rows.cell_counts.sum(axis=(1, 2)))
         partitions = []
         for start in range(0, ends[-1], size):
             first, last = np.searchsorted(ends, [start + 1, min(start + size, ends[-1])])

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
-from linfold.core.problems import Problems
+from linfold.core.data.draws import Draw
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
 from linfold.core.recipe import Rebalance, Recipe
-from linfold.core.rows import Rows
-from linfold.core.sampling.draws import Draw
 from linfold.core.sampling.frequencies import Frequencies, cell_weights
 from linfold.core.sampling.smote import synthesize
-from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Array, Floats, Ints, Mask
@@ -39,11 +39,11 @@ class Rebalanced:
     after: Array
     """The final set's rows of each class, counting repeats. Resampling counts weighted rows by their weight."""
     notes: list[str] = field(default_factory=list)
-    measured_columns: list[Columns] | None = None
+    measured_columns: list[ColumnStats] | None = None
     """`original_columns`, where resampling has measured them already."""
 
     @cached_property
-    def original_columns(self) -> list[Columns]:
+    def original_columns(self) -> list[ColumnStats]:
         """Of each set's rows as they are, which a fit to rebalanced classes never sees. May take a pass."""
         if self.measured_columns is not None:
             return self.measured_columns
@@ -52,7 +52,7 @@ class Rebalanced:
         if rows.files:
             found = list(totals_of(rows, problems))
         else:
-            pools = Pools(problems, rows.layout, diagonal=True)
+            pools = Pools(problems, rows.design, diagonal=True)
             summary = problems.within(rows).fold(pools.summarize, "scales")
             found = [pools.totals(summary, index) for index in range(len(problems))]
         if None in found:
@@ -70,7 +70,7 @@ def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
     untouched = Rebalanced(rows, weights, [None], np.ones((len(sets), len(sizes))), sizes, sizes)
     if settings.method == "none":
         return untouched
-    if len(rows.layout.classes) < 2 or recipe.model not in ("logistic", "lda", "linear"):
+    if len(rows.design.classes) < 2 or recipe.model not in ("logistic", "lda", "linear"):
         raise InputError(f"Resampling ({settings.method}) needs one class target and a logistic or LDA model.")
     if settings.method == "weights":
         return _reweighted(untouched, sets @ cell_weights(rows, recipe.model != "logistic"), settings.ratio)
@@ -104,7 +104,7 @@ def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recip
     made = np.minimum(added, max(MOST_SYNTHETIC, rows.counts.sum())) if rows.is_weighted else added
     each = _ratio(added * _ratio(before, copies), made)
     extended, notes, columns = synthesize(rows, found, sets, made, each, recipe.rebalance, recipe.seed)
-    own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.layout.strata)
+    own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.design.strata)
     weights = np.concatenate([untouched.weights, own_part], axis=1)
     synthetic = replace(untouched, rows=extended, weights=weights, notes=notes, measured_columns=columns)
     return _grown(synthetic, before[-1], _ratio(copies + added, copies))

@@ -16,17 +16,17 @@ from scipy.sparse import diags_array
 
 from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES, Block, copies_of
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
-from linfold.core.problems import Problems
+from linfold.core.random import Keys, key_of, uniform
 from linfold.core.recipe import Rebalance
-from linfold.core.rows import Rows
-from linfold.core.sampling.chance import Keys, key_of, uniform
 from linfold.core.sampling.frequencies import Frequencies
 from linfold.core.sampling.join import Chunks, with_positions
 from linfold.core.sampling.neighbours import Metric
 from linfold.core.storage.cache import SummaryCache
-from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
@@ -106,17 +106,17 @@ def _commonest(codes: Ints) -> Ints:
 
 def synthesize(
     rows: Rows, found: Frequencies, sets: Mask, wanted: Ints, weights: Floats, settings: Rebalance, seed: int
-) -> tuple[Rows, list[str], list[Columns]]:
+) -> tuple[Rows, list[str], list[ColumnStats]]:
     """Add `wanted[s, c]` rows of class c and mean weight `weights[s, c]` for each set s, as the part `parts + s`.
 
     `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours. Also gives notes, and each set's
     columns as they were before.
     """
-    layout, parts, notes = rows.layout, sets.shape[1], {}
-    if layout.sparse > WIDEST_SPARSE:
+    design, parts, notes = rows.design, sets.shape[1], {}
+    if design.sparse > WIDEST_SPARSE:
         raise InputError(
             f"SMOTE measures distances in at most {WIDEST_SPARSE:,} sparse columns, and there are "
-            f"{layout.sparse:,}: use over-sampling or class weights."
+            f"{design.sparse:,}: use over-sampling or class weights."
         )
     cells = sets.T @ (wanted > 0)
     positioned = with_positions(found.rows.cached() if settings.method == "borderline-smote" else found.rows)
@@ -124,8 +124,8 @@ def synthesize(
     batches: list[tuple[Partition[Block], int, int, int]] = []
     metrics, columns = _metrics(rows, sets, wanted, settings)
     for (number, label), metric in metrics.items():
-        own = sets[number][:, None] & (np.arange(layout.strata) == label)
-        count, name = int(found.copies[own].sum()), repr(layout.classes[label])
+        own = sets[number][:, None] & (np.arange(design.strata) == label)
+        count, name = int(found.copies[own].sum()), repr(design.classes[label])
         if count < 2:
             raise InputError(f"Class {name} has {count} training row, and SMOTE needs at least 2: use over-sampling.")
         k = min(settings.neighbors, count - 1)
@@ -146,7 +146,7 @@ def synthesize(
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
         key = key_of("smote", seed, label)
-        dealt = _deal(held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, layout)
+        dealt = _deal(held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, design)
         for partition, size in dealt:
             batches.append((partition, size, parts + number, label))
     extended = replace(_appended(rows, batches, len(sets)), files=(), lineage=(*rows.lineage, repr(settings)))
@@ -155,33 +155,33 @@ def synthesize(
 
 def _metrics(
     rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance
-) -> tuple[dict[tuple[int, int], Metric], list[Columns]]:
+) -> tuple[dict[tuple[int, int], Metric], list[ColumnStats]]:
     """One pass gives every set's scales and every class's spread."""
-    layout = rows.layout
-    numbers = np.r_[: len(layout.dense), layout.level_starts[-1] : layout.width]
+    design = rows.design
+    numbers = np.r_[: len(design.dense), design.level_starts[-1] : design.width]
     growing = [(int(number), int(label)) for number, label in np.argwhere(wanted > 0)]
-    every = np.ones(layout.strata)
+    every = np.ones(design.strata)
     tables = [np.outer(own, every) for own in sets]
-    tables += [np.outer(sets[number], np.arange(layout.strata) == label) for number, label in growing]
+    tables += [np.outer(sets[number], np.arange(design.strata) == label) for number, label in growing]
     problems = Problems.join([Problems.single(table) for table in tables])
-    pools = Pools(problems, layout, diagonal=True)
+    pools = Pools(problems, design, diagonal=True)
     summary = problems.within(rows).fold(pools.summarize, "scales")
 
-    def columns_of(problem: int) -> Columns:
+    def columns_of(problem: int) -> ColumnStats:
         if (totals := pools.totals(summary, problem)) is None:
             raise InputError("A class has no training row in one of the folds, so SMOTE cannot add to it.")
         return totals.columns
 
-    def spread(columns: Columns) -> Floats:
+    def spread(columns: ColumnStats) -> Floats:
         # Rounded, so that the order of summing cannot move a tie between neighbours.
         return np.sqrt(columns.variance[numbers]).astype(np.float32).astype(np.float64)
 
     metrics, columns = {}, list(map(columns_of, range(len(problems))))
     for problem, (number, label) in enumerate(growing, len(sets)):
         overall, within = spread(columns[number]), spread(columns[problem])
-        scale = np.where((overall > 0) & settings.standardize & layout.is_numeric[numbers], overall, 1)
+        scale = np.where((overall > 0) & settings.standardize & design.is_numeric[numbers], overall, 1)
         typical = float(np.median(within / scale)) if len(numbers) else 0
-        levels = tuple(len(column.levels) + 1 for column in layout.categorical)
+        levels = tuple(len(column.levels) + 1 for column in design.categorical)
         metrics[number, label] = Metric(columns[problem].mean[numbers], scale, typical**2 or 1.0, levels)
     return metrics, columns[: len(sets)]
 
@@ -252,35 +252,35 @@ def _deal(
     weight: float,
     key: Keys,
     part: int,
-    layout: DesignInfo,
+    design: DesignInfo,
 ) -> Iterator[tuple[Partition[Block], int]]:
     """Lazy blocks of synthetic rows, with their lengths."""
     seeds, first = sum(size for size, _ in sizes), 0
     phase, scale = int(key[0] % np.uint64(seeds)), weight * seeds / sum(own for _, own in sizes)
     for partition, (size, _) in zip(held, sizes, strict=True):
         start, end = (max(-((phase - seed * wanted) // seeds), 0) for seed in (first, first + size))
-        for at in range(start, end, _block_rows(layout)):
-            numbers = range(at, min(at + _block_rows(layout), end))
+        for at in range(start, end, _block_rows(design)):
+            numbers = range(at, min(at + _block_rows(design), end))
             yield partition.map(_Batch(numbers, wanted, seeds, first, phase, key, part, scale).make), len(numbers)
         first += size
 
 
-def _block_rows(layout: DesignInfo) -> int:
-    return BLOCK_BYTES // (8 * (len(layout.dense) + len(layout.categorical) + layout.sparse + 4))
+def _block_rows(design: DesignInfo) -> int:
+    return BLOCK_BYTES // (8 * (len(design.dense) + len(design.categorical) + design.sparse + 4))
 
 
 def _appended(rows: Rows, batches: list[tuple[Partition[Block], int, int, int]], sets: int) -> Rows:
     """The rows, then the batches; small batches are joined, since every partition costs a task in every pass."""
-    census = list(np.pad(rows.census, ((0, 0), (0, sets), (0, 0))))
+    cell_counts = list(np.pad(rows.cell_counts, ((0, 0), (0, sets), (0, 0))))
     groups: list[list[Partition[Block]]] = []
     for partition, size, part, label in batches:
-        if not groups or census[-1].sum() + size > _block_rows(rows.layout):
+        if not groups or cell_counts[-1].sum() + size > _block_rows(rows.design):
             groups.append([])
-            census.append(np.zeros_like(census[0]))
+            cell_counts.append(np.zeros_like(cell_counts[0]))
         groups[-1].append(partition)
-        census[-1][part, label] += size
+        cell_counts[-1][part, label] += size
     synthetic = (replace(Partition.joined(group).then(_stacked), in_memory=False) for group in groups)
-    return replace(rows, partitions=(*rows.partitions, *synthetic), census=np.array(census))
+    return replace(rows, partitions=(*rows.partitions, *synthetic), cell_counts=np.array(cell_counts))
 
 
 def _stacked(blocks: Iterable[Block]) -> list[Block]:

@@ -12,8 +12,8 @@ from linfold.core.jit import kernel
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import tiles
 from linfold.core.losses.links import Mean
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Classification, Prediction, Regression
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, Prediction, Regression
 from linfold.core.selection.metrics import ClassScores, FlagScores, RegressionScores, Scores
 from linfold.core.selection.ranking import Ranking
 from linfold.core.summaries.moments import Moments
@@ -30,11 +30,11 @@ def mark(predictor: Predictor, block: Block, ranking: type[Ranking], probabiliti
         assert block.target is not None
         errors = np.abs(block.target - prediction.value)
         deviance = _deviance(predictor, rule, block, prediction.value)
-        layout = DesignInfo(number_terms(predictor.layout.targets))
-        targets = Moments.of(Block(block.target), layout, np.arange(len(block)), block.weight, diagonal=True)
+        design = DesignInfo(number_terms(predictor.design.targets))
+        targets = Moments.of(Block(block.target), design, np.arange(len(block)), block.weight, diagonal=True)
         return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
     if isinstance(rule, Classification):
-        scores = _class_scores(block, prediction, weights, predictor.layout, ranking)
+        scores = _class_scores(block, prediction, weights, predictor.design, ranking)
         if predictor.code is None or not probabilities:
             return scores
         return replace(scores, column_outcomes=_columns(predictor, block, weights))
@@ -59,7 +59,7 @@ def _deviance(predictor: Predictor, rule: Regression, block: Block, mean: Floats
         trials = block.exposure[:, None]
         block, mean = block.as_rates(), mean / trials
     assert block.target is not None
-    rule.loss.check(block, predictor.layout)
+    rule.loss.check(block, predictor.design)
     with np.errstate(all="ignore"):
         return 2 * trials * rule.loss.family.half_deviance(block.target, Mean(mean, mean, 0.0))
 
@@ -77,14 +77,14 @@ def _label_scores(truth: Mask, given: Mask, weights: Floats, ranking: Ranking) -
 
 
 def _class_scores(
-    block: Block, prediction: Prediction, weights: Floats, layout: DesignInfo, ranking: type[Ranking]
+    block: Block, prediction: Prediction, weights: Floats, design: DesignInfo, ranking: type[Ranking]
 ) -> ClassScores:
     assert block.labels is not None
-    classes, labels, total = layout.strata, block.labels, float(weights.sum())
+    classes, labels, total = design.strata, block.labels, float(weights.sum())
     confusion = _confusion(labels, prediction.value, weights, classes)
     found, actual, claimed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
     outcomes = np.array([[total - actual - claimed + found, claimed - found], [actual - found, found]])
-    focus = [layout.positive] if classes == 2 else list(range(classes))
+    focus = [design.positive] if classes == 2 else list(range(classes))
     scores = ClassScores(len(block), total, outcomes.transpose(2, 0, 1), float(found.sum()), focus, confusion)
     if (shares := prediction.probabilities) is None:
         return scores
@@ -123,7 +123,7 @@ def _columns(predictor: Predictor, block: Block, weights: Floats) -> Floats:
     for word, start, end in zip(code, starts[:-1], starts[1:], strict=True):
         own = np.flatnonzero(word)
         coef = np.ascontiguousarray(predictor.coef[:, own])
-        for tile in tiles(block, predictor.layout, order[start:end], outputs=len(own)):
+        for tile in tiles(block, predictor.design, order[start:end], outputs=len(own)):
             offset = 0 if offsets is None else offsets[tile.rows, None]
             right = weights[tile.rows] @ ((tile.times(coef) + intercept[own] + offset > 0) == (word[own] > 0))
             outcomes[own] += np.column_stack([weights[tile.rows].sum() - right, right])

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from linfold.core.block import BLOCK_BYTES, Block
-from linfold.core.problems import Problems
-from linfold.core.rows import Rows
-from linfold.core.sampling.sample import Sample, rates_for
-from linfold.core.summaries.columns import Columns
-from linfold.core.summaries.keyed import Keyed
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
+from linfold.core.data.sample import Sample, rates_for
+from linfold.core.engine.keyed import Keyed
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Pools
 
 SAMPLED_ROWS = 1500
@@ -22,7 +22,7 @@ SAMPLED_ROWS = 1500
 class Overview:
     sample: Block
     """For plots. It is even, except that a rare class gets enough rows to be seen."""
-    columns: Columns | None
+    columns: ColumnStats | None
     """Of the training rows as they are, which a reweighted fit never sees; if none train, of the rest."""
     training_rows: int
 
@@ -31,15 +31,15 @@ class Onlooker:
     """Summarises numbered blocks for an `Overview`."""
 
     def __init__(self, rows: Rows) -> None:
-        layout, counts = rows.layout, rows.counts
-        size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(layout.dense) + 1))
-        least = size / (4 * layout.strata) / np.maximum(counts.sum(axis=0), 1)
+        design, counts = rows.design, rows.counts
+        size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(design.dense) + 1))
+        least = size / (4 * design.strata) / np.maximum(counts.sum(axis=0), 1)
         self.rates = rates_for(rows, size).clip(min=least).clip(max=1)
         trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
         self.training_rows = int(np.sum(counts * trains))
         described = Problems.single(trains if self.training_rows else 1 - trains)
-        is_needed = layout.classes or rows.has_exposure or not self.training_rows
-        self.pools = Pools(described, layout, diagonal=True) if is_needed else None
+        is_needed = design.classes or rows.has_exposure or not self.training_rows
+        self.pools = Pools(described, design, diagonal=True) if is_needed else None
 
     def summarize(self, block: Block) -> Keyed[Any, Any]:
         moments = {"moments": self.pools.summarize(block)} if self.pools else {}

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from linfold.core.block import BLOCK_BYTES, Block
-from linfold.core.checks import check_roles
-from linfold.core.model.predictor import Predictor
-from linfold.core.rows import Rows
+from linfold.core.data.checks import check_roles
+from linfold.core.data.rows import Rows
+from linfold.core.engine.keyed import Keyed
+from linfold.core.prediction.predictor import Predictor
 from linfold.core.selection.marking import mark
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Onlooker, Overview
 from linfold.core.selection.ranking import Ranking, ranking_for
-from linfold.core.summaries.keyed import Keyed
 from linfold.errors import InputError
 
 
@@ -74,10 +74,10 @@ def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam
 
 def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None, pooled: int = 0) -> Keyed[Any, Any]:
     """Where the caller will add up the scores of several keys, `pooled` bounds the rows in such a sum."""
-    sizes, layout = dict.fromkeys((exam.key for exam in exams), 0), rows.layout
+    sizes, design = dict.fromkeys((exam.key for exam in exams), 0), rows.design
     for exam in exams:
         sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
-    columns = len(layout.classes) if len(layout.classes) > 2 else max(len(layout.targets), 1)
+    columns = len(design.classes) if len(design.classes) > 2 else max(len(design.targets), 1)
     rankings = {key: ranking_for((pooled or size) * columns) for key, size in sizes.items()}
     return rows.fold(partial(_examine, exams, rankings, onlooker), "scores")
 
@@ -85,10 +85,10 @@ def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None,
 def _examine(
     exams: Sequence[Exam], rankings: dict[Any, type[Ranking]], onlooker: Onlooker | None, block: Block
 ) -> Keyed[Any, Any]:
-    layout = exams[0].predictor.layout
-    check_roles(block, layout)
+    design = exams[0].predictor.design
+    check_roles(block, design)
     total: Keyed[Any, Any] = onlooker.summarize(block) if onlooker else Keyed()
-    step = max(BLOCK_BYTES // (16 * max(layout.strata, len(layout.targets), len(layout.dense) // 2)), 256)
+    step = max(BLOCK_BYTES // (16 * max(design.strata, len(design.targets), len(design.dense) // 2)), 256)
     for parts in dict.fromkeys(exam.parts for exam in exams):
         for piece in _pieces(block, parts, step):
             for exam in exams:

@@ -8,13 +8,13 @@ from operator import add
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.model.predictor import Predictor
-from linfold.core.problems import Problems
-from linfold.core.rows import Rows
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
+from linfold.core.engine.keyed import Keyed
+from linfold.core.prediction.predictor import Predictor
 from linfold.core.selection.metrics import ClassScores
 from linfold.core.selection.ranking import Curve, Ranking, ranking_for
 from linfold.core.selection.scoring import Exam, examine
-from linfold.core.summaries.keyed import Keyed
 from linfold.core.types import Floats
 
 TUNABLE: dict[str, Callable[[Curve], Floats]] = {

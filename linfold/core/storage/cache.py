@@ -15,9 +15,9 @@ from zipfile import BadZipFile
 
 from linfold.core import engine
 from linfold.core.engine import Partition
+from linfold.core.engine.keyed import Keyed
 from linfold.core.storage.migrations import summary_from_version_1
 from linfold.core.storage.records import Record, read_record, write_record
-from linfold.core.summaries.keyed import Keyed
 
 S = TypeVar("S")
 

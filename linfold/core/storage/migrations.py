@@ -11,7 +11,11 @@ from linfold.core.storage.records import Record
 _NA_SPELLINGS = ("NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "?", "#N/A", "<NA>", "\\N")
 
 
-def encoder_from_version_1(stored: dict[str, Any]) -> Encoder:
+def model_from_version_1(record: Record) -> Record:
+    return {"encoder": _encoder(record.pop("encoder")), "has_coefficient": record.pop("terms"), **record}
+
+
+def _encoder(stored: dict[str, Any]) -> Encoder:
     """Its columns held their own levels and fills, and it knew of the training text only what the options said."""
     old = dict(stored)
     numbers, levels = ([dict(column) for column in old.get(kind, ())] for kind in ("numbers", "categorical"))
@@ -36,5 +40,5 @@ def summary_from_version_1(kind: str, record: Record) -> Record:
     if kind == "profile":
         return record | {"sparse_indices": None, "distinct": (), "markers": (), "headers": 0}
     if "encoder" in record:
-        record["design"] = encoder_from_version_1(json.loads(record["encoder"])).layout.as_json()
+        record["design"] = _encoder(json.loads(record["encoder"])).design.as_json()
     return record | ({"row_sums": np.full((len(record["groups"]), 2), np.nan)} if kind == "moments" else {})

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 @contextmanager
-def stand_in(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """The name of a file that takes the place of `path`, or of what it links to, once the block has succeeded."""
     final = path.resolve()
     unfinished = final.with_name(f".{final.name}.{uuid4().hex}")
@@ -30,7 +30,7 @@ def write_record(path: Path, record: Record) -> None:
     arrays: Record = {name: value for name, value in record.items() if isinstance(value, np.ndarray)}
     document = {name: value for name, value in record.items() if name not in arrays}
     arrays["document"] = np.frombuffer(json.dumps(document, sort_keys=True).encode(), np.uint8)
-    with stand_in(path) as unfinished, unfinished.open("wb") as file:
+    with atomic_write(path) as unfinished, unfinished.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 

@@ -13,7 +13,7 @@ from linfold.core.types import Floats, Mask
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class ColumnStats:
     """The design's columns over one problem's rows."""
 
     weight: float
@@ -21,43 +21,43 @@ class Columns:
     variance: Floats
 
     @staticmethod
-    def of(moments: Moments, layout: DesignInfo) -> Columns:
+    def of(moments: Moments, design: DesignInfo) -> ColumnStats:
         pooled = replace(moments, scatter=moments.squares).pooled()
-        design = slice(len(pooled.scatter) - layout.width, None)
-        return Columns(pooled.total, pooled.mean[0, design], pooled.variance[design])
+        features = slice(len(pooled.scatter) - design.width, None)
+        return ColumnStats(pooled.total, pooled.mean[0, features], pooled.variance[features])
 
     @staticmethod
-    def mixture(parts: Sequence[Columns]) -> Columns:
+    def mixture(parts: Sequence[ColumnStats]) -> ColumnStats:
         if len(parts) == 1:
             return parts[0]
         weights, means = np.array([part.weight for part in parts]), np.array([part.mean for part in parts])
         shares, gaps = weights / weights.sum(), means - means[0]
         variance = shares @ (np.array([part.variance for part in parts]) + (gaps - shares @ gaps) ** 2)
-        return Columns(float(weights.sum()), means[0] + shares @ gaps, variance)
+        return ColumnStats(float(weights.sum()), means[0] + shares @ gaps, variance)
 
-    def centre(self, layout: DesignInfo) -> Floats:
+    def centre(self, design: DesignInfo) -> Floats:
         """What to subtract so that products keep their digits: the means of dense and nearly full sparse columns."""
-        is_shifted = layout.is_numeric & (self.variance > 0) & (self.mean**2 > 100 * self.variance)
-        is_shifted[: len(layout.dense)] = True
+        is_shifted = design.is_numeric & (self.variance > 0) & (self.mean**2 > 100 * self.variance)
+        is_shifted[: len(design.dense)] = True
         return self.mean * is_shifted
 
-    def penalty_scale(self, layout: DesignInfo, standardize: bool) -> Floats:
+    def penalty_scale(self, design: DesignInfo, standardize: bool) -> Floats:
         """Coefficients are multiplied by this before they are penalised."""
-        return np.where(layout.is_numeric & standardize & (self.variance > 0), np.sqrt(self.variance), 1.0)
+        return np.where(design.is_numeric & standardize & (self.variance > 0), np.sqrt(self.variance), 1.0)
 
-    def free(self, layout: DesignInfo, intercept: bool, penalised: bool) -> Mask:
+    def free(self, design: DesignInfo, intercept: bool, penalised: bool) -> Mask:
         """All but constant columns and, without a penalty, the first level of each categorical column."""
         free = (self.variance > 0) | (not intercept and self.mean != 0)
         # Without an intercept, the first categorical column's levels stand in for one.
-        free[[] if penalised else layout.base_slots(self.mean)[not intercept :]] = False
+        free[[] if penalised else design.base_slots(self.mean)[not intercept :]] = False
         return free
 
-    def fill_unseen(self, layout: DesignInfo, slopes: Floats, separated: Mask | None = None) -> None:
+    def fill_unseen(self, design: DesignInfo, slopes: Floats, separated: Mask | None = None) -> None:
         """Give levels without training weight the weighted mean effect; `slopes` is (..., width).
 
         Levels that are `separated` have no finite effect to average.
         """
-        for slots in layout.level_slots:
+        for slots in design.level_slots:
             shares, effects = self.mean[slots], slopes[..., slots]
             counted = shares
             if separated is not None and (finite := shares * ~separated[slots]).sum() > 0.5:

@@ -10,13 +10,13 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from linfold.core.block import Block
+from linfold.core.data.problems import Problems, alike, drawn_weights
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, tiles
 from linfold.core.losses.logistic import Softmax
 from linfold.core.losses.loss import Loss, Terms
-from linfold.core.problems import Problems, alike, drawn_weights
 from linfold.core.types import Array, Floats, Ints
 
 NEGLIGIBLE_CURVATURE = 1e-20
@@ -34,10 +34,10 @@ class Want(IntEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
+class HessianStructure:
     """The coordinates of a fit: [1 | columns − centre], once for each output of the loss."""
 
-    layout: DesignInfo
+    design: DesignInfo
     loss: Loss
     centre: Floats
     head: int
@@ -57,7 +57,7 @@ class Design:
 
     @property
     def width(self) -> int:
-        return 1 + self.layout.width
+        return 1 + self.design.width
 
     @property
     def grams(self) -> int:
@@ -84,7 +84,7 @@ class Derivatives:
     gradient: Floats
     """(problems, outputs, width)"""
     curvature: Grams
-    """`Design.grams` matrices for each problem that asked, in turn."""
+    """`HessianStructure.grams` matrices for each problem that asked, in turn."""
 
     def __add__(self, other: Derivatives) -> Derivatives:
         with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
@@ -111,13 +111,13 @@ class _Audience:
 class Differentiator:
     """Summarises blocks at one point per problem; `thetas` is (problems, outputs, width)."""
 
-    def __init__(self, design: Design, problems: Problems, thetas: Floats, wants: Array) -> None:
-        self.design, self.shape, self.asking = design, thetas.shape, int(np.count_nonzero(wants))
+    def __init__(self, structure: HessianStructure, problems: Problems, thetas: Floats, wants: Array) -> None:
+        self.structure, self.shape, self.asking = structure, thetas.shape, int(np.count_nonzero(wants))
         members = problems.by_draw()
         self.draws, draw_of = list(members), np.zeros(len(problems), np.int64)
         for number, indices in enumerate(members.values()):
             draw_of[indices] = number
-        first_gram = (np.cumsum(wants > 0) - 1) * design.grams
+        first_gram = (np.cumsum(wants > 0) - 1) * structure.grams
         self.audience_of_cell, groups = alike(problems.by_cell > 0)
         self.place_of_cell = np.zeros(len(self.audience_of_cell), np.int64)
         self.audiences = []
@@ -125,25 +125,25 @@ class Differentiator:
             self.place_of_cell[cells] = np.arange(len(cells))
             own = np.flatnonzero(problems.by_cell[cells[0]])
             requests = [
-                (want, asking, (first_gram[own[asking], None] + np.arange(design.grams)).ravel())
+                (want, asking, (first_gram[own[asking], None] + np.arange(structure.grams)).ravel())
                 for want in (Want.ROUGH, Want.EXACT)
                 if len(asking := np.flatnonzero(wants[own] == want))
             ]
-            sides = problems.sides[np.ix_(own, cells % design.layout.strata)].T.astype(np.float64, order="C")
+            sides = problems.sides[np.ix_(own, cells % structure.design.strata)].T.astype(np.float64, order="C")
             weights = np.ascontiguousarray(problems.by_cell[np.ix_(cells, own)])
-            coef = thetas[own].reshape(-1, design.width).T.copy()
+            coef = thetas[own].reshape(-1, structure.width).T.copy()
             self.audiences.append(_Audience(own, weights, sides, problems.targets[own], draw_of[own], coef, requests))
 
     def __call__(self, block: Block) -> Derivatives:
-        design = self.design
-        if design.taken_from is not None:
-            block = _some_columns(block, *design.taken_from)
+        structure = self.structure
+        if structure.taken_from is not None:
+            block = _some_columns(block, *structure.taken_from)
         total = Derivatives(
             np.zeros(self.shape[0]),
             np.zeros(self.shape),
-            Grams.zeros(self.asking * design.grams, design.width, design.head, design.with_roots),
+            Grams.zeros(self.asking * structure.grams, structure.width, structure.head, structure.with_roots),
         )
-        cells = block.cells(design.layout.strata)
+        cells = block.cells(structure.design.strata)
         drawn = [drawn_weights(block, cells, draw) for draw in self.draws]
         row_weights = None
         if any(weights is not None for weights in drawn):
@@ -161,15 +161,17 @@ class Differentiator:
     def _add(
         self, block: Block, cells: Ints, rows: Ints, row_weights: Floats | None, audience: _Audience, total: Derivatives
     ) -> None:
-        design, loss, count = self.design, self.design.loss, len(audience.problems)
+        structure, loss, count = self.structure, self.structure.loss, len(audience.problems)
         value, gradient = np.zeros(count), np.zeros(audience.coef.shape)
-        grams = [Grams.zeros(len(at), design.width, design.head, design.with_roots) for *_, at in audience.requests]
+        grams = [
+            Grams.zeros(len(at), structure.width, structure.head, structure.with_roots) for *_, at in audience.requests
+        ]
         widest = max([3 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
         # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
-        plain = not grams and not design.needs_centring
-        lead, shifts, coef = (0, None, audience.coef[1:]) if plain else (1, design.centre[None], audience.coef)
-        intercepts = audience.coef[0] - design.centre @ audience.coef[1:]
-        for tile in tiles(block, design.layout, rows, lead, shifts, outputs=widest):
+        plain = not grams and not structure.needs_centring
+        lead, shifts, coef = (0, None, audience.coef[1:]) if plain else (1, structure.centre[None], audience.coef)
+        intercepts = audience.coef[0] - structure.centre @ audience.coef[1:]
+        for tile in tiles(block, structure.design, rows, lead, shifts, outputs=widest):
             if not plain:
                 tile.dense[:, 0] = 1
             predictor = tile.times(coef)
@@ -185,38 +187,38 @@ class Differentiator:
                 target = tile.pick(block.target)
                 target = target if target.shape[1] == count == 1 else target.take(audience.targets, axis=1)
             terms = loss.terms(predictor, target, weight)
-            if design.saturation:
-                _drop_saturated(terms, predictor, target, design.saturation * weight, loss)
+            if structure.saturation:
+                _drop_saturated(terms, predictor, target, structure.saturation * weight, loss)
             value += _ONES[: len(weight)] @ terms.value
             tile.add_transposed_times(terms.slope, gradient[1 - lead :])
             if plain:
                 gradient[0] += _ONES[: len(weight)] @ terms.slope
             for (want, asking, _), into in zip(audience.requests, grams, strict=True):
-                if design.coupled and isinstance(loss, Softmax):
+                if structure.coupled and isinstance(loss, Softmax):
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
                 else:
                     weights = _of(terms.curvature, asking, count)
-                if design.signed:
+                if structure.signed:
                     weights = np.maximum(weights[..., None] * [1, -1], 0).reshape(len(weights), -1)
                 if want is Want.ROUGH:
                     tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
                 else:
                     tile.add_grams(weights, into)
         if plain:
-            gradient[1:] -= np.outer(design.centre, gradient[0])
+            gradient[1:] -= np.outer(structure.centre, gradient[0])
         total.value[audience.problems] += value
         total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
         for (_, _, where), own in zip(audience.requests, grams, strict=True):
             total.curvature.add_at(where, own)
 
 
-def _some_columns(block: Block, layout: DesignInfo, slots: Ints) -> Block:
+def _some_columns(block: Block, design: DesignInfo, slots: Ints) -> Block:
     """With the chosen levels as sparse columns."""
-    dense, parts = len(layout.dense), [] if block.sparse is None else [block.sparse]
+    dense, parts = len(design.dense), [] if block.sparse is None else [block.sparse]
     if block.codes is not None:
-        indices, starts = block.codes + layout.level_starts[:-1] - dense, np.arange(len(block) + 1)
+        indices, starts = block.codes + design.level_starts[:-1] - dense, np.arange(len(block) + 1)
         entries = np.ones(indices.size), indices.ravel(), starts * indices.shape[1]
-        parts.insert(0, csr_array(entries, (len(block), layout.level_starts[-1] - dense)))
+        parts.insert(0, csr_array(entries, (len(block), design.level_starts[-1] - dense)))
     sparse = hstack(parts, "csr")[:, slots[slots >= dense] - dense].sorted_indices() if any(slots >= dense) else None
     return replace(block, dense=block.dense.take(slots[slots < dense], axis=1), codes=None, sparse=sparse)
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.sparse import block_diag, eye_array, sparray
 
 from linfold.core.block import Block
-from linfold.core.checks import check_features, likely_missing_codes
+from linfold.core.data.checks import check_features, likely_missing_codes
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel, strict_kernel
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, symmetric, tiles
@@ -48,7 +48,7 @@ class Moments:
     @staticmethod
     def of(
         block: Block,
-        layout: DesignInfo,
+        design: DesignInfo,
         rows: Ints,
         weights: Floats | None = None,
         groups: Ints | None = None,
@@ -57,40 +57,40 @@ class Moments:
     ) -> Moments:
         """Summarise the chosen `rows`. `weights` and `groups` are per row of the block; weights are positive."""
         lead = 0 if block.target is None else block.target.shape[1]
-        size, width = lead + len(layout.dense), lead + layout.width
+        size, width = lead + len(design.dense), lead + design.width
         groups = np.zeros(len(block), np.int32) if groups is None else groups
         origin = np.zeros((group_count, width))
         _set_origins(block.dense, rows, groups, origin[:, lead:size])
         if block.target is not None:
             _set_origins(block.target, rows, groups, origin[:, :lead])
-        moments = Moments._about(origin, block, layout, rows, weights, groups, diagonal)
+        moments = Moments._about(origin, block, design, rows, weights, groups, diagonal)
         if block.sparse is None:
             return moments
-        start = width - layout.sparse
+        start = width - design.sparse
         squared_means = moments.weight @ moments.offset[:, start:] ** 2
         full = np.flatnonzero(moments.squares[start:] < LEAST_SPARSE_SPREAD * squared_means)
         if not len(full):
             return moments
         present, firsts = np.unique(groups[rows], return_index=True)
         origin[np.ix_(present, start + full)] = block.sparse[rows[firsts]][:, full].toarray()
-        return Moments._about(origin, block, layout, rows, weights, groups, diagonal)
+        return Moments._about(origin, block, design, rows, weights, groups, diagonal)
 
     @staticmethod
     def _about(
         origin: Floats,
         block: Block,
-        layout: DesignInfo,
+        design: DesignInfo,
         rows: Ints,
         weights: Floats | None,
         groups: Ints,
         diagonal: bool,
     ) -> Moments:
         (group_count, width), sums = origin.shape, np.zeros(origin.shape)
-        lead = width - layout.width
+        lead = width - design.width
         weight, grams = np.zeros(group_count), Grams.zeros(1, width, 0 if diagonal else width)
         ones = np.ones(min(len(rows), MOST_TILE_ROWS))
         with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
-            for tile in tiles(block, layout, rows, lead, origin[:, lead:], groups):
+            for tile in tiles(block, design, rows, lead, origin[:, lead:], groups):
                 group = tile.pick(groups)
                 if block.target is not None:
                     tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
@@ -100,12 +100,12 @@ class Moments:
                     _add_compressed_sums(*tile.compressed, own, group, sums)
                 tile.add_grams(None if weights is None else own[:, None], grams)
         raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
-        check_features(block, layout, raw if diagonal else raw.diagonal())
+        check_features(block, design, raw if diagonal else raw.diagonal())
         offset = sums / np.where(weight > 0, weight, 1)[:, None]
         log_weight = np.nan if diagonal else 0.0 if weights is None else float(np.log(weights[rows]).sum())
         sizes = np.sqrt((raw if diagonal else raw.diagonal()) / weight.sum()) if len(rows) else np.zeros(width)
-        dense = slice(lead, lead + len(layout.dense))
-        codes = likely_missing_codes(block, layout, rows, sizes[dense])
+        dense = slice(lead, lead + len(design.dense))
+        codes = likely_missing_codes(block, design, rows, sizes[dense])
         return Moments(
             weight, origin, offset, raw - _scatter_of(offset, weight, diagonal), len(rows), log_weight, codes
         )
@@ -155,8 +155,8 @@ class Moments:
 
     def is_nonzero(self, slots: Mask) -> bool:
         """Whether any row has a value in these slots of the design."""
-        design = slice(len(self.scatter) - len(slots), None)
-        return bool(self.mean[:, design][:, slots].any() or self.squares[design][slots].any())
+        features = slice(len(self.scatter) - len(slots), None)
+        return bool(self.mean[:, features][:, slots].any() or self.squares[features][slots].any())
 
     @property
     def total(self) -> float:

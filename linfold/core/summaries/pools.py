@@ -9,13 +9,13 @@ from itertools import pairwise
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.checks import check_roles
+from linfold.core.data.checks import check_roles
+from linfold.core.data.draws import Draw
+from linfold.core.data.problems import Problems, alike, drawn_weights
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.engine.keyed import Keyed
 from linfold.core.linalg.loops import sort_by_group
-from linfold.core.problems import Problems, alike, drawn_weights
-from linfold.core.sampling.draws import Draw
-from linfold.core.summaries.columns import Columns
-from linfold.core.summaries.keyed import Keyed
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.moments import Moments
 from linfold.core.types import Floats, Ints
 
@@ -29,7 +29,7 @@ class Totals:
 
     moments: Moments
     """With one group per side."""
-    layout: DesignInfo
+    design: DesignInfo
     class_weight: Floats
     classes: Ints
     """Those that take part."""
@@ -37,8 +37,8 @@ class Totals:
     """(those classes, width): the weighted sum of each column."""
 
     @cached_property
-    def columns(self) -> Columns:
-        return Columns.of(self.moments, self.layout)
+    def columns(self) -> ColumnStats:
+        return ColumnStats.of(self.moments, self.design)
 
     def label_share(self, target: int) -> float:
         """The mean of a target column; or where there are two sides, the share of the second."""
@@ -79,8 +79,8 @@ class _Pooling:
 class Pools:
     """Summarises blocks for a table of problems, then adds up each problem's share."""
 
-    def __init__(self, problems: Problems, layout: DesignInfo, diagonal: bool = False) -> None:
-        self.layout, self.diagonal, self.sides = layout, diagonal, problems.sides
+    def __init__(self, problems: Problems, design: DesignInfo, diagonal: bool = False) -> None:
+        self.design, self.diagonal, self.sides = design, diagonal, problems.sides
         members = problems.by_draw()
         self.poolings = [_Pooling.of(problems[indices], draw) for draw, indices in members.items()]
         self.places = {
@@ -91,16 +91,16 @@ class Pools:
 
     @property
     def nbytes(self) -> int:
-        width = self.layout.width + len(self.layout.targets)
+        width = self.design.width + len(self.design.targets)
         pools = [labels for pooling in self.poolings for labels in pooling.classes]
         return 8 * width * sum((1 if self.diagonal else width) + 2 * len(labels) for labels in pools)
 
     def summarize(self, block: Block, with_offset: bool = False) -> PoolMoments:
-        check_roles(block, self.layout)
+        check_roles(block, self.design)
         if with_offset and block.offset is not None:
             lead = [] if block.target is None else [block.target]
             block = replace(block, target=np.column_stack([*lead, block.offset]))
-        cells, summary = block.cells(self.layout.strata), PoolMoments()
+        cells, summary = block.cells(self.design.strata), PoolMoments()
         for number, pooling in enumerate(self.poolings):
             weights = drawn_weights(block, cells, pooling.draw)
             if not np.isin(pooling.cell_weight, (0, 1)).all():
@@ -110,7 +110,7 @@ class Pools:
             for pool, labels in enumerate(pooling.classes):
                 if len(rows := _weighing(order[starts[pool] : starts[pool + 1]], weights)):
                     summary[number, pool] = Moments.of(
-                        block, self.layout, rows, weights, groups, len(labels), self.diagonal
+                        block, self.design, rows, weights, groups, len(labels), self.diagonal
                     )
         return summary
 
@@ -135,19 +135,19 @@ class Pools:
         labels = np.concatenate([pooling.classes[pool] for pool in pools])
         weights = np.concatenate([part.weight * factor for part, factor in zip(parts, factors, strict=True)])
         moments = Moments.combine(parts, factors, sides[labels], int(sides.max()) + 1)
-        classes, layout = np.unique(labels), self.layout
-        means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - layout.width :]
+        classes, design = np.unique(labels), self.design
+        means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - design.width :]
         class_sums = ((classes[:, None] == labels) * weights) @ means
-        return Totals(moments, layout, np.bincount(labels, weights, layout.strata).astype(float), classes, class_sums)
+        return Totals(moments, design, np.bincount(labels, weights, design.strata).astype(float), classes, class_sums)
 
 
-def cell_moments(layout: DesignInfo, parts: int, block: Block) -> CellMoments:
+def cell_moments(design: DesignInfo, parts: int, block: Block) -> CellMoments:
     """Of each class in the first `parts` parts: finer than any pools, so that they serve whatever comes later."""
-    check_roles(block, layout)
-    cells, count = block.cells(layout.strata), parts * layout.strata
+    check_roles(block, design)
+    cells, count = block.cells(design.strata), parts * design.strata
     order, starts = sort_by_group(np.minimum(cells, count), np.r_[:count, -1], count)
     chosen = enumerate(_weighing(order[start:end], block.weight) for start, end in pairwise(starts))
-    return Keyed({cell: Moments.of(block, layout, rows, block.weight) for cell, rows in chosen if len(rows)})
+    return Keyed({cell: Moments.of(block, design, rows, block.weight) for cell, rows in chosen if len(rows)})
 
 
 def _weighing(rows: Ints, weights: Floats | None) -> Ints:

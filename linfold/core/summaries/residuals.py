@@ -22,10 +22,10 @@ class Residuals:
     """(targets, 2 + width, 2): Σ w r, then Σ w r x for each column, then Σ w r², as double-doubles."""
 
     @staticmethod
-    def of(block: Block, layout: DesignInfo, weights: Floats, targets: Floats, coef: Floats) -> Residuals:
+    def of(block: Block, design: DesignInfo, weights: Floats, targets: Floats, coef: Floats) -> Residuals:
         """`coef` is (targets, 1 + width), intercept first."""
-        sums = np.zeros((len(coef), 2 + layout.width, 2))
-        for tile in tiles(block, layout, np.flatnonzero(weights), lead=1):
+        sums = np.zeros((len(coef), 2 + design.width, 2))
+        for tile in tiles(block, design, np.flatnonzero(weights), lead=1):
             tile.dense[:, 0] = 1
             empty = np.zeros(len(tile.dense) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
             starts, slots, values = tile.compressed or empty

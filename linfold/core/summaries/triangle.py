@@ -19,12 +19,12 @@ class Triangle:
     upper: Floats
 
     @staticmethod
-    def of(block: Block, layout: DesignInfo, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
+    def of(block: Block, design: DesignInfo, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
         """Over the columns [1 | design − centre | targets], or without a centre [0 | design | targets]."""
-        width = 1 + layout.width
+        width = 1 + design.width
         shifts = None if centre is None else centre[None]
         total = Triangle(np.zeros((0, width + targets.shape[1])))
-        for tile in tiles(block, layout, np.flatnonzero(weights), 1, shifts, outputs=min(width, 32)):
+        for tile in tiles(block, design, np.flatnonzero(weights), 1, shifts, outputs=min(width, 32)):
             tile.dense[:, 0] = centre is not None
             total += Triangle(
                 np.hstack([tile.expanded(width), targets[tile.rows]]) * np.sqrt(weights[tile.rows])[:, None]

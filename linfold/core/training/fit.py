@@ -8,16 +8,16 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
+from linfold.core.data.problems import Problems
 from linfold.core.losses.glm import default_link
 from linfold.core.losses.links import LINKS
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Classification, MultiLabel, Regression, Rule
-from linfold.core.problems import Problems
+from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.optimize.solution import Solution
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Regression, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import distance_thresholds, tuned_thresholds
-from linfold.core.solvers.curvature import WIDEST_HESSIAN
-from linfold.core.solvers.solution import Solution
-from linfold.core.summaries.columns import Columns
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Totals
 from linfold.core.training.plan import Plan
 from linfold.core.types import Floats
@@ -54,7 +54,7 @@ class Fit:
         solution.best = at
         return assemble(self.plan, solution, [at] * self.plan.request.shape.sets)
 
-    def with_original_columns(self, columns: Columns | None = None) -> Fit:
+    def with_original_columns(self, columns: ColumnStats | None = None) -> Fit:
         """With the exact means and variances of the features, where the fit reweighted classes or took rates.
 
         They fill gaps in new rows, and measure drift. Unless they are given, this may take a pass.
@@ -116,7 +116,7 @@ class Fit:
         recipe, predictor = self.recipe, self.predictor
         likelihood = recipe.model in ("logistic", "glm") or isinstance(predictor.rule, Regression)
         untouched = recipe.rebalance.method == "none" and recipe.priors is None and self.failure is None
-        narrow = len(predictor.intercept) == 1 and predictor.layout.width < WIDEST_HESSIAN
+        narrow = len(predictor.intercept) == 1 and predictor.design.width < WIDEST_HESSIAN
         return likelihood and untouched and narrow and self.alpha == 0
 
 
@@ -167,7 +167,7 @@ def _coefficients(plan: Plan, solution: Solution, own: int, at: int) -> Floats:
 
 
 def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
-    recipe, layout, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.layout, plan.request.shape
+    recipe, design, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.design, plan.request.shape
     coef = _coefficients(plan, solution, own, at)
     totals = solution.totals[own * members * per_fit :][:per_fit]
     trained = np.max([total.class_weight for total in totals], axis=0)
@@ -175,7 +175,7 @@ def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
     rule: Rule
     if recipe.model == "anomaly":
         rule = Anomaly(np.inf)
-    elif layout.classes:
+    elif design.classes:
         rule, shift = _classification(plan, trained, plan.rebalanced.factors[own])
         coef[0] += shift
     elif recipe.model in ("logistic", "lda"):
@@ -187,25 +187,25 @@ def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
         rule = Regression(link="log" if recipe.model == "log-linear" else "identity")
 
     penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
-    terms = columns.free(layout, recipe.intercept, penalised) | layout.is_numeric
-    terms[: len(layout.dense)] = True
+    terms = columns.free(design, recipe.intercept, penalised) | design.is_numeric
+    terms[: len(design.dense)] = True
     projection = None
     if solution.discriminant is not None and own == plan.request.shape.sets - 1:
         directions = solution.discriminant.directions()[0]
-        columns.fill_unseen(layout, directions.T)
+        columns.fill_unseen(design, directions.T)
         projection = np.vstack([-solution.discriminant.centre @ directions, directions])
-    predictor = Predictor(layout, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
+    predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
     return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
 
 
-def _original_columns(plan: Plan, totals: list[Totals], own: int) -> Columns:
+def _original_columns(plan: Plan, totals: list[Totals], own: int) -> ColumnStats:
     """The training rows' columns, with the means that they had before any rebalancing or class weights."""
-    layout, factors = plan.rebalanced.rows.layout, plan.rebalanced.factors[own]
-    columns = Columns.mixture([total.columns for total in totals])
-    if not layout.classes or plan.recipe.model == "anomaly":
+    design, factors = plan.rebalanced.rows.design, plan.rebalanced.factors[own]
+    columns = ColumnStats.mixture([total.columns for total in totals])
+    if not design.classes or plan.recipe.model == "anomaly":
         return columns
-    weight, sums = np.zeros(layout.strata), np.zeros((layout.strata, layout.width))
-    growth = np.broadcast_to(factors * np.array(plan.recipe.class_weight or 1), (len(totals), layout.strata))
+    weight, sums = np.zeros(design.strata), np.zeros((design.strata, design.width))
+    growth = np.broadcast_to(factors * np.array(plan.recipe.class_weight or 1), (len(totals), design.strata))
     for total, grown in zip(totals, np.where(growth > 0, growth, 1), strict=True):
         weight[total.classes] = (total.class_weight / grown)[total.classes]
         sums[total.classes] = total.class_sums / grown[total.classes, None]
@@ -231,7 +231,7 @@ def _classification(plan: Plan, trained: Floats, factors: Floats) -> tuple[Class
     costs = None if recipe.costs is None else np.array(recipe.costs, np.float64)
     thresholds = None
     if len(priors) == 2:
-        thresholds = _thresholds(recipe, priors[[plan.rebalanced.rows.layout.positive]] / priors.sum())
+        thresholds = _thresholds(recipe, priors[[plan.rebalanced.rows.design.positive]] / priors.sum())
     elif recipe.threshold == "prior":
         costs = (1 - np.eye(len(priors))) / np.maximum(priors / priors.sum(), 1e-300)[:, None]
     return Classification(code, recipe.decode or "loss", link, bias, thresholds, costs), shift

@@ -3,11 +3,11 @@
 import numpy as np
 
 from linfold.core import engine
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.optimize.curvature import WIDEST_HESSIAN
 from linfold.core.recipe import Recipe
-from linfold.core.rows import Rows
 from linfold.core.selection.thresholds import TUNABLE
-from linfold.core.solvers.curvature import WIDEST_HESSIAN
 from linfold.errors import InputError
 
 WIDEST_SCATTER = 8192
@@ -15,20 +15,20 @@ MOST_COEFFICIENTS = 100_000_000
 ALWAYS_AFFORDABLE = 256
 
 
-def scatter_fits(layout: DesignInfo, widest: int) -> bool:
-    width = layout.width + len(layout.targets)
+def scatter_fits(design: DesignInfo, widest: int) -> bool:
+    width = design.width + len(design.targets)
     return width <= ALWAYS_AFFORDABLE or (width <= widest and 8 * width**2 <= engine.summary_budget())
 
 
-def is_direct(recipe: Recipe, layout: DesignInfo) -> bool:
+def is_direct(recipe: Recipe, design: DesignInfo) -> bool:
     """Whether moments give the answer. Least squares that is too wide for them descends like a likelihood."""
-    if recipe.model in ("linear", "log-linear") and not layout.classes:
-        return recipe.solver == "auto" and scatter_fits(layout, WIDEST_HESSIAN)
+    if recipe.model in ("linear", "log-linear") and not design.classes:
+        return recipe.solver == "auto" and scatter_fits(design, WIDEST_HESSIAN)
     return recipe.model not in ("logistic", "glm")
 
 
 def check_recipe(rows: Rows, recipe: Recipe) -> None:
-    layout = rows.layout
+    design = rows.design
     _check_target(rows, recipe)
     _check_decisions(rows, recipe)
     alphas = recipe.penalty.alphas
@@ -36,30 +36,30 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
         raise InputError("Choosing among penalties needs validation rows: give the number of folds (--cv).")
     if recipe.model in ("lda", "anomaly") and alphas != (0.0,):
         raise InputError(f"The {recipe.model} model takes shrinkage, not a penalty alpha.")
-    if recipe.shrinkage == "auto" and not layout.classes and recipe.model == "lda":
+    if recipe.shrinkage == "auto" and not design.classes and recipe.model == "lda":
         raise InputError("Automatic shrinkage needs one class target: give a fixed shrinkage.")
-    if is_direct(recipe, layout) and not scatter_fits(layout, WIDEST_SCATTER):
-        sizes = {"the numeric columns": len(layout.dense) + layout.sparse}
-        sizes |= {f"column {column.name!r}": len(column.levels) for column in layout.categorical}
+    if is_direct(recipe, design) and not scatter_fits(design, WIDEST_SCATTER):
+        sizes = {"the numeric columns": len(design.dense) + design.sparse}
+        sizes |= {f"column {column.name!r}": len(column.levels) for column in design.categorical}
         widest = max(sizes, key=sizes.__getitem__)
         limit = min(WIDEST_SCATTER, int(np.sqrt(engine.summary_budget() / 8)))
         raise InputError(
-            f"The {recipe.model} model needs a scatter matrix of {layout.width:,} terms, of which {sizes[widest]:,} "
+            f"The {recipe.model} model needs a scatter matrix of {design.width:,} terms, of which {sizes[widest]:,} "
             f"come from {widest}; the limit is {limit:,} ({WIDEST_SCATTER:,} with enough --memory-limit). "
             "Pool levels (--max-levels), drop columns, or use the logistic model."
         )
 
 
-def check_size(problems: int, outputs: int, layout: DesignInfo) -> None:
-    if problems * outputs * layout.width > MOST_COEFFICIENTS:
+def check_size(problems: int, outputs: int, design: DesignInfo) -> None:
+    if problems * outputs * design.width > MOST_COEFFICIENTS:
         raise InputError(
-            f"The job has {problems * outputs:,} coefficient vectors of {layout.width:,} terms, past the limit of "
+            f"The job has {problems * outputs:,} coefficient vectors of {design.width:,} terms, past the limit of "
             f"{MOST_COEFFICIENTS:,} coefficients: use fewer folds, code columns or terms."
         )
 
 
 def _check_target(rows: Rows, recipe: Recipe) -> None:
-    layout, model = rows.layout, recipe.model
+    design, model = rows.design, recipe.model
     trained = rows.counts[: rows.split.folds].sum(axis=0)
     if not trained.any():
         raise InputError("No row is left to train on: check the data and the test size.")
@@ -68,21 +68,21 @@ def _check_target(rows: Rows, recipe: Recipe) -> None:
             raise InputError(f"Validation fold {fold + 1} has no rows: use fewer folds, or more rows or groups.")
     if model == "anomaly":
         return
-    target = layout.targets[0] if layout.targets else None
-    if target is None or (model in ("logistic", "lda") and not layout.classes and len(layout.targets) == 1):
+    target = design.targets[0] if design.targets else None
+    if target is None or (model in ("logistic", "lda") and not design.classes and len(design.targets) == 1):
         raise InputError(f"The {model} model needs a {'class ' * (target is not None)}target.")
-    if layout.classes and np.count_nonzero(trained) < 2:
+    if design.classes and np.count_nonzero(trained) < 2:
         raise InputError(
-            f"The training rows have only one class, {layout.classes[trained.argmax()]!r}, in {target!r}: "
+            f"The training rows have only one class, {design.classes[trained.argmax()]!r}, in {target!r}: "
             "a classifier needs at least 2 classes."
         )
-    is_binomial = model == "glm" and recipe.family == "binomial" and len(layout.classes) == 2
-    if layout.classes and model in ("log-linear", "glm") and not is_binomial:
+    is_binomial = model == "glm" and recipe.family == "binomial" and len(design.classes) == 2
+    if design.classes and model in ("log-linear", "glm") and not is_binomial:
         raise InputError(f"Target {target!r} has classes, and this {model} model needs numbers: use logistic or lda.")
 
 
 def _check_decisions(rows: Rows, recipe: Recipe) -> None:
-    threshold, classes = recipe.threshold, len(rows.layout.classes)
+    threshold, classes = recipe.threshold, len(rows.design.classes)
     for name, values in (("priors", recipe.priors), ("class weights", recipe.class_weight), ("costs", recipe.costs)):
         if values is not None and np.shape(values)[-1 - (name == "costs") :] != (classes,) * (1 + (name == "costs")):
             raise InputError(f"The {name} have shape {np.shape(values)}, but the target has {classes} classes.")

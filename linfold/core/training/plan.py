@@ -8,17 +8,17 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.checks import check_roles, check_targets
-from linfold.core.codes import code_for
+from linfold.core.data.checks import check_roles, check_targets
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.losses.glm import GLMLoss, default_link
 from linfold.core.losses.logistic import Logistic, Softmax
 from linfold.core.losses.loss import Loss
-from linfold.core.problems import Problems
+from linfold.core.optimize.solution import Request, Shape
+from linfold.core.prediction.codes import code_for
 from linfold.core.recipe import Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced
-from linfold.core.solvers.solution import Request, Shape
 from linfold.core.training.limits import check_recipe, check_size, is_direct
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
@@ -34,29 +34,29 @@ class Plan:
 
     @staticmethod
     def of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
-        rows, layout = rebalanced.rows, rebalanced.rows.layout
+        rows, design = rebalanced.rows, rebalanced.rows.design
         check_recipe(rows, recipe)
-        if _fits_rates(rows, recipe) and (layout.classes or recipe.model in ("logistic", "lda", "anomaly")):
+        if _fits_rates(rows, recipe) and (design.classes or recipe.model in ("logistic", "lda", "anomaly")):
             raise InputError(
                 f"An exposure turns a total into a rate, and this {recipe.model} model predicts no total. "
                 "Leave out --exposure, or give its logarithm as --offset."
             )
-        has_classes = bool(layout.classes) and recipe.model != "anomaly"
-        code = code_for(recipe, layout.strata, layout.positive) if has_classes else None
-        loss = None if is_direct(recipe, layout) else _loss(recipe, layout, code)
+        has_classes = bool(design.classes) and recipe.model != "anomaly"
+        code = code_for(recipe, design.strata, design.positive) if has_classes else None
+        loss = None if is_direct(recipe, design) else _loss(recipe, design, code)
 
-        uses = np.ones((1, layout.strata)) if code is None else np.abs(code.T).astype(np.float64)
-        sides = np.arange(layout.strata)[None] * has_classes if code is None else code.T > 0
+        uses = np.ones((1, design.strata)) if code is None else np.abs(code.T).astype(np.float64)
+        sides = np.arange(design.strata)[None] * has_classes if code is None else code.T > 0
         targets = np.zeros(len(uses), np.int64)
         if recipe.normal is not None:
-            uses = uses * (np.arange(layout.strata) == recipe.normal)
-        if not layout.classes and (loss is not None or recipe.model == "lda"):
-            targets = np.arange(len(layout.targets))
+            uses = uses * (np.arange(design.strata) == recipe.normal)
+        if not design.classes and (loss is not None or recipe.model == "lda"):
+            targets = np.arange(len(design.targets))
             uses, sides = uses[0 * targets], sides[0 * targets]
         if recipe.class_weight is not None:
             uses = uses * recipe.class_weight
         shape = Shape(len(rebalanced.weights), len(rebalanced.draws), len(uses))
-        check_size(int(np.prod(shape)), layout.strata if code is None else 1, layout)
+        check_size(int(np.prod(shape)), design.strata if code is None else 1, design)
 
         def table(weights: Floats, draws: list[object]) -> Problems:
             own, member, column = np.indices((len(weights), shape.members, shape.columns)).reshape(3, -1)
@@ -96,11 +96,11 @@ class Plan:
         if ignored := self.recipe.ignored:
             rows = rows.map(partial(_without, ignored), f"without {ignored}")
         if self.fits_rates:
-            layout = replace(rows.layout, targets=tuple(f"{name} / exposure" for name in rows.layout.targets))
-            rows = replace(rows.map(Block.as_rates, "rates"), layout=layout)
+            design = replace(rows.design, targets=tuple(f"{name} / exposure" for name in rows.design.targets))
+            rows = replace(rows.map(Block.as_rates, "rates"), design=design)
         if model in ("logistic", "glm"):
             return rows
-        return rows.map(partial(_response, rows.layout, model), self._response_kind)
+        return rows.map(partial(_response, rows.design, model), self._response_kind)
 
     @property
     def _response_kind(self) -> str:
@@ -124,9 +124,9 @@ def _without(roles: tuple[str, ...], block: Block) -> Block:
     return replace(block, **dict.fromkeys(roles))  # type: ignore[arg-type]
 
 
-def _loss(recipe: Recipe, layout: DesignInfo, code: Ints | None) -> Loss:
+def _loss(recipe: Recipe, design: DesignInfo, code: Ints | None) -> Loss:
     if recipe.model == "logistic":
-        return Softmax(layout.strata) if layout.classes and code is None else Logistic()
+        return Softmax(design.strata) if design.classes and code is None else Logistic()
     if recipe.model != "glm":
         return GLMLoss("gaussian", "identity")
     loss = GLMLoss(recipe.family, recipe.link or default_link(recipe.family), recipe.power)
@@ -134,17 +134,17 @@ def _loss(recipe: Recipe, layout: DesignInfo, code: Ints | None) -> Loss:
     return loss
 
 
-def _response(layout: DesignInfo, model: str, block: Block) -> Block:
+def _response(design: DesignInfo, model: str, block: Block) -> Block:
     """Least squares fits what the offset leaves of the target, or of its logarithm."""
     if model == "anomaly":
         return replace(block, target=None)
     if model == "log-linear":
         assert block.target is not None
-        check_targets(block, layout, lambda y: y > 0, "a log-linear model needs targets above 0")
+        check_targets(block, design, lambda y: y > 0, "a log-linear model needs targets above 0")
         block = replace(block, target=np.log(block.target))
     if block.offset is None:
         return block
     if block.target is None or model == "lda":
-        raise InputError(f"Offset {layout.offset!r} cannot enter a {model} classifier: use the logistic model.")
-    check_roles(block, layout)
+        raise InputError(f"Offset {design.offset!r} cannot enter a {model} classifier: use the logistic model.")
+    check_roles(block, design)
     return replace(block, target=block.target - block.offset[:, None], offset=None)

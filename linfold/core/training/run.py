@@ -10,16 +10,16 @@ from itertools import islice
 import numpy as np
 
 from linfold.core import engine
-from linfold.core.checks import missing_code_notes
-from linfold.core.problems import Problems
+from linfold.core.data.checks import missing_code_notes
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
+from linfold.core.data.split import Split
+from linfold.core.optimize.discriminant import solve_discriminants, solve_whitening
+from linfold.core.optimize.least_squares import solve_least_squares
+from linfold.core.optimize.likelihood import Likelihood
+from linfold.core.optimize.solution import Solution, require_rows
 from linfold.core.recipe import Recipe
-from linfold.core.rows import Rows
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
-from linfold.core.selection.split import Split
-from linfold.core.solvers.discriminant import solve_discriminants, solve_whitening
-from linfold.core.solvers.least_squares import solve_least_squares
-from linfold.core.solvers.likelihood import Likelihood
-from linfold.core.solvers.solution import Solution, require_rows
 from linfold.core.summaries.incremental import totals_of
 from linfold.core.training.fit import Fit, assemble, with_thresholds
 from linfold.core.training.plan import Plan
@@ -67,8 +67,8 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
     recipe = replace(
         recipe, penalty=replace(recipe.penalty, alphas=(fitted.alpha,)), threshold=None if tuned else recipe.threshold
     )
-    census = rows.census.sum(axis=1, keepdims=True) * [[1], [0]]
-    rows = replace(rows.map(partial(replace, part=None), "refit"), census=census, split=Split())
+    cell_counts = rows.cell_counts.sum(axis=1, keepdims=True) * [[1], [0]]
+    rows = replace(rows.map(partial(replace, part=None), "refit"), cell_counts=cell_counts, split=Split())
     whole = train(rows, recipe)
     if tuned:
         rule = with_thresholds(whole.predictor.rule, np.atleast_1d(np.array(fitted.threshold)))
@@ -79,7 +79,7 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
 def _fit_together(plans: list[Plan]) -> list[Fit]:
     rows, loss = plans[0].rows, plans[0].loss
     # Small factorisations between passes gain nothing from threads, which would then spin against the tasks.
-    with engine.one_blas_thread(rows.layout.width * (loss.outputs if loss else 1) < 1000):
+    with engine.one_blas_thread(rows.design.width * (loss.outputs if loss else 1) < 1000):
         if loss is None:
             solutions = _solve_directly(rows, plans)
         else:
@@ -103,7 +103,7 @@ def _solve_directly(rows: Rows, plans: list[Plan]) -> list[Solution]:
     found, solutions = totals_of(rows, Problems.join(tables)), []
     for plan in plans:
         request, model = plan.request, plan.recipe.model
-        totals = require_rows(islice(found, len(request.problems)), request.problems, rows.layout)
+        totals = require_rows(islice(found, len(request.problems)), request.problems, rows.design)
         if model == "lda":
             solutions.append(solve_discriminants(rows, request, totals))
         elif model == "anomaly":

@@ -14,7 +14,7 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.terms import Levels
 from linfold.core.types import Array
-from linfold.datasets.lazy import is_lazy
+from linfold.datasets.io.lazy import is_lazy
 from linfold.errors import InputError
 from linfold.estimators.resampling.pieces import known_type
 
@@ -45,10 +45,10 @@ class Columns:
     def numeric(self) -> list[int]:
         return [index for index in range(self.example.shape[1]) if index not in self.levels]
 
-    def layout(self, layout: DesignInfo) -> DesignInfo:
-        names = [str(name) for name in getattr(self.example, "columns", layout.dense)]
+    def design(self, design: DesignInfo) -> DesignInfo:
+        names = [str(name) for name in getattr(self.example, "columns", design.dense)]
         categorical = (Levels(of=names[index], levels=tuple(map(str, own))) for index, own in self.levels.items())
-        return replace(layout, terms=(*number_terms(names[index] for index in self.numeric), *categorical))
+        return replace(design, terms=(*number_terms(names[index] for index in self.numeric), *categorical))
 
     def to_numbers(self, X: Any) -> Array:
         """Floats throughout: the numeric columns, then the codes."""

@@ -25,19 +25,19 @@ def as_dask_frame(reading: Reading, y: Any) -> tuple[Any, Any]:
     if roles.weight or roles.offset or roles.exposure or reading.table.sources[0].is_sparse:
         raise InputError("A sampler returns only dense X and y: for this data, use linfold.train with resample.")
     data = with_table(Inputs(reading, y), "class", lambda data: data)
-    layout, name = data.rows.layout, roles.target[0]
-    nothing = Block(np.empty((0, len(layout.dense))), np.empty((0, len(layout.categorical)), np.int32))
-    decode = partial(_decoded, layout, data.classes, replace(nothing, labels=np.empty(0, np.int32)))
+    design, name = data.rows.design, roles.target[0]
+    nothing = Block(np.empty((0, len(design.dense))), np.empty((0, len(design.categorical)), np.int32))
+    decode = partial(_decoded, design, data.classes, replace(nothing, labels=np.empty(0, np.int32)))
     chunks, example = delayed_each(data.rows.partitions, decode), decode([])
     features = [delayed(pd.DataFrame.drop)(chunk, columns=name) for chunk in chunks]
     labels = [chunk[name] for chunk in chunks]
     return joined_lazily(features, example.drop(columns=name), ()), joined_lazily(labels, example[name], ())
 
 
-def _decoded(layout: DesignInfo, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
+def _decoded(design: DesignInfo, classes: Any, nothing: Block, blocks: Iterable[Block]) -> pd.DataFrame:
     block = Block.stack(list(blocks) or [nothing])
-    columns = dict(zip(layout.dense, block.dense.T.astype(np.float64), strict=True))
-    for index, column in enumerate(layout.categorical):
+    columns = dict(zip(design.dense, block.dense.T.astype(np.float64), strict=True))
+    for index, column in enumerate(design.categorical):
         assert block.codes is not None
         columns[column.name] = pd.Categorical.from_codes(block.codes[:, index], column.levels)
-    return pd.DataFrame(columns | {layout.targets[0]: classes[block.labels]})
+    return pd.DataFrame(columns | {design.targets[0]: classes[block.labels]})

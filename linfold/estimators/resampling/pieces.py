@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.sparse import issparse, vstack
 
 from linfold.core.types import Array, Ints
-from linfold.datasets.lazy import is_lazy
+from linfold.datasets.io.lazy import is_lazy
 
 
 def plain(values: Any) -> Any:

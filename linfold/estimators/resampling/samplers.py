@@ -18,13 +18,13 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin
 
 from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.data.draws import Draw
+from linfold.core.data.rows import Rows
 from linfold.core.recipe import Rebalance, Recipe, Resample
-from linfold.core.rows import Rows
-from linfold.core.sampling.draws import Draw
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.types import Array, Ints
 from linfold.datasets.arrays import array_rows
-from linfold.datasets.lazy import check_paired, chunks_like, computed, delayed_rows, is_lazy, row_chunks
+from linfold.datasets.io.lazy import check_paired, chunks_like, computed, delayed_rows, is_lazy, row_chunks
 from linfold.errors import InputError
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
 from linfold.estimators.messages import keywords_for
@@ -121,7 +121,7 @@ class _RandomSampler(_Sampler):
             self.sample_indices_ = self._in_order(times, labels)
             return take(X, self.sample_indices_), take(y, self.sample_indices_)
         picks = [delayed(_repeated)(own) for own in delayed_each(partitions, count)]
-        labels = chunks_like("y", y, tuple(rows.census.sum(axis=(1, 2)).tolist()))
+        labels = chunks_like("y", y, tuple(rows.cell_counts.sum(axis=(1, 2)).tolist()))
         example = no_labels(y, classes)
         new_X = [delayed(take)(chunk, own) for chunk, own in zip(chunks, picks, strict=True)]
         new_y = [delayed(labels_like)(example, chunk[own]) for chunk, own in zip(labels, picks, strict=True)]
@@ -188,18 +188,18 @@ class SMOTE(_Sampler):
         rows, classes = array_rows(X if is_plain else _numbers(X, columns), y, None, None, as_classes=True)
         assert classes is not None
         if not is_plain:
-            rows = replace(rows.map(columns.split), layout=columns.layout(rows.layout))
+            rows = replace(rows.map(columns.split), design=columns.design(rows.design))
         rebalanced = self._rebalance(rows, classes, y, neighbors=self.k_neighbors, standardize=False)
         for note in rebalanced.notes:
             warnings.warn(note, UserWarning, stacklevel=3)
         made = rebalanced.rows.partitions[len(rows.partitions) :]
         # Synthetic rows come class by class, so the census gives their labels.
-        counts = rebalanced.rows.census[len(rows.partitions) :].sum(axis=1)
+        counts = rebalanced.rows.cell_counts[len(rows.partitions) :].sum(axis=1)
         example = no_labels(y, classes)
         if not is_lazy(X):
             new_X = joined([columns.cast(X) if hasattr(X, "iloc") else X, *engine.each(made, columns.restore, "SMOTE")])
             return new_X, joined([y, labels_like(example, np.repeat(classes, counts.sum(axis=0)))])
-        lengths = tuple(rows.census.sum(axis=(1, 2)).tolist())
+        lengths = tuple(rows.cell_counts.sum(axis=(1, 2)).tolist())
         sizes = (*lengths, *counts.sum(axis=1).tolist())
         chunks = [delayed(columns.cast)(chunk) for chunk in delayed_rows(X)] + delayed_each(made, columns.restore)
         labels = chunks_like("y", y, lengths) + [delayed(np.repeat)(classes, own) for own in counts]

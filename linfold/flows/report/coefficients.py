@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from linfold.core.inference import Inference
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Classification, Regression
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Ints
 from linfold.flows.report.chart import BLUE, ORANGE
 from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of, tag
@@ -18,7 +18,7 @@ RATIOS = {"logit": "odds ratio", "log": "rate ratio"}
 
 def predictor_names(predictor: Predictor) -> list[str]:
     """What each coefficient vector predicts: a class, a target or a column of the code."""
-    labels, code = predictor.layout.classes or predictor.layout.targets, predictor.code
+    labels, code = predictor.design.classes or predictor.design.targets, predictor.code
     if code is None:
         return list(map(str, labels))
 
@@ -42,7 +42,7 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
         return None
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
     for slots, base in zip(
-        predictor.layout.level_slots, predictor.layout.base_slots(predictor.feature_mean), strict=True
+        predictor.design.level_slots, predictor.design.base_slots(predictor.feature_mean), strict=True
     ):
         coef[0] += coef[1 + base]
         coef[1:][slots] -= coef[1 + base]
@@ -52,7 +52,7 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
 
 def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
     """The slots, with a column's base level before the first of its others; and those base levels."""
-    spans = zip(predictor.layout.level_slots, predictor.layout.base_slots(predictor.feature_mean), strict=True)
+    spans = zip(predictor.design.level_slots, predictor.design.base_slots(predictor.feature_mean), strict=True)
     base_of = {slot: base for own, base in spans for slot in shown.tolist() if own.start <= slot < own.stop}
     slots = dict.fromkeys(own for slot in shown.tolist() for own in (base_of.get(slot, slot), slot))
     return np.array(list(slots), np.int64), list(base_of.values())
@@ -61,7 +61,7 @@ def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int
 def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iterator[Html]:
     if isinstance(predictor.rule, Anomaly):
         return
-    slots, deviation = np.flatnonzero(predictor.terms), np.sqrt(predictor.feature_variance)
+    slots, deviation = np.flatnonzero(predictor.has_coefficient), np.sqrt(predictor.feature_variance)
     strength = np.abs(predictor.coef).max(axis=1)[slots] * deviation[slots]
     shown = slots[np.argsort(-strength, kind="stable")[:SHOWN_TERMS]]
     caption = "In raw units, ordered by the effect of one standard deviation."
@@ -73,7 +73,7 @@ def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iter
 
 
 def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, caption: str) -> Html:
-    layout = predictor.layout
+    design = predictor.design
     ratio = ratios(predictor)
     shown, bases = _with_base_levels(predictor, shown) if ratio else (shown, [])
     coef = np.r_[predictor.coef[shown, 0], predictor.intercept]
@@ -81,7 +81,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
     effects /= np.nanmax(np.abs(effects), initial=0) or 1
     columns: dict[str, list[str]] = {
-        "term": [*(name(layout.slot_names[slot]) for slot in shown), "(intercept)"],
+        "term": [*(name(design.slot_names[slot]) for slot in shown), "(intercept)"],
         "effect of one standard deviation": [*(_effect(*own) for own in effects.T), ""],
         "coefficient": list(map(number, coef)),
     }
@@ -97,18 +97,18 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
                 columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
         if bases and (values[:-1][np.isin(shown, bases)] == 1).all():
             caption += " A level's ratio is against the base level of its column, whose ratio is 1."
-    if layout.classes:
-        caption += f" A positive one favours the class {layout.classes[layout.positive]}."
+    if design.classes:
+        caption += f" A positive one favours the class {design.classes[design.positive]}."
     table = Table(list(columns), list(zip(*columns.values(), strict=True)))
     return card("Coefficients", caption, table.html("terms"), table.size(6))
 
 
 def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
     """The lower ends, upper ends and p-values of the shown terms, then the intercept. NaN where there are none."""
-    found: Floats = np.full((1 + predictor.layout.width, 3), np.nan)
+    found: Floats = np.full((1 + predictor.design.width, 3), np.nan)
     if inference is not None:
         values = inference.table[["ci_low", "ci_high", "p_value"]].to_numpy()
-        found[np.r_[len(values) > predictor.terms.sum(), predictor.terms]] = values
+        found[np.r_[len(values) > predictor.has_coefficient.sum(), predictor.has_coefficient]] = values
     return found[[*(1 + shown), 0]].T
 
 
@@ -132,7 +132,7 @@ def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
     effects = coef * np.sqrt(predictor.feature_variance[shown, None])
     effects /= np.abs(effects).max(initial=0) or 1
     body = [
-        (name(predictor.layout.slot_names[slot]), *(heat(number(c, 3), e) for c, e in zip(row, tints, strict=True)))
+        (name(predictor.design.slot_names[slot]), *(heat(number(c, 3), e) for c, e in zip(row, tints, strict=True)))
         for slot, row, tints in zip(shown, coef.tolist(), effects.tolist(), strict=True)
     ]
     body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from linfold.core.model.predictor import Predictor
+from linfold.core.prediction.predictor import Predictor
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit, Path
 from linfold.core.types import Array, Floats
@@ -18,7 +18,7 @@ CODE_WORDS, CODE_COLUMNS, NARROW_CODE = 40, 400, 30
 
 
 def balance_cards(fit: Fit) -> Iterator[Html]:
-    classes, rebalanced, method = fit.predictor.layout.classes, fit.plan.rebalanced, fit.recipe.rebalance.method
+    classes, rebalanced, method = fit.predictor.design.classes, fit.plan.rebalanced, fit.recipe.rebalance.method
     if not classes:
         return
     counts = (
@@ -68,7 +68,7 @@ def _validation_curve(path: Path, alphas: Axis, chosen: float) -> Html:
 
 
 def _penalty_path(path: Path, alphas: Axis, chosen: float, predictor: Predictor) -> Html:
-    is_vector, slots = path.coef.shape[2] == 1, np.flatnonzero(predictor.terms)
+    is_vector, slots = path.coef.shape[2] == 1, np.flatnonzero(predictor.has_coefficient)
     coef = path.coef[:, :, 0] if is_vector else np.linalg.norm(path.coef, axis=2)
     effects = coef[:, slots] * np.sqrt(predictor.feature_variance[slots])
     # The chosen penalty decides which terms get the colours, and how far the axis reaches.
@@ -79,7 +79,7 @@ def _penalty_path(path: Path, alphas: Axis, chosen: float, predictor: Predictor)
     for index in shown[named:]:
         chart.line(path.alphas, effects[:, index], "#d5dae2")
     for rank, index in enumerate(shown[:named]):
-        chart.line(path.alphas, effects[:, index], colour(rank), predictor.layout.slot_names[slots[index]])
+        chart.line(path.alphas, effects[:, index], colour(rank), predictor.design.slot_names[slots[index]])
     chart.guide(x=chosen)
     caption = (
         "Each coefficient" if is_vector else "The norm of each term's coefficients"
@@ -93,7 +93,7 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
     code = predictor.code[:CODE_WORDS, :CODE_COLUMNS]
     body = [
         (name(label), _strip({BLUE: word > 0, ORANGE: word < 0}))
-        for label, word in zip(predictor.layout.classes, code, strict=False)
+        for label, word in zip(predictor.design.classes, code, strict=False)
     ]
     caption = "Each column is one binary fit: blue classes against orange ones."
     part = next((part for part in PARTS if part in scores), "")

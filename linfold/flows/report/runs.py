@@ -6,8 +6,8 @@ from functools import partial
 
 from linfold.core.design.encoder import Encoder
 from linfold.core.inference import Inference
-from linfold.core.model.model import Model
-from linfold.core.model.predictor import Predictor
+from linfold.core.prediction.model import Model
+from linfold.core.prediction.predictor import Predictor
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.overview import Overview
 from linfold.credentials import conceal
@@ -104,7 +104,7 @@ def _subject(job: Job, encoder: Encoder) -> str:
 
 def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, str]:
     encoder = dataset.encoder
-    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.layout.sparse}
+    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.design.sparse}
     facts = {
         "data": _few(list(map(conceal, job.data))),
         "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),
@@ -112,9 +112,9 @@ def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, 
     }
     if trial is not None:
         predictor, threshold = trial.fit.predictor, trial.fit.threshold
-        facts["terms"] = number(predictor.terms.sum())
-        if len(classes := predictor.layout.classes) == 2 and trial.candidate.classifies:
-            facts["positive class"] = str(classes[predictor.layout.positive])
+        facts["terms"] = number(predictor.has_coefficient.sum())
+        if len(classes := predictor.design.classes) == 2 and trial.candidate.classifies:
+            facts["positive class"] = str(classes[predictor.design.positive])
         if isinstance(threshold, float):
             facts["threshold"] = number(threshold)
     return facts

@@ -7,8 +7,8 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.design.encoder import Encoder
 from linfold.core.design.frame import Frame
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly, Classification, Regression
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Mask
 from linfold.flows.report.chart import BLUE, GREY, ORANGE, Axis, Chart, colour
 from linfold.flows.report.density import FEWEST_ROWS, extent
@@ -53,7 +53,7 @@ def _groups(sample: Block, test_part: int, predictor: Predictor) -> Groups:
     if sample.labels is not None:
         counts = np.bincount(sample.labels)
         present = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-        return [(sample.labels == index, colour(index), str(predictor.layout.classes[index])) for index in present]
+        return [(sample.labels == index, colour(index), str(predictor.design.classes[index])) for index in present]
     tested = np.zeros(len(sample), bool) if sample.part is None else sample.part == test_part
     return [(~tested, GREY if tested.any() else BLUE, "training"), (tested, BLUE, "test")]
 
@@ -77,7 +77,7 @@ def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
 
 def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -> Iterator[Html]:
     assert sample.target is not None
-    actual, fitted, targets = sample.target[:, 0], predictor.predict(sample).value[:, 0], predictor.layout.targets
+    actual, fitted, targets = sample.target[:, 0], predictor.predict(sample).value[:, 0], predictor.design.targets
     rows += part_of(1, len(targets), f"targets, {targets[0]}")
     weights = np.ones(len(sample)) if sample.weight is None else sample.weight
     bands = np.array_split(np.argsort(fitted), min(BANDS, max(len(sample) // BANDS, 1)))
@@ -101,7 +101,7 @@ def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups:
     along = np.linspace(ordered[:FEWEST_ROWS].mean(), ordered[-FEWEST_ROWS:].mean(), GRID[0])
     curve = predictor.predict(_block_at(along[:, None], encoder)).value[:, 0]
     across = Axis.around(encoder.numbers[0].name, extent(x))
-    chart = Chart(across, Axis.around(predictor.layout.targets[0], np.r_[extent(y), curve]))
+    chart = Chart(across, Axis.around(predictor.design.targets[0], np.r_[extent(y), curve]))
     _shade(chart, x, y, groups).line(along, curve, ORANGE, "model")
     return card("Fitted curve", rows, chart.html())
 
@@ -134,4 +134,4 @@ def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Gro
 
 def _block_at(numbers: Floats, encoder: Encoder) -> Block:
     """Rows with these values in the numeric columns, none of them missing."""
-    return encoder.layout.encode(Frame(numbers, {column.name: at for at, column in enumerate(encoder.numbers)}))
+    return encoder.design.encode(Frame(numbers, {column.name: at for at, column in enumerate(encoder.numbers)}))

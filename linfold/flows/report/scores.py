@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.model.predictor import Predictor
-from linfold.core.model.rules import Anomaly
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.selection.ranking import Curve
 from linfold.core.types import Floats
@@ -27,11 +27,11 @@ def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[
         return
     rows = f"{own.rows:,} {PARTS[part]}"
     if own.confusion is not None:
-        yield _confusion(own.confusion, predictor.layout.classes, rows)
+        yield _confusion(own.confusion, predictor.design.classes, rows)
     elif isinstance(predictor.rule, Anomaly):
         yield _confusion(own.outcomes[0], ("normal", "anomaly"), rows)
     else:
-        yield _labels(own, predictor.layout, rows)
+        yield _labels(own, predictor.design, rows)
     if curves := own.ranked():
         yield from _curves(curves, CALIBRATION_ROWS * own.weight / own.rows, predictor, rows)
 
@@ -57,18 +57,18 @@ def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
     )
 
 
-def _labels(scores: ClassScores, layout: DesignInfo, rows: str) -> Html:
+def _labels(scores: ClassScores, design: DesignInfo, rows: str) -> Html:
     body = [
         (name(label), found, missed, alarms)
-        for label, ((_, alarms), (missed, found)) in zip(layout.targets, scores.outcomes.tolist(), strict=True)
+        for label, ((_, alarms), (missed, found)) in zip(design.targets, scores.outcomes.tolist(), strict=True)
     ]
     table = Table(("label", "found", "missed", "false alarms"), body[:MATRIX_CLASSES])
     return card("Outcomes by label", f"On {rows}.{part_of(len(table.rows), len(body), 'labels')}", table.html())
 
 
 def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: str) -> Iterator[Html]:
-    layout, is_anomaly = predictor.layout, isinstance(predictor.rule, Anomaly)
-    names = ("anomaly",) if is_anomaly else layout.classes or layout.targets
+    design, is_anomaly = predictor.design, isinstance(predictor.rule, Anomaly)
+    names = ("anomaly",) if is_anomaly else design.classes or design.targets
     areas = {question: curve.roc_auc for question, curve in curves.items()}
     weakest = sorted(sorted(areas, key=areas.__getitem__)[: len(PALETTE)])
     roc = Chart(Axis("false positive rate"), Axis("true positive rate"))

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
-from linfold.core.storage.records import stand_in
+from linfold.core.storage.records import atomic_write
 from linfold.flows.home import home
 
 FORMAT_VERSION = 1
@@ -25,7 +25,7 @@ KILLED = FinalState("CRASHED", "Its process was killed.")
 
 
 def postpone(flow_run_id: str, state: FinalState) -> None:
-    with stand_in(_folder() / flow_run_id) as draft:
+    with atomic_write(_folder() / flow_run_id) as draft:
         draft.write_text(json.dumps({"version": FORMAT_VERSION, "state": asdict(state)}))
 
 

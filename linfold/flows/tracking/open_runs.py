@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from hashlib import sha256
 from typing import IO
 
-from linfold.core.storage.records import stand_in
+from linfold.core.storage.records import atomic_write
 from linfold.credentials import conceal
 from linfold.flows.home import home
 from linfold.flows.tracking.records import Ending, Entry
@@ -33,7 +33,7 @@ class OpenRuns:
     def postpone(self, run_id: str, ending: Ending) -> None:
         texts = {name: content for name, content in ending.entry.files.items() if isinstance(content, str)}
         document = asdict(replace(ending, entry=replace(ending.entry, files=texts)))
-        with stand_in(self.folder / run_id) as draft:
+        with atomic_write(self.folder / run_id) as draft:
             draft.write_text(json.dumps({"version": FORMAT_VERSION, "ending": document}, default=float))
         self._release(run_id)
 

@@ -16,9 +16,9 @@ from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import scoring_server
 from mlflow.types.schema import AnyType, ColSpec, Schema
 
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
+from linfold.datasets.io.table import open_text_for
 from linfold.datasets.predictions import predict_frame
-from linfold.datasets.table import open_text_for
 from linfold.errors import InputError
 
 

@@ -4,7 +4,7 @@ import json
 
 import pyarrow as pa
 
-from linfold.core.model.model import Model
+from linfold.core.prediction.model import Model
 from linfold.datasets.predictions import prediction_schema
 
 _TYPES = {pa.bool_(): "boolean", pa.int64(): "long", pa.float64(): "double"}

@@ -1,0 +1,1 @@
+"""Lazy rows, their split, and the weights that each fit gives them."""

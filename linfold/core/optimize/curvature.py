@@ -1,0 +1,201 @@
+"""A problem's Hessian, or as much of it as is affordable, ready to solve with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from linfold.core import engine
+from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
+from linfold.core.linalg.factor import Factor
+from linfold.core.linalg.hessian import Hessian
+from linfold.core.linalg.tile import Grams, stacked_root, symmetric
+from linfold.core.losses.loss import Loss
+from linfold.core.optimize.objective import Objective
+from linfold.core.optimize.refinement import can_take_root
+from linfold.core.summaries.derivatives import HessianStructure
+from linfold.core.types import Floats, Mask
+
+WIDEST_HESSIAN = 3000
+"""Past this many coefficients, factorising costs more than the passes that it saves."""
+SOUND_CONDITION = 1e13
+"""Up to here, a Gram matrix keeps enough digits for Newton's method."""
+MOST_ROOT_VALUES = 30_000_000
+
+
+def choose_structure(design: DesignInfo, loss: Loss, centre: Floats, has_l1: bool) -> HessianStructure:
+    """Keep the whole Hessian where it is small, and otherwise its narrow columns and a diagonal."""
+    width, outputs, budget = 1 + design.width, loss.outputs, engine.summary_budget()
+    if outputs > 1 and outputs * width <= WIDEST_HESSIAN and 4 * (outputs * width) ** 2 <= budget:
+        return HessianStructure(design, loss, centre, width, True)
+    wide = [1 + int(slots.start) for slots in design.level_slots if slots.stop - slots.start > MANY_LEVELS]
+    heads = [width, *wide[::-1], 1 + int(design.level_starts[-1]), 1 + len(design.dense)]
+    if not has_l1 and _tail_is_diagonal(design, heads[1]):
+        heads = heads[1:]
+    affordable = (head for head in heads if head <= WIDEST_HESSIAN and 8 * outputs * width * head <= budget)
+    return HessianStructure(design, loss, centre, next(affordable, 0), False)
+
+
+def _tail_is_diagonal(design: DesignInfo, head: int) -> bool:
+    """A row has one level of a column, so that column's own block of the Hessian is diagonal."""
+    return bool(design.categorical) and not design.sparse and head == 1 + design.level_starts[-2]
+
+
+def is_complete(structure: HessianStructure, has_l1: bool) -> bool:
+    """Whether the design's curvature is the whole Hessian, in a form that the step can use."""
+    whole = structure.head == structure.width or (not has_l1 and _tail_is_diagonal(structure.design, structure.head))
+    return whole and (structure.coupled or structure.loss.outputs == 1)
+
+
+def has_affordable_root(structure: HessianStructure) -> bool:
+    values = structure.grams * structure.loss.outputs * structure.width**2
+    return structure.head == structure.width and can_take_root(structure.design) and values <= MOST_ROOT_VALUES
+
+
+def curvature_cost(structure: HessianStructure) -> float:
+    """Roughly what measuring the curvature adds to a pass, in gradient passes."""
+    if structure.head < structure.width:
+        return 0.0  # a diagonal, or the counts of a column of many levels, for which no sample would do
+    dense, coded = 1 + len(structure.design.dense), len(structure.design.categorical) + np.sqrt(structure.design.sparse)
+    # Nanoseconds a row, as measured on one core; only their ratio matters.
+    gram, gradient = dense**2 / 28 + coded * (dense + coded), dense / 2.5 + 4 * coded + 8
+    return float(structure.grams * gram / (structure.loss.outputs * gradient))
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrow:
+    """[[A, Bᵀ], [B, D]] with D diagonal, solved through the Schur complement A − BᵀD⁻¹B."""
+
+    factor: Factor
+    cross: Floats | None
+    """D⁻¹B"""
+    inverse_tail: Floats
+
+    @staticmethod
+    def of(columns: Floats, tail: Floats, l2: Floats, free: Mask, eliminate: bool) -> _Arrow:
+        head = columns.shape[1]
+        corner = columns[:head].copy()
+        corner.flat[:: head + 1] += l2[:head]
+        tail = tail + l2[head:]
+        inverse_tail = np.divide(1, tail, out=np.zeros(len(tail)), where=free[head:] & (tail > 0))
+        if not eliminate:
+            return _Arrow(Factor.of_gram(corner, free[:head]), None, inverse_tail)
+        cross = columns[head:] * inverse_tail[:, None]
+        factor = Factor.of_gram(corner - cross.T @ columns[head:], free[:head], corner.diagonal())
+        return _Arrow(factor, cross, inverse_tail)
+
+    def solve(self, right: Floats) -> Floats:
+        top, rest = right[: self.factor.size], right[self.factor.size :]
+        if self.cross is None:
+            return np.concatenate([self.factor.solve(top), self.inverse_tail * rest])
+        top = self.factor.solve(top - rest @ self.cross)
+        return np.concatenate([top, self.inverse_tail * rest - self.cross @ top])
+
+
+class Curvature:
+    """The loss's curvature plus the L2 penalty."""
+
+    def __init__(self, structure: HessianStructure, objective: Objective, grams: Grams) -> None:
+        self.structure, self.objective, has_l1 = structure, objective, objective.has_l1
+        self.is_complete = is_complete(structure, has_l1)
+        self.eliminates = self.is_complete and structure.head < structure.width
+        self.measured = grams
+        self.grams = _assemble_softmax(grams, structure, has_l1) if structure.coupled else grams
+
+    @cached_property
+    def blocks(self) -> list[_Arrow]:
+        if self.grams.roots is not None:
+            total = self.grams.diagonal[0, :: self.structure.width, None]
+            uncentred = (total * np.r_[0, self.structure.centre] ** 2).ravel()
+            return [_Arrow(self.hessian.factor(self.objective.free, uncentred), None, np.empty(0))]
+        count = len(self.grams.tail)
+        l2, free = self.objective.l2.reshape(count, -1), self.objective.free.reshape(count, -1)
+        pieces = zip(self.grams.columns, self.grams.tail, l2, free, strict=True)
+        return [_Arrow.of(*piece, self.eliminates) for piece in pieces]
+
+    @cached_property
+    def hessian(self) -> Hessian:
+        """Only where the curvature is one dense block."""
+        roots = self.grams.roots
+        return Hessian(symmetric(self.grams.columns[0]), self.objective.l2, None if roots is None else roots[0])
+
+    @cached_property
+    def diagonal(self) -> Floats:
+        return self.grams.diagonal.ravel() + self.objective.l2
+
+    @cached_property
+    def independent(self) -> Mask:
+        """The coefficients that a solve moves: one of each aliased set is left out, and any without curvature."""
+        parts = []
+        for block in self.blocks:
+            head = np.zeros(block.factor.size, bool)
+            head[block.factor.order[: block.factor.rank]] = True
+            parts += [head, block.inverse_tail > 0]
+        return np.concatenate(parts)
+
+    @cached_property
+    def rank(self) -> int:
+        return int(self.independent.sum())
+
+    @cached_property
+    def condition(self) -> float:
+        return max(block.factor.condition if block.factor.is_full_rank else np.inf for block in self.blocks)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it tells all the terms that have curvature apart, with digits to spare."""
+        return self.condition < SOUND_CONDITION
+
+    def on(self, which: Mask) -> Curvature:
+        """That of some coefficients alone, without an L1 penalty."""
+        objective = replace(self.objective, free=self.objective.free & which, l1=0 * self.objective.l1)
+        return Curvature(self.structure, objective, self.measured)
+
+    def deciding(self, theta: Floats, gradient: Floats) -> Curvature:
+        """The part on which the optimum depends: under an L1 penalty, the coefficients off zero or nearly so."""
+        objective, structure = self.objective, self.structure
+        if not objective.has_l1:
+            return self
+        contending = ((theta != 0) | (np.abs(gradient) >= 0.9999 * objective.l1)).reshape(-1, structure.width)
+        contending[:, 1:] &= objective.columns.free(structure.design, bool(objective.free[0]), penalised=False)
+        return self.on(contending.ravel())
+
+    def solve(self, right: Floats) -> Floats:
+        pieces = right.reshape(len(self.blocks), -1)
+        return np.concatenate([block.solve(piece) for block, piece in zip(self.blocks, pieces, strict=True)])
+
+    @cached_property
+    def inverse_diagonal(self) -> Floats:
+        """Only where the curvature is one dense block."""
+        return np.asarray(np.sum(self.blocks[0].factor.inverse_root() ** 2, axis=1))
+
+    def null_space(self) -> Floats:
+        """Only where the curvature is complete."""
+        (block,) = self.blocks
+        top = block.factor.null_space()
+        return top if block.cross is None else np.vstack([top, np.round(-block.cross @ top, 12)])
+
+
+def _assemble_softmax(pairs: Grams, structure: HessianStructure, has_l1: bool) -> Grams:
+    """The Hessian Σ (eₖ − eₗ)(eₖ − eₗ)ᵀ ⊗ Gₖₗ over pairs of classes, made definite.
+
+    Adding one vector to every class changes no probability. The steps never do that, so any curvature
+    may stand in those directions; only with an L1 penalty do the slopes' matter.
+    """
+    classes, width = structure.loss.outputs, structure.width
+    hessian = np.zeros((classes, width, classes, width))
+    later, earlier = np.tril_indices(classes, -1)
+    hessian[later, :, earlier] = hessian[earlier, :, later] = -symmetric(pairs.columns)
+    every = np.arange(classes)
+    hessian[every, :, every] = -hessian.sum(axis=2)
+    slots = np.arange(1 if has_l1 else width)
+    common = np.einsum("kjkj->j", hessian)[slots] / classes**2
+    hessian[:, slots, :, slots] += common[:, None, None]
+    roots = None
+    if pairs.roots is not None:
+        edges = np.eye(classes)[later] - np.eye(classes)[earlier]
+        rows = np.einsum("ek,eij->eikj", edges, pairs.roots).reshape(-1, classes * width)
+        roots = stacked_root(rows, np.tile(np.eye(len(slots), width) * np.sqrt(common)[:, None], classes))[None]
+    return Grams(hessian.reshape(1, classes * width, -1), np.zeros((1, 0)), roots)

@@ -1,0 +1,115 @@
+"""What the iterative solvers share: how they ask for derivatives, judge a trial point and record where they are.
+
+A solver is a generator: it yields the point where it needs derivatives, and is sent them. So it reads as if it had
+the data to itself, while many share each pass.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from linfold.core.linalg.tile import Grams
+from linfold.core.optimize.objective import Objective
+from linfold.core.summaries.derivatives import HessianStructure, Want
+from linfold.core.types import Floats, Mask
+
+SUFFICIENT_DECREASE = 1e-4
+LOSS_ROUNDING = 1e-11
+SATURATION = 1e-6
+"""A row whose curvature per unit of weight is below this is predicted perfectly."""
+RAPID = 16
+"""A step that cuts the decrement this many times shows that the curvature can be trusted to tell the error."""
+
+
+class Probe(NamedTuple):
+    structure: HessianStructure
+    theta: Floats
+    want: Want
+
+
+class Answer(NamedTuple):
+    """The summed loss and its derivatives, without the penalty."""
+
+    loss: float
+    gradient: Floats
+    grams: Grams | None
+
+
+T = TypeVar("T")
+Passes = Generator[Probe, Answer, T]
+
+
+class Point(NamedTuple):
+    theta: Floats
+    loss: float
+    value: float
+    """With the penalty. Infinite wherever anything is not finite."""
+    gradient: Floats
+    """Of the smooth part: the loss and the L2 penalty."""
+    grams: Grams | None
+
+
+class Ending(Enum):
+    CONVERGED = auto()
+    UNFINISHED = auto()
+    """The passes ran out."""
+    STALLED = auto()
+    SEPARATED = auto()
+    INFEASIBLE = auto()
+    """No point was found at which every mean is in range."""
+    IMPRECISE = auto()
+    """The predictor is the difference of terms so large that float64 cannot hold it."""
+
+
+@dataclass(eq=False)
+class Progress:
+    """Where the fit of one objective stands. It is kept up to date, since the passes may run out at any time."""
+
+    structure: HessianStructure
+    objective: Objective
+    rows: float
+    theta: Floats
+    loss: float = inf
+    null_loss: float = inf
+    values: list[float] = field(default_factory=list)
+    """The objective at each pass."""
+    ending: Ending = Ending.UNFINISHED
+    aliases: Floats | None = None
+    """(coefficients, directions) in raw units, along which no predictor changes."""
+    separated: Mask | None = None
+    """The coefficients that only perfectly predicted rows determine."""
+    imprecise: Mask | None = None
+    """The coefficients that rounding leaves uncertain."""
+    is_at_edge: bool = False
+    """Some row's mean is at the end of its range."""
+
+    def evaluate(self, structure: HessianStructure, theta: Floats, want: Want) -> Passes[Point]:
+        objective = self.objective
+        loss, gradient, grams = yield Probe(structure, theta, want)
+        is_finite = np.isfinite(loss + gradient.sum() + (0 if grams is None else grams.diagonal.sum()))
+        value = loss + objective.penalty(theta) if is_finite else inf
+        self.values.append(value)
+        gradient = (gradient + objective.l2 * theta) * objective.free
+        return Point(theta, loss, value, gradient, grams if is_finite else None)
+
+
+def backtracking_factor(objective: Objective, here: Point, there: Point, rounding: float) -> float:
+    """1 if the objective fell enough on the way, and otherwise what to shorten the step by."""
+    if there.value == inf:
+        return 0.3
+    move = there.theta - here.theta
+    slope, change = objective.slope(here.theta, here.gradient, there.theta), there.value - here.value
+    if abs(change) < LOSS_ROUNDING * abs(here.value) + rounding:
+        # The difference is rounding, but the gradients at the two ends still tell it.
+        change = slope + float((there.gradient - here.gradient) @ move) / 2
+    if change <= SUFFICIENT_DECREASE * min(slope, 0):
+        return 1.0
+    # An overshoot lands where the loss is nearly straight, so the tangents at the two ends meet near the least.
+    far_slope = there.gradient @ move
+    return float(np.clip((change - far_slope) / (slope - far_slope), 0.02, 0.5)) if slope < 0 < far_slope else 0.2

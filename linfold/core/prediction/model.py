@@ -1,0 +1,70 @@
+"""The fitted value and its file: a NumPy .npz archive of plain arrays and one JSON document. No pickle."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.encoder import Encoder
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Regression
+from linfold.core.storage.migrations import model_from_version_1
+from linfold.core.storage.records import read_record, write_record
+from linfold.errors import InputError, LinfoldError
+
+FORMAT_VERSION = 2
+_RULES = {"regression": Regression, "classification": Classification, "multi-label": MultiLabel, "anomaly": Anomaly}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    encoder: Encoder
+    predictor: Predictor
+    about: dict[str, Any] = field(default_factory=dict)
+    """JSON values that describe how the model came to be."""
+
+    @cached_property
+    def design(self) -> DesignInfo:
+        """For new rows, in which a column that was complete in training may have gaps too. Those get its mean."""
+        design, means = self.encoder.design, self.predictor.feature_mean
+        return replace(
+            design, fills={name: means[slot] for name, slot in design.plain_slots.items()} | {**design.fills}
+        )
+
+    def save(self, path: str | Path) -> None:
+        """Replace `path` whole, or not at all."""
+        rule = self.predictor.rule
+        values = {f"rule.{f.name}": getattr(rule, f.name) for f in fields(rule)}
+        values |= {f.name: getattr(self.predictor, f.name) for f in fields(Predictor) if f.name != "design"}
+        record = {
+            **values,
+            "version": FORMAT_VERSION,
+            "encoder": self.encoder.model_dump(mode="json"),
+            "rule": next(name for name, kind in _RULES.items() if isinstance(rule, kind)),
+            "about": self.about,
+        }
+        try:
+            write_record(Path(path), record)
+        except OSError as error:
+            raise LinfoldError(f"Cannot write the model to {path}: {error.strerror}.") from None
+
+    @staticmethod
+    def load(path: str | Path) -> Model:
+        try:
+            values = read_record(Path(path))
+            values = model_from_version_1(values) if values["version"] == 1 else values
+            version, encoding, rule, about = map(values.pop, ("version", "encoder", "rule", "about"))
+        except OSError as error:
+            raise InputError(f"Cannot read the model {path}: {error.strerror}.") from None
+        except (BadZipFile, KeyError, ValueError, AttributeError):
+            raise InputError(f"{path} is not a linfold model, or is damaged: give a file written by --save.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{path} has model format {version}, which needs a newer linfold.")
+        settings = {name.removeprefix("rule."): values.pop(name) for name in list(values) if name.startswith("rule.")}
+        encoder = Encoder.model_validate(encoding)
+        predictor = Predictor(design=encoder.design, rule=_RULES[rule](**settings), **values)
+        return Model(encoder, predictor, about)

@@ -1,0 +1,100 @@
+"""Coefficients and a decision rule: the one prediction path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.data.checks import check_features, refuse
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.linalg.tile import tiles
+from linfold.core.prediction.rules import Classification, MultiLabel, Prediction, Regression, Rule
+from linfold.core.types import Floats, Ints, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Predictor:
+    design: DesignInfo
+    coef: Floats
+    """(width, predictors), in raw units."""
+    intercept: Floats
+    rule: Rule
+    has_coefficient: Mask
+    """The slots that have a coefficient of their own: not reference levels, nor levels absent from training."""
+    feature_mean: Floats
+    feature_variance: Floats
+    projection: Floats | None = None
+    """(1 + width, coordinates): LDA's discriminant directions, after a row of offsets."""
+    is_rate: bool = False
+    """The rule gives a rate, which exposure multiplies. In model format 1 its logarithm was an offset instead."""
+    ignored: Sequence[str] = ()
+    """Of "offset" and "exposure", those that rows may carry only for other models."""
+
+    @property
+    def code(self) -> Ints | None:
+        """The code matrix of a fan-out model."""
+        return self.rule.code if isinstance(self.rule, Classification) and not self.rule.is_binary else None
+
+    @property
+    def has_probabilities(self) -> bool:
+        return isinstance(self.rule, MultiLabel) or (isinstance(self.rule, Classification) and bool(self.rule.link))
+
+    @property
+    def can_project(self) -> bool:
+        return self.projection is not None
+
+    def named_coefficients(self) -> tuple[float, dict[str, float]] | None:
+        """The intercept and the slopes by term, where there is one coefficient vector."""
+        if len(self.intercept) != 1 or not isinstance(self.rule, Classification | Regression):
+            return None
+        slopes: dict[str, float] = {}
+        for slot in np.flatnonzero(self.has_coefficient):
+            name = self.design.slot_names[slot]
+            while name in slopes:  # a column may be called as a level or a product is
+                name += "_"
+            slopes[name] = float(self.coef[slot, 0])
+        return float(self.intercept[0]), slopes
+
+    def predict(self, block: Block, probabilities: bool = True) -> Prediction:
+        pieces = [self.rule.apply(predictors, probabilities) for predictors in self.linear(block)]
+        prediction = pieces[0] if len(pieces) == 1 else _joined(pieces)
+        if self.is_rate and block.exposure is not None:
+            return Prediction(prediction.value * block.exposure[:, None])
+        return prediction
+
+    def offset(self, block: Block) -> Floats | None:
+        offset = None if "offset" in self.ignored else block.offset
+        if offset is not None:
+            refuse(block, self.design.offset, offset, ~np.isfinite(offset), "offsets must be finite")
+        if block.exposure is None or self.is_rate or "exposure" in self.ignored:
+            return offset
+        return np.log(block.exposure) + (0 if offset is None else offset)
+
+    def linear(self, block: Block) -> Iterator[Floats]:
+        """The linear predictors, offset included, a tile of rows at a time."""
+        return self._products(block, self.coef, self.intercept, self.offset(block))
+
+    def project(self, block: Block) -> Floats:
+        assert self.projection is not None
+        return np.concatenate(list(self._products(block, self.projection[1:], self.projection[0], None)))
+
+    def _products(self, block: Block, coef: Floats, intercept: Floats, offset: Floats | None) -> Iterator[Floats]:
+        if not len(block):
+            yield np.empty((0, len(intercept)))
+        coef = np.ascontiguousarray(coef)
+        for tile in tiles(block, self.design, np.arange(len(block)), outputs=len(intercept)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                product = tile.times(coef)
+            check_features(block, self.design, product[:, :1])
+            product += intercept
+            if offset is not None:
+                product += offset[tile.rows, None]
+            yield product
+
+
+def _joined(pieces: list[Prediction]) -> Prediction:
+    fields = zip(*pieces, strict=True)
+    return Prediction(*(None if field[0] is None else np.concatenate(field) for field in fields))  # type: ignore[arg-type]

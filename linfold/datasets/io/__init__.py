@@ -1,0 +1,1 @@
+"""Finds, reads and writes files and frames, whatever their columns mean."""

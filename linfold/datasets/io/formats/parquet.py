@@ -1,0 +1,77 @@
+"""Parquet, by row group. A huge row group is streamed a page at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from math import ceil
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from linfold.datasets.io.files import File
+from linfold.datasets.io.source import (
+    BOUNDED_BYTES,
+    Batch,
+    FileSource,
+    batch_rows,
+    batches_of,
+    grouped_spans,
+    no_columns,
+)
+
+BUFFER_BYTES = 1 << 14
+"""For each column. Without a buffer, Arrow reads a column's whole row group at once; a larger one is a copy."""
+BATCHES_PER_BLOCK = 2
+"""Decoding takes several times a batch's size, in every thread."""
+FEWEST_ROWS = 2048
+"""While they fit in two blocks. A shorter, wide batch costs more for its columns and its summary than for its rows."""
+
+# In nanoseconds, Spark's and Hive's times would wrap around outside the years 1677 to 2262.
+_reader = partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
+
+
+@lru_cache(maxsize=4)
+def _footer(file: File) -> pq.FileMetaData:
+    """About a kilobyte for each column of each row group: too much to keep for every file, or to send."""
+    with file.open() as raw:
+        return pq.read_metadata(raw)
+
+
+class Parquet(FileSource):
+    def __init__(self, file: File) -> None:
+        footer = _footer(file)
+        schema = _reader(pa.BufferReader(b""), metadata=footer).schema_arrow
+        super().__init__(file, schema, 8 * footer.num_rows * len(schema))
+        groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        self.rows = [group.num_rows for group in groups]
+        self.with_nulls = {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
+
+    def incomplete(self) -> set[str]:
+        return self.with_nulls
+
+    def spans(self, size: int) -> list[tuple[range, float]]:
+        return grouped_spans([rows * self.row_bytes for rows in self.rows], size)
+
+    def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
+        rows = sum(self.rows[span.start : span.stop])
+        if not columns or not rows:
+            yield from map(Batch, batches_of(no_columns(rows)))
+            return
+        is_bounded = 8 * rows * len(columns) <= BOUNDED_BYTES
+        with self.file.open() as raw:
+            reader = _reader(
+                raw,
+                metadata=_footer(self.file),
+                pre_buffer=is_bounded and not self.file.is_local,  # few requests, where each is slow
+                buffer_size=BUFFER_BYTES,
+            )
+            # A huge row group is one task, which Arrow's own threads then share.
+            threads = not is_bounded and self.file.is_local
+            fewest = min(FEWEST_ROWS, 2 * batch_rows(len(columns)))
+            most = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), fewest)
+            # Runs of row groups are cut evenly, since a batch that straddles two is put together by copying.
+            for run, length in grouped_spans(self.rows[span.start : span.stop], most):
+                step = max(ceil(length / max(round(length / most), 1)), 1)
+                yield from map(Batch, reader.iter_batches(step, span[run.start : run.stop], columns, threads))

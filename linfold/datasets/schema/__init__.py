@@ -1,0 +1,1 @@
+"""Decides what each column is, parses it so, and profiles the result."""

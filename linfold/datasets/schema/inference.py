@@ -1,0 +1,134 @@
+"""Infers a table's schema: how each column is read, and the labels of its targets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+from unicodedata import normalize
+
+import pyarrow as pa
+
+from linfold.core import engine
+from linfold.core.design.encoder import Encoder, NumberColumn, TargetColumn
+from linfold.core.design.terms import MISSING_LEVEL
+from linfold.core.storage.cache import SummaryCache
+from linfold.core.types import Label
+from linfold.datasets.cells.identifiers import MOST_LEVELS, why_not_levels
+from linfold.datasets.cells.notation import ANY_NUMBER
+from linfold.datasets.cells.text import WORD_MARKERS, matches
+from linfold.datasets.io.table import Table
+from linfold.datasets.schema.kinds import FEW_LEVELS
+from linfold.datasets.schema.parser import CellError, HiddenMissing, Parser
+from linfold.datasets.schema.plan import Corrections, ReadingPlan, check_features, plan_reading
+from linfold.datasets.schema.profile import Counts, LevelLimitError
+from linfold.datasets.schema.profiling import ProfiledTable, profile_table
+from linfold.datasets.schema.roles import Roles
+
+T = TypeVar("T")
+
+_ALL_DIFFER = MOST_LEVELS, MOST_LEVELS
+
+
+@dataclass(frozen=True, eq=False)
+class Schema:
+    profiled: ProfiledTable
+    roles: Roles
+    targets: tuple[TargetColumn, ...]
+    """Each with its distinct values as labels, or none if there are more than `MOST_CLASSES`."""
+    notes: tuple[str, ...]
+    distinct: Mapping[str, tuple[int, int]]
+    """For each column that was left out as an identifier: how many values it has, in how many rows."""
+
+
+def retrying(work: Callable[[bool], T]) -> T:
+    """`work(thorough=False)`, and again with a thorough profile if it meets a NaN that no metadata showed."""
+    try:
+        return work(False)
+    except HiddenMissing:
+        return work(True)
+
+
+def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: SummaryCache | None = None) -> Schema:
+    """One pass, or another where it shows that the first rows misled.
+
+    Of typed sources it skips, unless `thorough`, the numeric columns with no known nulls.
+    """
+    roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
+    table, corrections = table.by_name(), Corrections()
+    while True:
+        plan = plan_reading(table, roles, corrections)
+        check_features(table, roles, plan)
+        try:
+            found = profile_table(table, plan.parser, thorough, cache, **roles.term_options)
+        except CellError as error:
+            is_new = error.column not in corrections.unread and error.cell is not None
+            corrections = replace(corrections, unread={**corrections.unread, error.column: str(error.cell)})
+            if not is_new or plan_reading(table, roles, corrections).parser == plan.parser:
+                raise
+        except LevelLimitError as error:
+            if not plan.possible_ids.get(error.column):
+                raise
+            corrections = replace(corrections, distinct={**corrections.distinct, error.column: _ALL_DIFFER})
+        else:
+            if corrections == (corrections := _revised(corrections, plan, found)):
+                break
+    check_features(table, roles, replace(plan, parser=found.parser))
+    _refuse_numbers_among_words(found, roles)
+    counted = zip(plan.parser.encoder.targets, found.profile.total.labels, strict=True)
+    notes = (*table.notes, *plan.notes)
+    targets = tuple(_described(target, counts) for target, counts in counted)
+    spellings = {**found.profile.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
+    distinct = plan.identifiers | {name: (sketch.count, sketch.rows) for name, sketch in found.profile.distinct.items()}
+    return Schema(found, roles, targets, (*notes, *_spelling_notes(spellings)), distinct)
+
+
+def _revised(corrections: Corrections, plan: ReadingPlan, found: ProfiledTable) -> Corrections:
+    """The findings, with any that all the rows add."""
+    profile, distinct, literals = found.profile, dict(corrections.distinct), dict(corrections.literals)
+    for name in plan.possible_ids.keys() - distinct.keys():
+        if name in profile.distinct:
+            counts = profile.distinct[name].count, profile.distinct[name].rows
+            if why_not_levels(plan.possible_ids[name], *counts) != why_not_levels(
+                plan.possible_ids[name], *_ALL_DIFFER
+            ):
+                distinct[name] = counts
+        elif levels := profile.levels.get(name):
+            counts = len(levels) - (MISSING_LEVEL in levels), levels.total() - levels[MISSING_LEVEL]
+            if why_not_levels(plan.possible_ids[name], *counts):
+                distinct[name] = counts
+    for name, spelling in sorted(profile.markers):
+        if spelling in WORD_MARKERS and spelling not in found.parser.na_values and (name, "") in profile.markers:
+            literals[name] = (*literals.get(name, ()), spelling)
+    return Corrections(distinct, literals, corrections.unread)
+
+
+def _refuse_numbers_among_words(found: ProfiledTable, roles: Roles) -> None:
+    """The first rows of a column of numbers may be mostly a word, such as "pending". Its levels give it away."""
+    for name, counts in found.profile.levels.items():
+        if len(counts) > FEW_LEVELS and name not in roles.categorical and not found.table.is_categorical(name):
+            is_number = matches(pa.array(counts.keys() - {MISSING_LEVEL}), ANY_NUMBER)
+            if 0.9 < is_number.mean() < 1:
+                as_numbers = Parser(Encoder(numbers=(NumberColumn(name=name),)), found.parser.na_values)
+                engine.fold([piece.batches.map(as_numbers) for piece in found.table.scan([name])], len, None)
+
+
+def _spelling_notes(spellings: Mapping[str, Iterable[Label]]) -> Iterator[str]:
+    for name, values in spellings.items():
+        first: dict[str, Label] = {}
+        for value in sorted(values):
+            if (other := first.setdefault(normalize("NFKC", str(value)).casefold().rstrip("."), value)) != value:
+                yield f"Column {name!r} has both {other!r} and {value!r}, which count as different values."
+                break
+
+
+def _described(target: TargetColumn, counts: Counts) -> TargetColumn:
+    labels = sorted(counts or ())
+    if target.kind == "text":
+        return target.changed(labels=labels)
+    numbers = list(map(float, labels))
+    if target.kind == "boolean" and counts is not None and set(numbers) <= {0, 1}:
+        return target.changed(labels=list(map(bool, numbers)))
+    if target.kind != "float" and numbers and all(n.is_integer() and abs(n) < 2**53 for n in numbers):
+        return target.changed(kind="integer", labels=list(map(int, numbers)))
+    return target.changed(kind="float", labels=numbers)

@@ -1,0 +1,71 @@
+"""What the user says each column is for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from linfold.core.design.encoder import MissingRule
+from linfold.core.types import Label
+from linfold.datasets.cells.identifiers import is_written_index
+from linfold.datasets.io.formats.header import is_unnamed
+from linfold.datasets.io.table import Table
+from linfold.errors import InputError
+
+
+@dataclass(frozen=True)
+class Roles:
+    target: Sequence[str] = ()
+    features: Sequence[str] | None = None
+    drop: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    ordinal: Mapping[str, Sequence[Label]] = field(default_factory=dict)
+    weight: str | None = None
+    offset: str | None = None
+    exposure: str | None = None
+    group: str | None = None
+    time: str | None = None
+    missing: MissingRule = "impute"
+    degree: int = 1
+    min_level_count: int | None = None
+    max_levels: int | None = None
+    positive: Label | None = None
+
+    @property
+    def term_options(self) -> dict[str, object]:
+        """Those that were given of the options that choose the terms."""
+        return {name: getattr(self, name) for name in ("degree",) if getattr(self, name) != getattr(Roles, name)}
+
+    @property
+    def reserved(self) -> list[str]:
+        """The columns with a role other than feature."""
+        return [*self.target, *filter(None, (self.weight, self.offset, self.exposure, self.group, self.time))]
+
+
+def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list[str]]]:
+    """The columns that may be features, and by reason those that only some files have."""
+    table.require([*roles.reserved, *(roles.features or ()), *roles.categorical, *roles.ordinal])
+    table.require(name for name in roles.drop if name not in table.types)  # one file may lack it
+    for names, problem in (
+        (roles.target, "is named twice in --target"),
+        (roles.features or (), "is named twice in --features"),
+        ([*roles.target, *(roles.features or ())], "is both the target and a feature"),
+        ([*roles.target, *roles.ordinal], "is the target, which --ordinal does not apply to"),
+        ([*{*roles.categorical}, *roles.ordinal], "is in both --categorical and --ordinal"),
+        ([*{*roles.drop}, *{*(roles.features or ()), *roles.target}], "is both used and dropped"),
+    ):
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise InputError(f"Column {twice[0]!r} {problem}. Give it one role.")
+    if roles.group is not None and roles.time is not None:
+        raise InputError("Rows are split by --group or by --time, not both. Leave one out.")
+    taken = {*roles.reserved, *roles.drop}
+    names = [name for name in table.columns if name not in taken] if roles.features is None else list(roles.features)
+    if unused := [name for name in (*roles.categorical, *roles.ordinal) if name not in {*names, *roles.target}]:
+        raise InputError(f"Column {unused[0]!r} is not a feature, so it has no levels. Add it to --features.")
+    partial = [name for name in names if roles.features is None and not table.is_in_all(name)]
+    # Some files may end their lines with a delimiter, and others not; or only some may have stored an index.
+    surplus = {name for name in partial if is_unnamed(name) or is_written_index(name) or name in table.index}
+    further = [name for name in partial if name not in {*surplus, *roles.ordinal} and table.is_further(name)]
+    left_out = {"absent from some files (add to them to use)": further} if further else {}
+    return [name for name in names if name not in surplus and name not in further], left_out
