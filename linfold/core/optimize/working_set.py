@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.design_info import DesignInfo, number_terms
+from linfold.core.design.terms import SparseColumns
 from linfold.core.optimize.curvature import WIDEST_HESSIAN, choose_structure, is_complete
 from linfold.core.optimize.iteration import Ending, Passes, Progress
 from linfold.core.optimize.objective import Objective
@@ -60,8 +61,8 @@ def solve_on_working_sets(progress: Progress, null: Floats, solve: Callable[[Pro
 def _narrow_design(structure: HessianStructure, slots: Ints) -> HessianStructure:
     """Levels join the sparse part."""
     design, dense = structure.design, slots[slots < len(structure.design.dense)]
-    names = tuple(design.dense[slot] for slot in dense)
-    narrow = DesignInfo(names, sparse=len(slots) - len(dense), targets=design.targets, classes=design.classes)
+    terms = *number_terms(design.dense[slot] for slot in dense), SparseColumns(count=len(slots) - len(dense))
+    narrow = DesignInfo(terms, targets=design.targets, classes=design.classes)
     return replace(
         choose_structure(narrow, structure.loss, structure.centre[slots], has_l1=True), taken_from=(design, slots)
     )
