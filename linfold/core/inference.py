@@ -54,8 +54,8 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
     centre = columns.centre(design) * recipe.intercept if solution.centre is None else solution.centre
     free = np.r_[recipe.intercept, columns.free(design, recipe.intercept, penalised=False)]
-    loss = fit.plan.loss if isinstance(fit.plan.loss, GLMLoss) else GLMLoss("gaussian", "identity")
-    loss = GLMLoss("binomial", "logit") if recipe.model == "logistic" else loss
+    loss = fit.plan.spec.likelihood(recipe)
+    assert loss is not None
 
     def read(with_roots: bool = False) -> dict[str, Any]:
         summarize = partial(_sums, design, problem, loss, coef, centre, null_intercept, robust, with_roots)
@@ -89,8 +89,7 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
     errors = np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan)
     shown = np.flatnonzero(np.r_[recipe.intercept, predictor.has_coefficient])
     names = [("intercept", *design.slot_names)[slot] for slot in shown]
-    ratio = {"logit": "odds_ratio", "log": "rate_ratio"}.get("log" if recipe.model == "log-linear" else loss.link)
-    is_student = recipe.model in ("linear", "log-linear") and not robust
+    ratio, is_student = fit.plan.spec.ratio_name(loss.link), fit.plan.spec.is_least_squares and not robust
     table = _table(names, coef[shown], errors[shown], degrees if is_student else None, level, ratio)
 
     log_likelihood = _log_likelihood(rows, problem, loss, sums, dispersion, count)

@@ -87,3 +87,7 @@ class Recipe:
     costs: Matrix | None = None
     """`costs[true][predicted]`; decisions minimise the expected cost."""
     seed: int = 0
+
+    @property
+    def tunes_threshold(self) -> bool:
+        return isinstance(self.threshold, str) and self.threshold != "prior"

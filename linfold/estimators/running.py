@@ -16,20 +16,16 @@ from linfold.core.design.remapping import Remapping
 from linfold.core.design.terms import Levels
 from linfold.core.design.terms.term import TrainingColumns
 from linfold.core.engine import Partition
-from linfold.core.optimize.discriminant import solve_discriminants, solve_whitening
-from linfold.core.optimize.least_squares import solve_least_squares
-from linfold.core.optimize.solution import require_rows
-from linfold.core.prediction.predictor import Predictor
-from linfold.core.prediction.rules import Anomaly, Regression
+from linfold.core.models import MODELS
+from linfold.core.models.spec import scatter_fits
 from linfold.core.recipe import Recipe
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import Totals
 from linfold.core.training import Fit
-from linfold.core.training.fit import assemble
-from linfold.core.training.limits import WIDEST_SCATTER, is_direct, scatter_fits
+from linfold.core.training.limits import WIDEST_SCATTER
 from linfold.core.training.plan import Plan
+from linfold.core.training.run import fit_moments
 from linfold.core.types import Array, Ints
 from linfold.errors import InputError
 from linfold.estimators.inputs import Data
@@ -70,7 +66,7 @@ class RunningMoments:
     def read(data: Data, recipe: Recipe) -> RunningMoments:
         """One pass. A batch may have a single class, or no weight at all."""
         rows, design = data.rows, data.rows.design
-        if not (is_direct(recipe, design) and scatter_fits(design, WIDEST_SCATTER)):
+        if not (MODELS[recipe.model].is_direct(recipe, design) and scatter_fits(design, WIDEST_SCATTER)):
             raise InputError(f"{design.width:,} terms are too many for partial_fit's scatter matrix: use fit.")
         if not design.classes:
             rows = Plan.of(rebalance(rows, recipe), recipe).rows
@@ -101,29 +97,7 @@ class RunningMoments:
         return Moments.combine([moved], [1], np.array(groups), design.strata), counts
 
     def solve(self, recipe: Recipe) -> Fit:
-        """What would take another look at the rows, a smearing factor or a cut-off, comes from normal theory."""
-        rows, moments = self.data.rows, self.moments
-        design, weight = rows.design, moments.weight
-        sums = weight[:, None] * moments.mean[:, len(moments.scatter) - design.width :]
-        plan = Plan.of(rebalance(rows, recipe), recipe)
-        totals = [Totals(moments, design, weight, np.arange(len(weight)), sums)]
-        totals = require_rows(totals, plan.request.problems, design)
-        if recipe.model == "lda":
-            return assemble(plan, solve_discriminants(rows, plan.request, totals))
-        if recipe.model == "anomaly":
-            from scipy.special import chdtri
-
-            solution, columns = solve_whitening(rows, plan.request, totals), totals[0].columns
-            coef = solution.coef[0, 0].T
-            rule = Anomaly(float(chdtri(coef.shape[1], recipe.contamination)))
-            predictor = Predictor(design, coef[1:], coef[0], rule, design.is_shown, columns.mean, columns.variance)
-            return Fit(plan, solution, predictor, {})
-        solution = solve_least_squares(rows, plan.request, totals, [], rereadable=False)
-        fit = assemble(Plan.of(plan.rebalanced, replace(recipe, model="linear")), solution)
-        if recipe.model == "linear":
-            return fit
-        smeared = Regression(link="log", smearing=np.exp(solution.train_loss[0]))
-        return Fit(plan, solution, replace(fit.predictor, rule=smeared), {})
+        return fit_moments(self.data.rows, recipe, self.moments)
 
 
 def _by_class(rows: Rows) -> Problems:

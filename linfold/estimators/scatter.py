@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, OutlierMixin, TransformerMixin
 
-from linfold.core.optimize.discriminant import Discriminant
-from linfold.core.optimize.shrinkage import total_covariance
+from linfold.core.models.discriminant import Discriminant, DiscriminantSolution, discriminant_of
+from linfold.core.models.shrinkage import total_covariance
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Rule
 from linfold.core.recipe import Recipe
@@ -103,6 +103,7 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
 
     def _by_convention(self, fit: Fit) -> Fit:
         """The eigen solver's scatter between classes is the total less that within, each shrunk on its own."""
+        assert isinstance(fit.solution, DiscriminantSolution)
         found = fit.solution.discriminant
         if self.solver != "eigen" or (not self.shrinkage and self.priors is None):
             return fit
@@ -133,7 +134,7 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
         super()._adopt(data, fit, passes, inputs)
 
     def _describe(self, data: Data, fit: Fit) -> None:
-        found, terms = fit.solution.discriminant, data.rows.design.is_shown
+        found, terms = discriminant_of(fit.solution), data.rows.design.is_shown
         assert found is not None and fit.predictor.projection is not None
         self.priors_, self.means_, self.xbar_ = found.priors, found.moments.mean[:, terms], found.centre[terms]
         self.covariance_ = self._square(found.covariance)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 
 from linfold.core.design.encoder import TargetColumn
+from linfold.core.models import MODELS
+from linfold.core.models.spec import ModelSpec
 from linfold.core.recipe import FamilyName, Kind, Multiclass, Resample
 from linfold.errors import InputError
 from linfold.job import Job, flag
@@ -35,12 +37,16 @@ class Candidate:
         return " ".join(word for word in (self.model, self.family, self.multiclass, resample, alpha) if word)
 
     @property
+    def spec(self) -> ModelSpec:
+        return MODELS[self.model]
+
+    @property
     def classifies(self) -> bool:
-        return self.on_classes and self.model != "anomaly"
+        return self.on_classes and self.spec.target != "optional"
 
     @property
     def takes_penalty(self) -> bool:
-        return self.model not in ("lda", "anomaly")
+        return "alpha" in self.spec.options
 
     def ignored(self, job: Job) -> tuple[str, ...]:
         """The roles of columns that the job reads only for other candidates."""
@@ -54,7 +60,7 @@ class Candidate:
             for name in ("model", "multiclass", "resample", "alpha")
             if (value := getattr(self, name)) is not None
         }
-        if self.classifies and self.model == "linear":  # alone, it would take numeric labels for quantities
+        if self.classifies and self.spec.target == "either":  # alone, it would take numeric labels for quantities
             own.setdefault("multiclass", ("native",))
         # Without its role, such a column would become a feature.
         if job.features is None and (unused := [getattr(job, role) for role in self.ignored(job)]):
@@ -65,17 +71,17 @@ class Candidate:
 def candidates_of(job: Job, targets: Sequence[TargetColumn]) -> list[Candidate]:
     """Every combination that makes sense. An option that applies to none of them is an error."""
     models = tuple(dict.fromkeys(job.model or [_implied_model(job, targets)]))
-    on_classes = _on_classes(job, models, targets)
+    family = job.family or ("binomial" if job.link in _BINARY_LINKS else "poisson" if job.exposure else "gaussian")
+    on_classes = _on_classes(job, models, family, targets)
     for target in targets if on_classes else ():
         if len(target.labels) > AMBIGUOUS_VALUES and any(isinstance(v, float) and v % 1 for v in target.labels):
             raise InputError(
                 f"Column {target.name!r} holds {len(target.labels)} different fractions, which are not classes. "
                 "Use --model linear, without classification options."
             )
-    family = job.family or ("binomial" if job.link in _BINARY_LINKS else "poisson" if job.exposure else "gaussian")
     candidates = []
     for model in models:
-        plain = Candidate(model, on_classes, family if model == "glm" else None)
+        plain = Candidate(model, on_classes, family if "family" in MODELS[model].options else None)
         multiclass = job.multiclass if plain.classifies else None
         resample = job.resample if plain.classifies else None
         several_alphas = isinstance(job.alpha, tuple) and len(job.alpha) > 1
@@ -123,19 +129,19 @@ def _implied_model(job: Job, targets: Sequence[TargetColumn]) -> Kind:
     return "linear"
 
 
-def _on_classes(job: Job, models: Sequence[Kind], targets: Sequence[TargetColumn]) -> bool:
+def _on_classes(job: Job, models: Sequence[Kind], family: FamilyName, targets: Sequence[TargetColumn]) -> bool:
     """Whether the target is read as classes. Candidates must agree, or their scores would not compare."""
-    if "anomaly" in models:
+    if unsupervised := [model for model in models if MODELS[model].target == "optional"]:
         if len(models) > 1:
-            raise InputError("--model anomaly cannot be compared with other models. Run it alone.")
+            raise InputError(f"--model {unsupervised[0]} cannot be compared with other models. Run it alone.")
         if job.normal is not None and not targets:
             raise InputError("--normal needs the --target column that holds that label.")
         return bool(targets)
     if not targets:
         raise InputError("No target is given. Name the label column with --target.")
-    is_binomial = job.family == "binomial" or (job.family is None and job.link in _BINARY_LINKS)
-    numeric_only = [m for m in models if m == "log-linear" or (m == "glm" and (job.exposure or not is_binomial))]
-    if classifiers := [model for model in models if model in ("logistic", "lda")]:
+    numeric = [model for model in models if MODELS[model].target == "numbers"]
+    numeric_only = [model for model in numeric if job.exposure or not MODELS[model].takes_two_classes(family)]
+    if classifiers := [model for model in models if MODELS[model].target == "classes"]:
         if numeric_only:
             raise InputError(
                 f"--model {classifiers[0]} predicts classes and {numeric_only[0]} numbers, so they cannot be "
@@ -153,18 +159,19 @@ def _on_classes(job: Job, models: Sequence[Kind], targets: Sequence[TargetColumn
             f"--model {numeric_only[0]} needs numbers, but column {labelled[0].name!r} holds labels. "
             "Use --model logistic."
         )
-    is_binary = "glm" in models and all(len(target.labels) == 2 for target in targets)
+    is_binary = bool(numeric) and all(len(target.labels) == 2 for target in targets)
     return not numeric_only and bool(labelled or is_binary or _asks_for_classes(job))
 
 
 def _is_penalised(job: Job, candidate: Candidate) -> bool:
-    return candidate.takes_penalty and (candidate.model == "logistic" if job.alpha is None else job.alpha != (0,))
+    return candidate.takes_penalty and (candidate.spec.default_alpha > 0 if job.alpha is None else job.alpha != (0,))
 
 
 Requirement = tuple[Callable[[Job, Candidate], bool], str]
 
 
-def _model(*models: Kind) -> Requirement:
+def _model_with(option: str) -> Requirement:
+    models = [name for name, spec in MODELS.items() if option in spec.options]
     return lambda _, candidate: candidate.model in models, f"--model {' or '.join(models)}"
 
 
@@ -177,21 +184,15 @@ def _resample(*methods: Resample) -> Requirement:
 
 
 _BINARY_LINKS = ("logit", "probit", "cloglog")
-_LINEAR_PREDICTOR = _model("linear", "log-linear", "glm", "logistic")
 _PENALTY: Requirement = (_is_penalised, "a penalty (--alpha)")
 _CLASSES: Requirement = (lambda _, candidate: candidate.classifies, "a classifier")
 _REQUIREMENTS: dict[str, Requirement] = {
     **dict.fromkeys(("multiclass", "class_weight", "priors", "positive", "threshold", "costs"), _CLASSES),
     "resample": (lambda job, candidate: candidate.classifies or job.resample == ("none",), "a classifier"),
-    **dict.fromkeys(("family", "link"), _model("glm")),
+    **{option: _model_with(option) for spec in MODELS.values() for option in spec.options},
     "power": (lambda _, c: c.family in ("tweedie", "negative-binomial"), "--family tweedie or negative-binomial"),
-    **dict.fromkeys(("alpha", "intercept", "offset"), _LINEAR_PREDICTOR),
-    "exposure": _model("glm", "log-linear"),
     **dict.fromkeys(("l1_ratio", "standardize"), _PENALTY),
-    "solver": _model("glm", "logistic"),
     "robust": (lambda job, c: c.takes_penalty and not _is_penalised(job, c), "a regression with --alpha 0"),
-    "shrinkage": _model("lda", "anomaly"),
-    **dict.fromkeys(("normal", "contamination"), _model("anomaly")),
     "code": _multiclass("ecoc"),
     "code_size": (
         lambda job, candidate: candidate.multiclass == "ecoc" and job.code in (None, "dense", "sparse"),

@@ -49,7 +49,7 @@ def load(job: Job, state: State, thorough: bool) -> Loaded:
 
 def _check_metric(metric: str | None, candidate: Candidate) -> None:
     """Or the first model would become a champion that no other could be compared with."""
-    if metric in (None, "deviance") or candidate.model == "anomaly":
+    if metric in (None, "deviance") or candidate.spec.target == "optional":
         return
     if (metric in ("rmse", "mae", "r2")) == candidate.on_classes:
         usual = "balanced_accuracy, f1, roc_auc or log_loss" if candidate.on_classes else "rmse, mae, r2 or deviance"

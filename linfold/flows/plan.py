@@ -70,9 +70,9 @@ def recipe_of(job: Job, candidate: Candidate, design: DesignInfo) -> Recipe:
         settings["priors"] = _priors(job.priors, design)
     if candidate.takes_penalty:
         alphas = job.alpha if candidate.alpha is None else (candidate.alpha,)
-        by_default = alphas is None and candidate.model == "logistic"
+        default = candidate.spec.default_alpha
         settings["penalty"] = Penalty(
-            alphas or (float(by_default),), per_weight=by_default, **given("l1_ratio", "standardize")
+            alphas or (default,), per_weight=alphas is None and default > 0, **given("l1_ratio", "standardize")
         )
     return Recipe(
         candidate.model,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,6 @@ from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats, Mask
 from linfold.errors import InputError, LinfoldError
 from linfold.wording import listed
-
-if TYPE_CHECKING:
-    from linfold.core.optimize.discriminant import Discriminant
 
 NAMED_TERMS = 8
 
@@ -90,7 +87,6 @@ class Solution:
     """Likelihoods: that of the columns in the last problem's descent."""
     separated: Mask | None = None
     """(1 + width,): the last problem's coefficients that have no finite optimum."""
-    discriminant: Discriminant | None = None
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None
 

@@ -26,7 +26,7 @@ def code_for(recipe: Recipe, classes: int, positive: int) -> Ints | None:
         return np.where(np.arange(2) == positive, 1, -1).astype(np.int8)[:, None]
     if recipe.multiclass == "ovo":
         return one_vs_one(classes)
-    if recipe.multiclass == "ovr" or (recipe.multiclass == "native" and recipe.model == "linear"):
+    if recipe.multiclass == "ovr":
         return one_vs_rest(classes)
     if recipe.multiclass == "native":
         return None

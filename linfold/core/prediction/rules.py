@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from linfold.core.losses.glm import GLMLoss
-from linfold.core.losses.links import logit_sides
+from linfold.core.losses.links import LINKS, logit_sides
 from linfold.core.losses.logistic import exp_of_gaps
 from linfold.core.prediction.decoding import Decoder, normalised
 from linfold.core.recipe import Decoding, FamilyName, LinkName
@@ -32,6 +32,7 @@ class Regression:
     power: float | None = None
     smearing: Floats | None = None
     """Duan's factor, which turns a log-linear model's median into the mean."""
+    threshold = None
 
     @cached_property
     def loss(self) -> GLMLoss:
@@ -64,6 +65,14 @@ class Classification:
     @property
     def is_binary(self) -> bool:
         return self.code is not None and self.code.shape == (2, 1)
+
+    @property
+    def threshold(self) -> float | None:
+        if not self.is_binary or self.link is None or self.costs is not None:
+            return None
+        if self.thresholds is not None:
+            return float(self.thresholds[0])
+        return float(LINKS[self.link].mean(np.zeros(1) if self.bias is None else -self.bias).value[0])
 
     def scores(self, predictors: Floats) -> Floats:
         """(n, classes), of which the largest wins unless thresholds or costs decide."""
@@ -109,6 +118,10 @@ class Classification:
 class MultiLabel:
     thresholds: Floats | None = None
     """For each label, the probability from which it is predicted."""
+
+    @property
+    def threshold(self) -> list[float] | None:
+        return None if self.thresholds is None else self.thresholds.tolist()
 
     def apply(self, predictors: Floats, probabilities: bool) -> Prediction:
         shares = expit(predictors)

@@ -10,6 +10,7 @@ import numpy as np
 from linfold.core.data.draws import Draw
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
+from linfold.core.models import MODELS
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.sampling.frequencies import Frequencies, cell_weights
 from linfold.core.sampling.smote import synthesize
@@ -70,10 +71,11 @@ def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
     untouched = Rebalanced(rows, weights, [None], np.ones((len(sets), len(sizes))), sizes, sizes)
     if settings.method == "none":
         return untouched
-    if len(rows.design.classes) < 2 or recipe.model not in ("logistic", "lda", "linear"):
+    spec = MODELS[recipe.model]
+    if len(rows.design.classes) < 2 or spec.target not in ("classes", "either"):
         raise InputError(f"Resampling ({settings.method}) needs one class target and a logistic or LDA model.")
     if settings.method == "weights":
-        return _reweighted(untouched, sets @ cell_weights(rows, recipe.model != "logistic"), settings.ratio)
+        return _reweighted(untouched, sets @ cell_weights(rows, spec.is_direct(recipe, rows.design)), settings.ratio)
     method = _with_synthetic if settings.method in ("smote", "borderline-smote") else _drawn
     return method(untouched, sets, Frequencies.of(rows), recipe)
 

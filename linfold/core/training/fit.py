@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from linfold.core.block import Block
-from linfold.core.data.problems import Problems
-from linfold.core.losses.glm import default_link
 from linfold.core.losses.links import LINKS
+from linfold.core.models.spec import fixed_thresholds
 from linfold.core.optimize.curvature import WIDEST_HESSIAN
 from linfold.core.optimize.solution import Solution
 from linfold.core.prediction.predictor import Predictor
-from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Regression, Rule
+from linfold.core.prediction.rules import Classification, MultiLabel, Rule
 from linfold.core.recipe import Recipe
-from linfold.core.selection.thresholds import distance_thresholds, tuned_thresholds
+from linfold.core.selection.thresholds import tuned_thresholds
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Totals
 from linfold.core.training.plan import Plan
@@ -99,22 +96,14 @@ class Fit:
     @property
     def threshold(self) -> float | list[float] | None:
         """The probability from which the positive class, or each label, is predicted; or the anomaly's distance."""
-        rule = self.predictor.rule
-        if isinstance(rule, Regression | Anomaly):
-            return rule.threshold if isinstance(rule, Anomaly) else None
-        if isinstance(rule, MultiLabel):
-            return None if rule.thresholds is None else rule.thresholds.tolist()
-        if not rule.is_binary or rule.link is None or rule.costs is not None:
-            return None
-        if rule.thresholds is not None:
-            return float(rule.thresholds[0])
-        return float(LINKS[rule.link].mean(np.zeros(1) if rule.bias is None else -rule.bias).value[0])
+        return self.predictor.rule.threshold
 
     @property
     def has_inference(self) -> bool:
         """Standard errors need one unpenalised coefficient vector, fitted to the rows as they are."""
         recipe, predictor = self.recipe, self.predictor
-        likelihood = recipe.model in ("logistic", "glm") or isinstance(predictor.rule, Regression)
+        spec, design = self.plan.spec, predictor.design
+        likelihood = spec.likelihood(recipe) is not None and (spec.has_probabilities(design) or not design.classes)
         untouched = recipe.rebalance.method == "none" and recipe.priors is None and self.failure is None
         narrow = len(predictor.intercept) == 1 and predictor.design.width < WIDEST_HESSIAN
         return likelihood and untouched and narrow and self.alpha == 0
@@ -130,20 +119,20 @@ def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None)
     penalties = penalties or [*_chosen_by_other_folds(solution, sets - 1), solution.best]
     predictors = [_predictor(plan, solution, own, at) for own, at in enumerate(penalties)]
     firsts = plan.request.problems[::per_set]
-    rules: list[Rule] = [predictor.rule for predictor in predictors]
+    rules = plan.spec.calibrate(recipe, rows, firsts, predictors)
     folds = [fold for _, fold in rows.split.validations]
-    if recipe.model == "log-linear":
-        sums = firsts.within(rows).fold(partial(_smear, firsts, predictors), "smearing")
-        rules = [Regression(link="log", smearing=own[1:] / own[0]) for own in sums]
-    elif recipe.model == "anomaly":
-        cuts = distance_thresholds(rows, firsts, predictors, recipe.contamination)
-        rules = [Anomaly(cut, recipe.normal) for cut in cuts]
-    elif isinstance(recipe.threshold, str) and recipe.threshold != "prior" and solution.failure is None:
+    if recipe.tunes_threshold and solution.failure is None:
         validators = {at: [_predictor(plan, solution, own, at) for own in range(sets - 1)] for at in set(penalties)}
-        thresholds = tuned_thresholds(rows, [validators[at] for at in penalties], recipe.threshold)
+        thresholds = tuned_thresholds(rows, [validators[at] for at in penalties], str(recipe.threshold))
         rules = list(map(with_thresholds, rules, thresholds))
     predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
     return Fit(plan, solution, predictors[-1], dict(zip(folds, predictors, strict=False)))
+
+
+def assemble_without_rows(plan: Plan, solution: Solution) -> Fit:
+    predictor = _predictor(plan, solution, 0, 0)
+    rule = plan.spec.calibrate_from_moments(plan.recipe, solution, predictor)
+    return Fit(plan, solution, replace(predictor, rule=rule), {})
 
 
 def _chosen_by_other_folds(solution: Solution, folds: int) -> list[int]:
@@ -173,27 +162,16 @@ def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
     trained = np.max([total.class_weight for total in totals], axis=0)
     columns = _original_columns(plan, totals, own)
     rule: Rule
-    if recipe.model == "anomaly":
-        rule = Anomaly(np.inf)
-    elif design.classes:
+    if plan.has_classes:
         rule, shift = _classification(plan, trained, plan.rebalanced.factors[own])
         coef[0] += shift
-    elif recipe.model in ("logistic", "lda"):
-        shares = np.array([total.label_share(label) for label, total in enumerate(totals)])
-        rule = MultiLabel(_thresholds(recipe, shares))
-    elif recipe.model == "glm":
-        rule = Regression(recipe.family, recipe.link or default_link(recipe.family), recipe.power)
     else:
-        rule = Regression(link="log" if recipe.model == "log-linear" else "identity")
+        rule = plan.spec.rule(recipe, totals)
 
     penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
     terms = columns.free(design, recipe.intercept, penalised) | design.is_numeric
     terms[: len(design.dense)] = True
-    projection = None
-    if solution.discriminant is not None and own == plan.request.shape.sets - 1:
-        directions = solution.discriminant.directions()[0]
-        columns.fill_unseen(design, directions.T)
-        projection = np.vstack([-solution.discriminant.centre @ directions, directions])
+    projection = plan.spec.projection(solution, design, columns) if own == plan.request.shape.sets - 1 else None
     predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
     return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
 
@@ -202,7 +180,7 @@ def _original_columns(plan: Plan, totals: list[Totals], own: int) -> ColumnStats
     """The training rows' columns, with the means that they had before any rebalancing or class weights."""
     design, factors = plan.rebalanced.rows.design, plan.rebalanced.factors[own]
     columns = ColumnStats.mixture([total.columns for total in totals])
-    if not design.classes or plan.recipe.model == "anomaly":
+    if not plan.has_classes:
         return columns
     weight, sums = np.zeros(design.strata), np.zeros((design.strata, design.width))
     growth = np.broadcast_to(factors * np.array(plan.recipe.class_weight or 1), (len(totals), design.strata))
@@ -220,36 +198,19 @@ def _classification(plan: Plan, trained: Floats, factors: Floats) -> tuple[Class
         weights = np.maximum(weights / weights.sum(), 1e-300)
         return np.asarray(np.log(weights if code is None else (weights @ (code > 0)) / (weights @ (code < 0))))
 
-    rebalanced = recipe.rebalance.method != "none" and recipe.rebalance.restore_priors and recipe.model != "linear"
+    has_probabilities = plan.spec.has_probabilities(plan.rebalanced.rows.design)
+    rebalanced = recipe.rebalance.method != "none" and recipe.rebalance.restore_priors and has_probabilities
     priors = trained / np.where(factors > 0, factors, 1) if rebalanced else trained
     priors = priors if recipe.priors is None else np.array(recipe.priors)
     shift = log_odds(priors) - log_odds(trained)
-    link = None if recipe.model == "linear" else recipe.link or "logit"
+    link = (recipe.link or "logit") if has_probabilities else None
     bias = -shift if rebalanced else None
     if link not in (None, "logit"):
         bias = -LINKS[link].predictor(np.array([0.5]))
     costs = None if recipe.costs is None else np.array(recipe.costs, np.float64)
     thresholds = None
     if len(priors) == 2:
-        thresholds = _thresholds(recipe, priors[[plan.rebalanced.rows.design.positive]] / priors.sum())
+        thresholds = fixed_thresholds(recipe, priors[[plan.rebalanced.rows.design.positive]] / priors.sum())
     elif recipe.threshold == "prior":
         costs = (1 - np.eye(len(priors))) / np.maximum(priors / priors.sum(), 1e-300)[:, None]
     return Classification(code, recipe.decode or "loss", link, bias, thresholds, costs), shift
-
-
-def _thresholds(recipe: Recipe, priors: Floats) -> Floats | None:
-    if recipe.threshold == "prior":
-        return priors
-    return None if isinstance(recipe.threshold, str | None) else np.full(len(priors), float(recipe.threshold))
-
-
-def _smear(problems: Problems, predictors: list[Predictor], block: Block) -> Floats:
-    """For each training set: its weight, then the weighted sum of each target over its fitted median."""
-    assert block.target is not None
-    sums = []
-    for index, predictor in enumerate(predictors):
-        weights = problems.row_weights(index, block.as_rates() if predictor.is_rate else block)
-        rows = np.flatnonzero(weights)
-        ratios = block.target[rows] / predictor.predict(block[rows]).value
-        sums.append([weights.sum(), *(weights[rows] @ ratios)])
-    return np.array(sums)

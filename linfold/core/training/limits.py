@@ -5,40 +5,25 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.models import MODELS
+from linfold.core.models.spec import scatter_fits
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import TUNABLE
 from linfold.errors import InputError
 
 WIDEST_SCATTER = 8192
 MOST_COEFFICIENTS = 100_000_000
-ALWAYS_AFFORDABLE = 256
-
-
-def scatter_fits(design: DesignInfo, widest: int) -> bool:
-    width = design.width + len(design.targets)
-    return width <= ALWAYS_AFFORDABLE or (width <= widest and 8 * width**2 <= engine.summary_budget())
-
-
-def is_direct(recipe: Recipe, design: DesignInfo) -> bool:
-    """Whether moments give the answer. Least squares that is too wide for them descends like a likelihood."""
-    if recipe.model in ("linear", "log-linear") and not design.classes:
-        return recipe.solver == "auto" and scatter_fits(design, WIDEST_HESSIAN)
-    return recipe.model not in ("logistic", "glm")
 
 
 def check_recipe(rows: Rows, recipe: Recipe) -> None:
-    design = rows.design
+    design, spec = rows.design, MODELS[recipe.model]
     _check_target(rows, recipe)
     _check_decisions(rows, recipe)
     alphas = recipe.penalty.alphas
     if (alphas == "auto" or len(alphas) > 1) and not rows.split.validations:
         raise InputError("Choosing among penalties needs validation rows: give the number of folds (--cv).")
-    if recipe.model in ("lda", "anomaly") and alphas != (0.0,):
-        raise InputError(f"The {recipe.model} model takes shrinkage, not a penalty alpha.")
-    if recipe.shrinkage == "auto" and not design.classes and recipe.model == "lda":
-        raise InputError("Automatic shrinkage needs one class target: give a fixed shrinkage.")
-    if is_direct(recipe, design) and not scatter_fits(design, WIDEST_SCATTER):
+    spec.check(recipe, design)
+    if spec.is_direct(recipe, design) and not scatter_fits(design, WIDEST_SCATTER):
         sizes = {"the numeric columns": len(design.dense) + design.sparse}
         sizes |= {f"column {column.name!r}": len(column.levels) for column in design.categorical}
         widest = max(sizes, key=sizes.__getitem__)
@@ -59,25 +44,25 @@ def check_size(problems: int, outputs: int, design: DesignInfo) -> None:
 
 
 def _check_target(rows: Rows, recipe: Recipe) -> None:
-    design, model = rows.design, recipe.model
+    design, model, spec = rows.design, recipe.model, MODELS[recipe.model]
     trained = rows.counts[: rows.split.folds].sum(axis=0)
     if not trained.any():
         raise InputError("No row is left to train on: check the data and the test size.")
     for _, fold in rows.split.validations:
         if not rows.counts[fold].any():
             raise InputError(f"Validation fold {fold + 1} has no rows: use fewer folds, or more rows or groups.")
-    if model == "anomaly":
+    if spec.target == "optional":
         return
     target = design.targets[0] if design.targets else None
-    if target is None or (model in ("logistic", "lda") and not design.classes and len(design.targets) == 1):
+    if target is None or (spec.target == "classes" and not design.classes and len(design.targets) == 1):
         raise InputError(f"The {model} model needs a {'class ' * (target is not None)}target.")
     if design.classes and np.count_nonzero(trained) < 2:
         raise InputError(
             f"The training rows have only one class, {design.classes[trained.argmax()]!r}, in {target!r}: "
             "a classifier needs at least 2 classes."
         )
-    is_binomial = model == "glm" and recipe.family == "binomial" and len(design.classes) == 2
-    if design.classes and model in ("log-linear", "glm") and not is_binomial:
+    is_binary = len(design.classes) == 2 and spec.takes_two_classes(recipe.family)
+    if design.classes and spec.target == "numbers" and not is_binary:
         raise InputError(f"Target {target!r} has classes, and this {model} model needs numbers: use logistic or lda.")
 
 
@@ -90,10 +75,10 @@ def _check_decisions(rows: Rows, recipe: Recipe) -> None:
             raise InputError(f"The {name} must be finite and not negative.")
     if recipe.priors is not None and abs(sum(recipe.priors) - 1) > 1e-5:
         raise InputError(f"The priors add up to {sum(recipe.priors):g}, not 1.")
-    probable = recipe.model in ("logistic", "lda") or (recipe.model == "glm" and classes == 2)
-    if not probable and (threshold is not None or recipe.costs is not None):
+    spec = MODELS[recipe.model]
+    if not spec.has_probabilities(rows.design) and (threshold is not None or recipe.costs is not None):
         raise InputError(f"A threshold or costs need probabilities, which this {recipe.model} model does not have.")
-    if recipe.priors is not None and recipe.model not in ("logistic", "lda"):
+    if recipe.priors is not None and spec.target != "classes":
         raise InputError("Priors apply to the logistic and lda models only.")
     if threshold is not None and recipe.costs is not None:
         raise InputError("Give a threshold or costs, not both: each decides the prediction.")

@@ -8,18 +8,15 @@ from functools import partial
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.data.checks import check_roles, check_targets
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
-from linfold.core.design.design_info import DesignInfo
-from linfold.core.losses.glm import GLMLoss, default_link
-from linfold.core.losses.logistic import Logistic, Softmax
 from linfold.core.losses.loss import Loss
+from linfold.core.models import MODELS
+from linfold.core.models.spec import ModelSpec
 from linfold.core.optimize.solution import Request, Shape
-from linfold.core.prediction.codes import code_for
 from linfold.core.recipe import Recipe
 from linfold.core.sampling.rebalance import Rebalanced
-from linfold.core.training.limits import check_recipe, check_size, is_direct
+from linfold.core.training.limits import check_recipe, check_size
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
 
@@ -31,26 +28,28 @@ class Plan:
     code: Ints | None
     loss: Loss | None
     """None where moments give the answer."""
+    has_classes: bool
+    """Whether the model predicts one column of classes."""
 
     @staticmethod
     def of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
-        rows, design = rebalanced.rows, rebalanced.rows.design
+        rows, design, spec = rebalanced.rows, rebalanced.rows.design, MODELS[recipe.model]
         check_recipe(rows, recipe)
-        if _fits_rates(rows, recipe) and (design.classes or recipe.model in ("logistic", "lda", "anomaly")):
+        if _fits_rates(rows, recipe) and (design.classes or spec.target in ("classes", "optional")):
             raise InputError(
                 f"An exposure turns a total into a rate, and this {recipe.model} model predicts no total. "
                 "Leave out --exposure, or give its logarithm as --offset."
             )
-        has_classes = bool(design.classes) and recipe.model != "anomaly"
-        code = code_for(recipe, design.strata, design.positive) if has_classes else None
-        loss = None if is_direct(recipe, design) else _loss(recipe, design, code)
+        has_classes = bool(design.classes) and spec.target != "optional"
+        code = spec.code(recipe, design) if has_classes else None
+        loss = None if spec.is_direct(recipe, design) else spec.loss(recipe, design, code)
 
         uses = np.ones((1, design.strata)) if code is None else np.abs(code.T).astype(np.float64)
         sides = np.arange(design.strata)[None] * has_classes if code is None else code.T > 0
         targets = np.zeros(len(uses), np.int64)
         if recipe.normal is not None:
             uses = uses * (np.arange(design.strata) == recipe.normal)
-        if not design.classes and (loss is not None or recipe.model == "lda"):
+        if not design.classes and (loss is not None or spec.target == "classes"):
             targets = np.arange(len(design.targets))
             uses, sides = uses[0 * targets], sides[0 * targets]
         if recipe.class_weight is not None:
@@ -70,7 +69,7 @@ class Plan:
             validation = table(folds[:, :, None] * rebalanced.factors[:-1, None], [None] * shape.members)
         problems = table(rebalanced.weights, list(rebalanced.draws))
         request = Request(recipe, problems, shape, validation)
-        plan = Plan(rebalanced, request, code, loss)
+        plan = Plan(rebalanced, request, code, loss, has_classes)
         if recipe.penalty.standardize and recipe.penalty.alphas != (0,) and plan.reweights_classes:
             return replace(plan, request=replace(request, original_columns=rebalanced.original_columns))
         return plan
@@ -92,26 +91,24 @@ class Plan:
     @property
     def rows(self) -> Rows:
         """As the solver needs them."""
-        rows, model = self.rebalanced.rows, self.recipe.model
+        rows = self.rebalanced.rows
         if ignored := self.recipe.ignored:
             rows = rows.map(partial(_without, ignored), f"without {ignored}")
         if self.fits_rates:
             design = replace(rows.design, targets=tuple(f"{name} / exposure" for name in rows.design.targets))
             rows = replace(rows.map(Block.as_rates, "rates"), design=design)
-        if model in ("logistic", "glm"):
-            return rows
-        return rows.map(partial(_response, rows.design, model), self._response_kind)
+        return self.spec.transform(rows)
 
     @property
-    def _response_kind(self) -> str:
-        return self.recipe.model if self.recipe.model in ("log-linear", "anomaly") else "linear"
+    def spec(self) -> ModelSpec:
+        return MODELS[self.recipe.model]
 
     @property
-    def company(self) -> tuple[object, ...]:
-        """Plans with the same company can share their passes."""
+    def sharing_key(self) -> tuple[object, ...]:
+        """Plans with equal keys can share their passes."""
         rows, recipe = self.rebalanced.rows, self.recipe
         if self.loss is None:
-            return rows, recipe.ignored, self._response_kind
+            return rows, recipe.ignored, self.spec.lineage
         settings = (recipe.solver, recipe.intercept, recipe.tolerance, recipe.max_passes, recipe.penalty.l1_ratio > 0)
         return rows, recipe.ignored, recipe.model, self.loss, settings
 
@@ -122,29 +119,3 @@ def _fits_rates(rows: Rows, recipe: Recipe) -> bool:
 
 def _without(roles: tuple[str, ...], block: Block) -> Block:
     return replace(block, **dict.fromkeys(roles))  # type: ignore[arg-type]
-
-
-def _loss(recipe: Recipe, design: DesignInfo, code: Ints | None) -> Loss:
-    if recipe.model == "logistic":
-        return Softmax(design.strata) if design.classes and code is None else Logistic()
-    if recipe.model != "glm":
-        return GLMLoss("gaussian", "identity")
-    loss = GLMLoss(recipe.family, recipe.link or default_link(recipe.family), recipe.power)
-    loss.family  # noqa: B018  refuses a wrong power before any row is read
-    return loss
-
-
-def _response(design: DesignInfo, model: str, block: Block) -> Block:
-    """Least squares fits what the offset leaves of the target, or of its logarithm."""
-    if model == "anomaly":
-        return replace(block, target=None)
-    if model == "log-linear":
-        assert block.target is not None
-        check_targets(block, design, lambda y: y > 0, "a log-linear model needs targets above 0")
-        block = replace(block, target=np.log(block.target))
-    if block.offset is None:
-        return block
-    if block.target is None or model == "lda":
-        raise InputError(f"Offset {design.offset!r} cannot enter a {model} classifier: use the logistic model.")
-    check_roles(block, design)
-    return replace(block, target=block.target - block.offset[:, None], offset=None)

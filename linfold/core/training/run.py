@@ -14,14 +14,14 @@ from linfold.core.data.checks import missing_code_notes
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
 from linfold.core.data.split import Split
-from linfold.core.optimize.discriminant import solve_discriminants, solve_whitening
-from linfold.core.optimize.least_squares import solve_least_squares
 from linfold.core.optimize.likelihood import Likelihood
 from linfold.core.optimize.solution import Solution, require_rows
 from linfold.core.recipe import Recipe
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.summaries.incremental import totals_of
-from linfold.core.training.fit import Fit, assemble, with_thresholds
+from linfold.core.summaries.moments import Moments
+from linfold.core.summaries.pools import Totals
+from linfold.core.training.fit import Fit, assemble, assemble_without_rows, with_thresholds
 from linfold.core.training.plan import Plan
 from linfold.errors import LinfoldError
 
@@ -39,14 +39,14 @@ def fit(rebalanced: Rebalanced, recipe: Recipe) -> Fit:
 def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | LinfoldError]:
     """A candidate that fails gets its error, and the rest go on. If all fail, the first error is raised."""
     results: dict[int, Fit | LinfoldError] = {}
-    companies: dict[object, dict[int, Plan]] = {}
+    groups: dict[object, dict[int, Plan]] = {}
     for index, candidate in enumerate(candidates):
         try:
             plan = Plan.of(*candidate)
-            companies.setdefault(plan.company, {})[index] = plan
+            groups.setdefault(plan.sharing_key, {})[index] = plan
         except LinfoldError as error:
             results[index] = error
-    pending = list(companies.values())
+    pending = list(groups.values())
     while pending:
         plans = pending.pop(0)
         try:
@@ -62,8 +62,7 @@ def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | Linfo
 
 def refit(rows: Rows, fitted: Fit) -> Fit:
     """The same model on all the rows, test rows too, with the penalty and any tuned threshold kept."""
-    recipe = fitted.recipe
-    tuned = isinstance(recipe.threshold, str) and recipe.threshold != "prior"
+    recipe, tuned = fitted.recipe, fitted.recipe.tunes_threshold
     recipe = replace(
         recipe, penalty=replace(recipe.penalty, alphas=(fitted.alpha,)), threshold=None if tuned else recipe.threshold
     )
@@ -74,6 +73,16 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
         rule = with_thresholds(whole.predictor.rule, np.atleast_1d(np.array(fitted.threshold)))
         whole = replace(whole, predictor=replace(whole.predictor, rule=rule))
     return whole
+
+
+def fit_moments(rows: Rows, recipe: Recipe, moments: Moments) -> Fit:
+    """A direct model from the moments of each class alone. The rows are counted, but never read."""
+    plan, design, weight = Plan.of(rebalance(rows, recipe), recipe), rows.design, moments.weight
+    sums = weight[:, None] * moments.mean[:, len(moments.scatter) - design.width :]
+    totals = require_rows(
+        [Totals(moments, design, weight, np.arange(len(weight)), sums)], plan.request.problems, design
+    )
+    return assemble_without_rows(plan, plan.spec.solve(rows, plan.request, totals, [], rereadable=False))
 
 
 def _fit_together(plans: list[Plan]) -> list[Fit]:
@@ -102,13 +111,8 @@ def _solve_directly(rows: Rows, plans: list[Plan]) -> list[Solution]:
     tables = [table for plan in plans for table in (plan.request.problems, plan.request.validation) if table]
     found, solutions = totals_of(rows, Problems.join(tables)), []
     for plan in plans:
-        request, model = plan.request, plan.recipe.model
+        request = plan.request
         totals = require_rows(islice(found, len(request.problems)), request.problems, rows.design)
-        if model == "lda":
-            solutions.append(solve_discriminants(rows, request, totals))
-        elif model == "anomaly":
-            solutions.append(solve_whitening(rows, request, totals))
-        else:
-            scoring = list(islice(found, len(request.validation or ())))
-            solutions.append(solve_least_squares(rows, request, totals, scoring))
+        scoring = list(islice(found, len(request.validation or ())))
+        solutions.append(plan.spec.solve(rows, request, totals, scoring, rereadable=True))
     return solutions

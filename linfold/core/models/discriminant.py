@@ -1,4 +1,4 @@
-"""Linear discriminant analysis and Mahalanobis distance, from class means and pooled scatter.
+"""Linear discriminant analysis, from class means and pooled scatter.
 
 The covariance is the maximum-likelihood one: scatter over total weight. One pass; memory is width² per pool.
 """
@@ -12,8 +12,11 @@ import numpy as np
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
-from linfold.core.optimize.shrinkage import shrunk_covariances
+from linfold.core.models.shrinkage import shrunk_covariances
+from linfold.core.models.spec import ModelSpec
 from linfold.core.optimize.solution import Request, Solution, name_terms
+from linfold.core.recipe import Recipe
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats, Mask
@@ -92,39 +95,68 @@ def _deviations(moments: Moments, priors: Floats) -> Floats:
     return means - priors @ means  # type: ignore[no-any-return]
 
 
-def solve_discriminants(rows: Rows, request: Request, totals: list[Totals]) -> Solution:
-    design, recipe = rows.design, request.recipe
-    if not design.classes:
-        totals = [
-            _by_label(own, int(label), design) for own, label in zip(totals, request.problems.targets, strict=True)
-        ]
-    sizes = request.problems.sizes(rows)
-    native = recipe.priors is not None and request.shape.columns == 1
-    coef, separating = [], np.zeros(design.width, bool)
-    for problem, covariance in enumerate(shrunk_covariances(rows, request, totals)):
-        moments = totals[problem].moments
-        columns = totals[problem].columns
-        free = columns.free(design, intercept=True, penalised=bool(recipe.shrinkage))
-        if recipe.shrinkage:
-            free |= design.is_numeric  # a constant column still takes its share of the shrinkage
-        priors = np.bincount(request.problems.sides[problem], recipe.priors).astype(float) if native else None
-        discriminant = Discriminant.of(moments, covariance, free, int(sizes[problem]), priors)
-        coef.append(discriminant.coefficients())
-        columns.fill_unseen(design, coef[-1][:, 1:])
-        separating |= discriminant.separating
-    solution = Solution(np.zeros(1), np.array(coef)[:, None], totals, np.zeros((len(coef), 1)))
-    if request.shape.columns == 1:
-        solution.discriminant, solution.rank = discriminant, discriminant.whitening.shape[1]
-        if solution.rank < free.sum():
+@dataclass(eq=False)
+class DiscriminantSolution(Solution):
+    discriminant: Discriminant | None = None
+    """The last problem's, unless the classes are split into several problems."""
+
+
+def discriminant_of(solution: Solution) -> Discriminant | None:
+    return solution.discriminant if isinstance(solution, DiscriminantSolution) else None
+
+
+class DiscriminantSpec(ModelSpec):
+    name = "lda"
+    target = "classes"
+    options = ("shrinkage",)
+
+    def check(self, recipe: Recipe, design: DesignInfo) -> None:
+        super().check(recipe, design)
+        if recipe.shrinkage == "auto" and not design.classes:
+            raise InputError("Automatic shrinkage needs one class target: give a fixed shrinkage.")
+
+    def solve(
+        self, rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool
+    ) -> Solution:
+        design, recipe = rows.design, request.recipe
+        if not design.classes:
+            totals = [
+                _by_label(own, int(label), design) for own, label in zip(totals, request.problems.targets, strict=True)
+            ]
+        sizes = request.problems.sizes(rows)
+        native = recipe.priors is not None and request.shape.columns == 1
+        coef, separating = [], np.zeros(design.width, bool)
+        for problem, covariance in enumerate(shrunk_covariances(rows, request, totals)):
+            moments = totals[problem].moments
+            columns = totals[problem].columns
+            free = columns.free(design, intercept=True, penalised=bool(recipe.shrinkage))
+            if recipe.shrinkage:
+                free |= design.is_numeric  # a constant column still takes its share of the shrinkage
+            priors = np.bincount(request.problems.sides[problem], recipe.priors).astype(float) if native else None
+            discriminant = Discriminant.of(moments, covariance, free, int(sizes[problem]), priors)
+            coef.append(discriminant.coefficients())
+            columns.fill_unseen(design, coef[-1][:, 1:])
+            separating |= discriminant.separating
+        solution = DiscriminantSolution(np.zeros(1), np.array(coef)[:, None], totals, np.zeros((len(coef), 1)))
+        if request.shape.columns == 1:
+            solution.discriminant, solution.rank = discriminant, discriminant.whitening.shape[1]
+            if solution.rank < free.sum():
+                solution.notes.append(
+                    f"The within-class scatter has rank {solution.rank} of {free.sum()}, so its pseudo-inverse is used."
+                )
+        if separating.any():
             solution.notes.append(
-                f"The within-class scatter has rank {solution.rank} of {free.sum()}, so its pseudo-inverse is used."
+                f"Some classes differ where none has any spread ({name_terms(design, separating)}), so "
+                f"{VARIANCE_FLOOR:g} of each column's variance is added to the within-class covariance."
             )
-    if separating.any():
-        solution.notes.append(
-            f"Some classes differ where none has any spread ({name_terms(design, separating)}), so "
-            f"{VARIANCE_FLOOR:g} of each column's variance is added to the within-class covariance."
-        )
-    return solution
+        return solution
+
+    def projection(self, solution: Solution, design: DesignInfo, columns: ColumnStats) -> Floats | None:
+        if (discriminant := discriminant_of(solution)) is None:
+            return None
+        directions = discriminant.directions()[0]
+        columns.fill_unseen(design, directions.T)
+        return np.vstack([-discriminant.centre @ directions, directions])
 
 
 def _by_label(totals: Totals, label: int, design: DesignInfo) -> Totals:
@@ -143,21 +175,3 @@ def _by_label(totals: Totals, label: int, design: DesignInfo) -> Totals:
             moments.scatter[features, features] - moments.scatter[label, label] * np.outer(gap, gap),
         ),
     )
-
-
-def solve_whitening(rows: Rows, request: Request, totals: list[Totals]) -> Solution:
-    """Coefficients whose predictors' squared length is the squared Mahalanobis distance from the mean.
-
-    Leaving a direction in which normal rows never move is the clearest anomaly of all, so those get a tiny
-    variance, not none. A constant column gets that of one row off by one.
-    """
-    coef = []
-    for own, covariance in zip(totals, shrunk_covariances(rows, request, totals), strict=True):
-        variance, free = covariance.diagonal(), np.ones(rows.design.width, bool)
-        covariance = covariance + np.diag(np.where(own.moments.varies | (variance > 1e-13), 0, 1 / own.moments.total))
-        factor = Factor.of_gram(covariance, free)
-        if factor.rank < len(free):
-            factor = Factor.of_gram(covariance + np.diag(VARIANCE_FLOOR * covariance.diagonal()), free)
-        whitening = factor.inverse_root()
-        coef.append(np.column_stack([-own.moments.mean[0] @ whitening, whitening.T]))
-    return Solution(np.zeros(1), np.array(coef)[:, None], totals, np.zeros((len(coef), 1)))
