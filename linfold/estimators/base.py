@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
@@ -17,29 +18,36 @@ from sklearn.utils.validation import check_is_fitted
 
 from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo, number_terms
+from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter
 from linfold.core.inference import Inference, coefficient_table
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Classification, Regression, Rule
 from linfold.core.recipe import Recipe
+from linfold.core.summaries.columns import ColumnStats
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
 from linfold.datasets.arrays import array_blocks, with_classes
 from linfold.datasets.io.lazy import check_paired, computed, is_lazy
 from linfold.errors import ConvergenceError, InputError, SeparationError
 from linfold.estimators import outputs
-from linfold.estimators.coefficients import as_coefficients, blank_model, with_coefficients
 from linfold.estimators.inputs import (
+    OFFSET,
+    WEIGHT,
     Data,
     Features,
     Inputs,
     Target,
     arranged,
+    array_data,
     as_matrix,
+    as_number_array,
+    as_target,
+    as_vector,
+    integer_labels,
     is_reading,
     is_table,
-    with_data,
 )
 from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
@@ -47,6 +55,27 @@ from linfold.estimators.running import RowsGoneError, without_rows
 
 if TYPE_CHECKING:
     import pandas as pd
+
+T = TypeVar("T")
+
+
+def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
+    """Run `work` on the rows; again, if it meets missing values that a table's metadata hid."""
+    y = None if target == "none" else inputs.y
+    if y is None and target != "none" and not is_reading(inputs.X):
+        raise InputError("This estimator requires y to be passed, but the target y is None.")
+    X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
+    weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
+    y = None if y is None else as_target(y, target)
+    check_paired(X, y=y, sample_weight=weight, offset=offset)
+    if not is_table(X):
+        data = array_data(Inputs(X, y, weight, offset), target, None)
+        return work(replace(data, is_numbered=integer_labels(inputs.X) is not None))
+    if (numbers := as_number_array(X)) is not None:
+        return work(array_data(Inputs(numbers, y, weight, offset), target, tuple(X.columns)))
+    from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
+
+    return with_table(Inputs(X, y, weight, offset), target, work)
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
@@ -310,3 +339,35 @@ class Inferential(Estimator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: None if name == "_inputs" else value for name, value in super().__getstate__().items()}
+
+
+def as_coefficients(coef: Any, intercept: Any, shape: tuple[int, ...]) -> tuple[Floats, Floats]:
+    """As (predictors, terms) and (predictors,) arrays."""
+    slopes = np.atleast_2d(np.asarray(coef.toarray() if issparse(coef) else coef, np.float64))
+    intercepts = np.ravel(np.asarray(intercept, np.float64))
+    if slopes.shape != shape or len(intercepts) not in (1, shape[0]):
+        raise InputError(
+            f"coef_ has shape {np.shape(coef)} and intercept_ {np.shape(intercept)}, but the model has "
+            f"{shape[1]} terms for each of {shape[0]} intercepts."
+        )
+    return slopes, intercepts.repeat(shape[0] // len(intercepts))
+
+
+def with_coefficients(model: Model, slopes: Floats, intercepts: Floats) -> Model:
+    """An unseen level gets the mean of the new effects, and a base level a term if its effect is no longer 0."""
+    if not (np.isfinite(slopes).all() and np.isfinite(intercepts).all()):
+        raise InputError("coef_ and intercept_ must be finite.")
+    predictor, design = model.predictor, model.predictor.design
+    coef = np.zeros((len(slopes), design.width))
+    coef[:, design.is_shown] = slopes
+    ColumnStats(1, predictor.feature_mean, predictor.feature_variance).fill_unseen(design, coef)
+    coef[:, design.is_shown] = slopes  # also for levels whose rows had no weight
+    terms = predictor.has_coefficient | (design.is_shown & coef.any(axis=0))
+    return replace(model, predictor=replace(predictor, coef=coef.T.copy(), intercept=intercepts, has_coefficient=terms))
+
+
+def blank_model(design: DesignInfo, predictors: int, rule: Rule) -> Model:
+    """For an estimator that has coefficients without ever having been fitted."""
+    coef, nothing = np.zeros((design.width, predictors)), np.zeros(design.width)
+    predictor = Predictor(design, coef, np.zeros(predictors), rule, design.is_shown, nothing, nothing)
+    return Model(Encoder.plain(design).changed(missing="error"), predictor)

@@ -14,40 +14,39 @@ from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.data.split import Split
-from linfold.core.engine.keyed import Keyed
 from linfold.core.recipe import Recipe
-from linfold.core.sampling.rebalance import rebalance
-from linfold.core.selection.metrics import NEED_PROBABILITIES
-from linfold.core.selection.scoring import Exam, examine
-from linfold.core.training import Fit, fit_all
+from linfold.core.search import Search
+from linfold.core.training import Fit
 from linfold.core.types import Floats, Ints
-from linfold.errors import InputError, LinfoldError
+from linfold.errors import InputError
 
 DEFAULT_FOLDS = 5
 REGRESSION_SCORES = {
-    "r2": ("r2", 1),
-    "neg_mean_squared_error": ("deviance", -1),
-    "neg_root_mean_squared_error": ("rmse", -1),
-    "neg_mean_absolute_error": ("mae", -1),
+    "r2": "r2",
+    "neg_mean_squared_error": "deviance",
+    "neg_root_mean_squared_error": "rmse",
+    "neg_mean_absolute_error": "mae",
 }
 BINARY_SCORES = ("f1", "precision", "recall", "roc_auc", "average_precision")
-CLASS_SCORES = {
-    **{name: (name, 1) for name in ("accuracy", "balanced_accuracy", *BINARY_SCORES)},
-    "neg_log_loss": ("log_loss", -1),
-    "f1_macro": ("f1", 1),
-}
-"""scikit-learn's name: linfold's metric, and the sign that makes higher better."""
+CLASS_SCORES = {name: name for name in ("accuracy", "balanced_accuracy", *BINARY_SCORES)}
+CLASS_SCORES |= {"neg_log_loss": "log_loss", "f1_macro": "f1"}
+"""linfold's metric for each of scikit-learn's names."""
 
 
-def fit_paths(rows: Rows, cv: Any, recipes: Sequence[Recipe]) -> list[Fit]:
-    """Every recipe's path of penalties on every fold, in shared passes."""
+def cross_validate(rows: Rows, cv: Any, recipes: Sequence[Recipe], scoring: str) -> tuple[dict[int, Fit], Floats]:
+    """The fit of each recipe's path, and the scores of `Search.score_paths`."""
+    if (classes := len(rows.design.classes)) > 2 and scoring in BINARY_SCORES:
+        raise InputError(f"{scoring} needs two classes, and y has {classes}: use f1_macro or balanced_accuracy.")
     rows = _in_runs(rows, cv or DEFAULT_FOLDS) if isinstance(cv, Integral | None) and cv != 0 else _as_split(rows, cv)
-    rebalanced, fits = rebalance(rows, recipes[0]), []
-    for fit in fit_all([(rebalanced, recipe) for recipe in recipes]):
-        if isinstance(fit, LinfoldError):
-            raise fit
-        fits.append(fit)
-    return fits
+    search, metric = Search(rows, dict(enumerate(recipes))), (REGRESSION_SCORES | CLASS_SCORES)[scoring]
+    search.resample()
+    search.fit(keeps_unconverged=True)  # as in scikit-learn, that is only a warning
+    for error in search.failures.values():
+        raise error
+    scores = search.score_paths(metric, over_all_classes=scoring == "f1_macro")
+    if metric != "deviance" and np.isnan(scores).any():
+        raise InputError(f"A fold has no {scoring} score, for lack of a class or of weight: use fewer folds.")
+    return search.fits, scores
 
 
 def as_path(alphas: Iterable[float]) -> tuple[float, ...]:
@@ -56,41 +55,20 @@ def as_path(alphas: Iterable[float]) -> tuple[float, ...]:
     return path * 2 if len(path) == 1 else path
 
 
-def fold_scores(fits: Sequence[Fit], scoring: str) -> Floats:
-    """(fits, folds, alphas) scores on the validation rows, from one pass. Alphas descend."""
-    metric, sign = (REGRESSION_SCORES | CLASS_SCORES)[scoring]
-    classes = len(fits[0].predictor.design.classes)
-    if classes > 2 and scoring in BINARY_SCORES:
-        raise InputError(f"{scoring} needs two classes, and y has {classes}: use f1_macro or balanced_accuracy.")
-    exams = [
-        Exam((number, fold, at), predictor, (fold,), metric in NEED_PROBABILITIES)
-        for number, fit in enumerate(fits)
-        for at in range(len(fit.solution.alphas))
-        for fold, predictor in fit.at_penalty(at).validators.items()
-    ]
-    found = examine(fits[0].plan.rebalanced.rows, exams)
-    if scoring == "f1_macro":  # of two classes, linfold's F1 is that of the positive one alone
-        found = Keyed({key: replace(own, focus=list(range(classes)), ranking=None) for key, own in found.items()})
-    scores = [found[exam.key].metrics().get(metric, np.nan) if exam.key in found else np.nan for exam in exams]
-    if np.isnan(scores).any():
-        raise InputError(f"A fold has no {scoring} score, for lack of a class or of weight: use fewer folds.")
-    return sign * np.reshape(scores, (len(fits), len(fits[0].solution.alphas), -1)).swapaxes(1, 2)  # type: ignore[no-any-return]
-
-
 def _in_runs(rows: Rows, folds: Any) -> Rows:
     """The folds of `KFold`, or for classes `StratifiedKFold`, found from counts: no list of rows is made."""
     counts = rows.counts.sum(axis=0)
     if not 2 <= folds <= counts.sum():
         raise InputError(f"cv is {folds}: it must be from 2 to the number of rows, n_samples={counts.sum()}.")
-    # scikit-learn lines up the classes in order of appearance and deals them round the folds to get the sizes.
+    # scikit-learn lines up the classes in order of appearance and assigns them to the folds in turn for the sizes.
     order, starts = _order_of_appearance(rows), np.empty_like(counts)
     starts[order] = np.cumsum(counts[order]) - counts[order]
     sizes = counts[:, None] // folds + ((np.arange(folds) - starts[:, None]) % folds < counts[:, None] % folds)
     ends = np.cumsum(sizes, axis=1)
     through = np.minimum(np.cumsum(rows.cell_counts.sum(axis=1), axis=0)[:, :, None], ends)
     cell_counts = np.diff(np.diff(through, axis=0, prepend=0), axis=2, prepend=0).swapaxes(1, 2)
-    dealt = rows.numbered().map(partial(_by_ordinal, np.cumsum(counts) - counts, np.cumsum(sizes), folds))
-    return replace(dealt, cell_counts=np.pad(cell_counts, ((0, 0), (0, 1), (0, 0))), split=Split(cv=int(folds)))
+    assigned = rows.numbered().map(partial(_by_ordinal, np.cumsum(counts) - counts, np.cumsum(sizes), folds))
+    return replace(assigned, cell_counts=np.pad(cell_counts, ((0, 0), (0, 1), (0, 0))), split=Split(cv=int(folds)))
 
 
 def _by_ordinal(class_starts: Ints, ends: Ints, folds: int, block: Block) -> Block:

@@ -5,8 +5,8 @@ from typing import Any, Self
 from linfold.core.recipe import Recipe
 from linfold.core.training import Fit
 from linfold.errors import InputError
-from linfold.estimators.base import Estimator
-from linfold.estimators.inputs import Data, Inputs, with_data
+from linfold.estimators.base import Estimator, with_data
+from linfold.estimators.inputs import Data, Inputs
 from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
 from linfold.estimators.running import RunningMoments

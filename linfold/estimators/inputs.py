@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from scipy.sparse import issparse
@@ -19,10 +19,8 @@ from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Partition
 from linfold.core.types import Array
 from linfold.datasets.arrays import array_rows
-from linfold.datasets.io.lazy import as_array, check_paired, is_lazy
+from linfold.datasets.io.lazy import as_array, is_lazy
 from linfold.errors import InputError
-
-T = TypeVar("T")
 
 Target = Literal["number", "numbers", "class", "classes", "none"]
 """What an estimator learns from. The plurals allow several columns: multi-output, or multi-label."""
@@ -67,10 +65,10 @@ def is_table(X: Any) -> bool:
     """`linfold.read(...)`, or a data frame of any library unless it is just numbers in columns 0, 1, 2, ..."""
     if not hasattr(type(X), "columns"):
         return is_reading(X)
-    return not (_labels(X) == list(range(len(X.columns))) and all(kind.kind in "biuf" for kind in X.dtypes))
+    return not (integer_labels(X) == list(range(len(X.columns))) and all(kind.kind in "biuf" for kind in X.dtypes))
 
 
-def _labels(X: Any) -> list[int] | None:
+def integer_labels(X: Any) -> list[int] | None:
     """Those of a pandas frame's columns, if they are integers."""
     is_pandas = hasattr(type(X), "columns") and hasattr(X, "iloc") and not is_lazy(X)
     return X.columns.tolist() if is_pandas and X.columns.dtype.kind in "iu" else None
@@ -78,7 +76,7 @@ def _labels(X: Any) -> list[int] | None:
 
 def arranged(X: Any, encoder: Encoder, is_numbered: bool) -> Any:
     """Rows to predict, with the columns of training in their order wherever names will not match them."""
-    if (labels := _labels(X)) is not None:
+    if (labels := integer_labels(X)) is not None:
         if is_numbered and sorted(labels) == list(range(len(labels))):
             return X.sort_index(axis=1)
         if {*map(str, labels)}.isdisjoint(encoder.features):
@@ -93,26 +91,7 @@ def is_reading(X: Any) -> bool:
     return (type(X).__module__, type(X).__name__) == ("linfold.datasets.reading", "Reading")
 
 
-def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
-    """Run `work` on the rows; again, if it meets missing values that a table's metadata hid."""
-    y = None if target == "none" else inputs.y
-    if y is None and target != "none" and not is_reading(inputs.X):
-        raise InputError("This estimator requires y to be passed, but the target y is None.")
-    X = inputs.X if is_table(inputs.X) else as_matrix(inputs.X)
-    weight, offset = as_vector(WEIGHT, inputs.weight, X), as_vector(OFFSET, inputs.offset, X)
-    y = None if y is None else as_target(y, target)
-    check_paired(X, y=y, sample_weight=weight, offset=offset)
-    if not is_table(X):
-        data = _array_data(Inputs(X, y, weight, offset), target, None)
-        return work(replace(data, is_numbered=_labels(inputs.X) is not None))
-    if (numbers := _as_numbers(X)) is not None:
-        return work(_array_data(Inputs(numbers, y, weight, offset), target, tuple(X.columns)))
-    from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
-
-    return with_table(Inputs(X, y, weight, offset), target, work)
-
-
-def _array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -> Data:
+def array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) -> Data:
     """`names` are those of a frame that the array stands for."""
     y, is_flat = inputs.y, inputs.y is not None and inputs.y.ndim == 1
     given = list(getattr(y, "columns", [y.name] if hasattr(y, "to_frame") else []))
@@ -136,7 +115,7 @@ def free_name(name: object, taken: Collection[str]) -> str:
     return free_name(f"{name}_", taken) if name in taken else name
 
 
-def _as_numbers(frame: Any) -> Array | None:
+def as_number_array(frame: Any) -> Array | None:
     """A pandas frame of plain numbers as one array, if that is a view or small. It spares the trip through Arrow."""
     if is_lazy(frame) or not hasattr(frame, "iloc") or not frame.size or not frame.columns.is_unique:
         return None

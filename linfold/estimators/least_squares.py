@@ -15,11 +15,12 @@ import numpy as np
 from linfold.core.optimize.least_squares import NormalEquations
 from linfold.core.prediction.rules import Regression, Rule
 from linfold.core.recipe import Penalty, Recipe
+from linfold.core.search import best_on_paths
 from linfold.core.training import Fit, refit
 from linfold.core.types import Floats
 from linfold.errors import InputError
 from linfold.estimators.base import Inferential, Regressor
-from linfold.estimators.folds import REGRESSION_SCORES, as_path, fit_paths, fold_scores
+from linfold.estimators.folds import REGRESSION_SCORES, as_path, cross_validate
 from linfold.estimators.incremental import Incremental
 from linfold.estimators.inputs import Data, Inputs, Target
 from linfold.estimators.parameters import one_ratio
@@ -183,11 +184,12 @@ class RidgeCV(_Validated):
 
     def _train(self, data: Data, inputs: Inputs) -> Fit:
         penalty = Penalty(as_path(np.atleast_1d(self.alphas)), per_weight=True)
-        (fit,) = fit_paths(data.rows, self.cv, [Recipe("linear", penalty, bool(self.fit_intercept))])
         scoring = self.scoring or ("neg_mean_squared_error" if self.cv is None else "r2")
-        scores = -_squared_errors(fit) if scoring == "neg_mean_squared_error" else fold_scores([fit], scoring)[0]
-        best = int(scores.mean(axis=0).argmax())
-        fit = fit if best == fit.solution.best else refit(data.rows, fit.at_penalty(best))
+        fits, scores = cross_validate(
+            data.rows, self.cv, [Recipe("linear", penalty, bool(self.fit_intercept))], scoring
+        )
+        best, _ = best_on_paths(scores)
+        fit = fits[0] if best == fits[0].solution.best else refit(data.rows, fits[0].at_penalty(best))
         self.alpha_, self.best_score_ = fit.alpha, float(scores[:, best].mean())
         return fit
 
@@ -220,11 +222,11 @@ class LassoCV(_Validated, _Sparse):
             Penalty("auto" if is_automatic else as_path(listed), ratio, path_length=length, path_depth=self.eps)
             for ratio in ratios
         )
-        fits = fit_paths(data.rows, self.cv, [Recipe("linear", own, bool(self.fit_intercept)) for own in penalties])
-        errors = np.array([_squared_errors(fit).T[:length] for fit in fits])
-        paths = np.array([fit.solution.alphas[:length] for fit in fits])
-        best = int(errors.mean(axis=2).min(axis=1).argmin())
-        self.alpha_, self.l1_ratio_, self.mse_path_ = fits[best].alpha, ratios[best], np.squeeze(errors)
+        recipes = [Recipe("linear", penalty, bool(self.fit_intercept)) for penalty in penalties]
+        fits, scores = cross_validate(data.rows, self.cv, recipes, "neg_mean_squared_error")
+        paths = np.array([fit.solution.alphas[:length] for fit in fits.values()])
+        _, best = best_on_paths(scores)
+        self.alpha_, self.l1_ratio_, self.mse_path_ = fits[best].alpha, ratios[best], np.squeeze(-scores[:, :length].T)
         self.alphas_ = paths if is_automatic and len(fits) > 1 else paths[0]
         return fits[best]
 
@@ -237,9 +239,3 @@ class ElasticNetCV(LassoCV):
 
     def _ratios(self) -> list[float]:
         return [one_ratio(ratio) for ratio in np.atleast_1d(self.l1_ratio)]
-
-
-def _squared_errors(fit: Fit) -> Floats:
-    """(folds, alphas)"""
-    assert fit.solution.validation_loss is not None
-    return 2 * fit.solution.validation_loss

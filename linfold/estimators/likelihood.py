@@ -13,12 +13,13 @@ from linfold.core.losses.glm import default_link
 from linfold.core.prediction.rules import Regression, Rule
 from linfold.core.recipe import FamilyName, LinkName, Penalty, Recipe, SolverName
 from linfold.core.sampling.frequencies import cell_weights
+from linfold.core.search import best_on_paths
 from linfold.core.training import Fit
 from linfold.core.types import Floats
 from linfold.errors import InputError
 from linfold.estimators import outputs
 from linfold.estimators.base import Classifier, Estimator, Inferential, Regressor
-from linfold.estimators.folds import CLASS_SCORES, as_path, fit_paths, fold_scores
+from linfold.estimators.folds import CLASS_SCORES, as_path, cross_validate
 from linfold.estimators.inputs import Data, Inputs
 from linfold.estimators.parameters import one_ratio
 
@@ -150,13 +151,13 @@ class LogisticRegressionCV(_Logistic):
             raise InputError("The elasticnet penalty needs l1_ratios: a list of numbers from 0 to 1.")
         given = [0.0] if self.l1_ratios is None else list(self.l1_ratios)
         ratios = {"l1": [1.0], "l2": [0.0]}.get(self.penalty, given)
-        fits = fit_paths(data.rows, self.cv, [self._logistic(data, as_path(1 / listed), own) for own in ratios])
+        recipes = [self._logistic(data, as_path(1 / listed), ratio) for ratio in ratios]
+        fits, scores = cross_validate(data.rows, self.cv, recipes, self.scoring or "accuracy")
         places = np.searchsorted(np.sort(listed), listed)
-        scores = np.moveaxis(fold_scores(fits, self.scoring or "accuracy")[:, :, places], 0, -1)
-        at, ratio = np.unravel_index(scores.sum(axis=0).argmax(), scores.shape[1:])
+        at, ratio = best_on_paths(scores := scores[:, places])
         design = data.rows.design
         columns = np.r_[1 + np.flatnonzero(design.is_shown), [0][: bool(self.fit_intercept)]].astype(int)
-        paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits], axis=2)
+        paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits.values()], axis=2)
         self.Cs_, self.l1_ratios_ = listed, np.array(ratios)
         self._describe_choice(data, float(listed[at]), float(ratios[ratio]), scores, paths)
         return fits[ratio].at_penalty(int(places[at]))

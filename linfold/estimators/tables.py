@@ -13,7 +13,7 @@ from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
 from linfold.core.prediction.model import Model
-from linfold.core.selection.scoring import Exam, examine, tested
+from linfold.core.selection.scoring import ScoreRequest, score_requests, tested
 from linfold.core.types import Array
 from linfold.datasets.arrays import class_codes, with_classes
 from linfold.datasets.io.lazy import check_paired, computed, is_lazy
@@ -146,4 +146,6 @@ def score_reading(model: Model, reading: Reading) -> dict[str, float]:
     dataset = labelled_rows(reading.table, model)
     warn_of_unseen(dataset.unseen)
     rows = dataset.rows
-    return tested(examine(rows, [Exam("test", model.predictor, (rows.split.test,), probabilities=False)])).metrics()
+    return tested(
+        score_requests(rows, [ScoreRequest("test", model.predictor, (rows.split.test,), probabilities=False)])
+    ).metrics()

@@ -3,9 +3,8 @@
 import numpy as np
 
 from linfold.core.prediction.model import Model
-from linfold.core.selection.metrics import Scores
-from linfold.core.selection.overview import Overview
-from linfold.core.selection.scoring import score_and_sample, tested
+from linfold.core.selection.metrics import Scores, metrics_of
+from linfold.core.selection.scoring import Overview, score, tested
 from linfold.core.storage.cache import digest
 from linfold.core.summaries.columns import ColumnStats
 from linfold.datasets.prepare import Dataset, labelled_rows
@@ -14,7 +13,6 @@ from linfold.flows.models import open_model, table_for
 from linfold.flows.results import Drift, Evaluation
 from linfold.flows.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
-from linfold.flows.trial import metrics_of
 
 
 def evaluate(location: str, run: Run) -> Evaluation:
@@ -55,7 +53,7 @@ def _load(run: Run, location: str) -> tuple[Model, Dataset]:
 
 
 def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Overview]:
-    [scores], overview = score_and_sample(dataset.rows, [model.predictor])
+    [scores], overview = score(dataset.rows, [model.predictor])
     tested(scores)
     run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.design)))
     return scores, overview

@@ -13,6 +13,7 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference, coefficient_table
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
+from linfold.core.search import ScoredFit
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit
 from linfold.core.types import Array
@@ -23,7 +24,6 @@ from linfold.flows.plan import split_of
 from linfold.flows.report.coefficients import predictor_names, ratios
 from linfold.flows.results import Standing
 from linfold.flows.tracking.records import Entry, as_params
-from linfold.flows.trial import Trial
 from linfold.job import Job
 
 MOST_LISTED_COEFFICIENTS = 200_000
@@ -67,7 +67,7 @@ def row_counts(dataset: Dataset) -> dict[str, float]:
     return {f"rows_{kind}": count for kind, count in dataset.counts.items()}
 
 
-def of_trial(trial: Trial) -> Entry:
+def of_trial(trial: ScoredFit[Candidate]) -> Entry:
     fit, design, rebalanced = trial.fit, trial.fit.predictor.design, trial.fit.plan.rebalanced
     metrics = dict(trial.metrics)
     series: dict[str, Sequence[float]] = {"loss": fit.losses}

@@ -16,7 +16,7 @@ from linfold.core.data.rows import Rows
 from linfold.core.engine.keyed import Keyed
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.random import Keys, key_of, mix
-from linfold.core.selection.marking import mark
+from linfold.core.selection.block_scores import score_block
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
 from linfold.core.types import Floats, Mask
@@ -100,4 +100,6 @@ class Jackknife:
 
 def _by_group(predictor: Predictor, ranking: type[Ranking], block: Block) -> Keyed[int, Scores]:
     groups = _keys(block) % np.uint64(GROUPS)
-    return Keyed({int(group): mark(predictor, block[groups == group], ranking, True) for group in np.unique(groups)})
+    return Keyed(
+        {int(group): score_block(predictor, block[groups == group], ranking, True) for group in np.unique(groups)}
+    )

@@ -29,7 +29,9 @@ def publish(run: Run, contest: Contest, children: list[ChildRun]) -> Training:
     run.note(*winner.notes)
     run.defer(Entry(tags=contest.tags | {"linfold.model": winner.candidate.name}) + evidence.of_trial(winner))
     with noting_rereads(run, contest.loaded, contest.new_files):
-        final, fit = refit_on_all_rows(contest.loaded, winner) if job.refit else (dataset, winner.described(winner.fit))
+        final, fit = (
+            refit_on_all_rows(contest.loaded, winner) if job.refit else (dataset, winner.with_original_columns())
+        )
         run.note(*fit.notes)
         if fit.failure:
             raise fit.failure
@@ -74,7 +76,7 @@ def _held_out(run: Run, contest: Contest) -> str | None:
 
 def _challenger(run: Run, contest: Contest, seen: Seen | None) -> Challenger:
     job, dataset, winner = run.job, contest.dataset, contest.trials[0]
-    model = model_of(dataset, winner.described(winner.fit), _held_out(run, contest))
+    model = model_of(dataset, winner.with_original_columns(), _held_out(run, contest))
     reasons = tuple(unmet(job.require or (), winner.metrics | evidence.row_counts(dataset)))
     files = None if job.test else contest.new_files
     return Challenger(model, seen or Seen.of(dataset), contest.loaded.metric, reasons, files)

@@ -6,8 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from linfold.core.search import ScoredFit
 from linfold.datasets.schema.inference import retrying
+from linfold.errors import LinfoldError
 from linfold.flows import evidence, report
+from linfold.flows.candidates import Candidate
 from linfold.flows.contest import Contest, hold_contest
 from linfold.flows.delivery import ChildRun
 from linfold.flows.publishing import model_of, publish
@@ -15,7 +18,6 @@ from linfold.flows.results import Training
 from linfold.flows.run import Run
 from linfold.flows.state import state_of
 from linfold.flows.tracking.records import ERROR_TAG, Entry, as_params
-from linfold.flows.trial import Failure, Trial
 
 
 def train(run: Run) -> Training:
@@ -31,21 +33,20 @@ def _child_runs(run: Run, contest: Contest) -> list[ChildRun]:
     """A Prefect task for each candidate, which fails if it did. MLflow gets their runs with the winner."""
     children: list[ChildRun] = []
 
-    def record(outcome: Trial | Failure) -> None:
-        candidate, dataset = outcome.candidate, contest.dataset
-        job = candidate.alone(run.job)
+    def record(candidate: Candidate, outcome: ScoredFit[Candidate] | LinfoldError) -> None:
+        job, dataset = candidate.alone(run.job), contest.dataset
         entry = Entry(as_params(job.options()), run.tags | contest.tags) + evidence.of_split(job, [candidate], dataset)
-        if isinstance(outcome, Failure):
-            reason = run.redactor.stored(outcome.error)
+        if isinstance(outcome, LinfoldError):
+            reason = run.redactor.stored(outcome)
             children.append(ChildRun(candidate.name, entry + Entry(tags={ERROR_TAG: reason}), None))
             run.note(f"Candidate {candidate.name} failed: {reason}")
-            raise outcome.error
+            raise outcome
         entry += evidence.of_trial(outcome) + report.of_candidate(job, dataset, outcome).entry()
-        children.append(ChildRun(candidate.name, entry, model_of(dataset, outcome.described(outcome.fit), None)))
+        children.append(ChildRun(candidate.name, entry, model_of(dataset, outcome.with_original_columns(), None)))
 
     for trial in contest.trials:
-        run.stage(f"candidate {trial.candidate.name}", record, trial)
-    for failure in contest.failures:
-        with suppress(type(failure.error)):
-            run.stage(f"candidate {failure.candidate.name}", record, failure)
+        run.stage(f"candidate {trial.candidate.name}", record, trial.candidate, trial)
+    for candidate, error in contest.failures.items():
+        with suppress(type(error)):
+            run.stage(f"candidate {candidate.name}", record, candidate, error)
     return children

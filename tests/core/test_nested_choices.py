@@ -23,7 +23,7 @@ def test_a_threshold_tuned_on_noise_scores_one_half(split):
     for _ in range(40):
         rows = rows_of(random.normal(size=(1000, 5)), random.random(1000) < 0.05, classes=True, split=split)
         fit = train(rows, TUNED)
-        found.append(score(rows, [fit.predictor], [fit.validators])[0]["cv"].metrics()["balanced_accuracy"])
+        found.append(score(rows, [fit.predictor], [fit.validators])[0][0]["cv"].metrics()["balanced_accuracy"])
     assert np.mean(found) == pytest.approx(0.5, abs=0.025)
 
 

@@ -112,7 +112,7 @@ def test_shuttle_softmax_with_heavy_tails_and_tiny_classes(shared):
 def test_letter(shared, multiclass, accuracy):
     rows = split_up(pd.read_csv(shared / "real/letter.csv"), "letter", classes=True, split=Split(0.2))[0]
     found = train(rows, Recipe("logistic", LOGISTIC.penalty, multiclass=multiclass))
-    metrics = score(rows, [found.predictor])[0]["test"].metrics()
+    metrics = score(rows, [found.predictor])[0][0]["test"].metrics()
     assert metrics["accuracy"] > accuracy
     assert metrics["log_loss"] < 0.95
 
@@ -127,7 +127,7 @@ def test_resampling_raises_recall_and_keeps_probabilities_honest(shared, file, s
     plain, balanced = (
         train(rows, Recipe("logistic", LOGISTIC.penalty, rebalance=Rebalance(m))) for m in ("none", method)
     )
-    before, after = (scores["test"].metrics() for scores in score(rows, [plain.predictor, balanced.predictor]))
+    before, after = (scores["test"].metrics() for scores in score(rows, [plain.predictor, balanced.predictor])[0])
     block = whole(rows)
     test = block[block.part == 1]
     assert after["recall"] > before["recall"] + 0.2

@@ -53,7 +53,7 @@ def test_class_metrics_match_scikit_learn(classes):
     (given, shares, _), truth, weight = predictor.predict(test), test.labels, {"sample_weight": test.weight}
     hot, ranked = (truth, shares[:, 1]) if classes == 2 else (np.eye(classes)[truth], shares)
     average = {"average": "binary" if classes == 2 else "macro"}
-    assert score(rows, [predictor])[0]["test"].metrics() == pytest.approx(
+    assert score(rows, [predictor])[0][0]["test"].metrics() == pytest.approx(
         {
             "accuracy": outside.accuracy_score(truth, given, **weight),
             "balanced_accuracy": outside.balanced_accuracy_score(truth, given, **weight),
@@ -75,7 +75,7 @@ def test_label_metrics_match_scikit_learn():
     truth = np.column_stack([y > 0, y % 2, y == 2])
     rows = rows_of(x, truth, 70)
     predictor = train(rows, replace(LOGISTIC, threshold="prior")).predictor
-    (given, shares, _), found = predictor.predict(whole(rows)), score(rows, [predictor])[0]["train"].metrics()
+    (given, shares, _), found = predictor.predict(whole(rows)), score(rows, [predictor])[0][0]["train"].metrics()
     assert (given == (shares >= truth.mean(0))).all()
     assert found["accuracy"] == pytest.approx(outside.accuracy_score(truth, given))
     assert found["hamming_loss"] == pytest.approx(outside.hamming_loss(truth, given))
@@ -90,7 +90,7 @@ def test_cross_validated_regression_metrics_pool_the_held_out_rows():
     fit, block, given = train(rows, Recipe("glm", family="gamma")), whole(rows), np.empty((len(x), 1))
     for fold, predictor in fit.validators.items():
         given[block.part == fold] = predictor.predict(block[block.part == fold]).value
-    assert score(rows, [fit.predictor], [fit.validators])[0]["cv"].metrics() == pytest.approx(
+    assert score(rows, [fit.predictor], [fit.validators])[0][0]["cv"].metrics() == pytest.approx(
         {
             "rmse": outside.root_mean_squared_error(block.target, given),
             "mae": outside.mean_absolute_error(block.target, given),
@@ -148,6 +148,6 @@ def test_each_code_column_is_scored_on_its_own_classes():
     rows = rows_of(*classification(classes=3), classes=True)
     predictor, block = train(rows, replace(LOGISTIC, multiclass="ovo")).predictor, whole(rows)
     agreement = np.sign(block.dense @ predictor.coef + predictor.intercept) * predictor.code[block.labels]
-    assert score(rows, [predictor])[0]["train"].column_accuracy == pytest.approx(
+    assert score(rows, [predictor])[0][0]["train"].column_accuracy == pytest.approx(
         (agreement > 0).sum(0) / (agreement != 0).sum(0)
     )

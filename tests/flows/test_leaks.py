@@ -48,7 +48,7 @@ def test_a_scheduled_run_stores_neither_a_row_nor_an_unexpected_message(home, lo
     def failing(*_):
         raise KeyError("Wilhel" + "mina")
 
-    monkeypatch.setattr("linfold.flows.contest.score_and_sample", failing)
+    monkeypatch.setattr("linfold.core.search.score", failing)
     job = linfold.Job(data=loans, target="default")
     with pytest.raises(KeyError, match="Wilhelmina"):
         linfold.train(job)

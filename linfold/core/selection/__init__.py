@@ -1,1 +1,1 @@
-"""Splits, metrics and thresholds."""
+"""Scores, metrics and thresholds."""

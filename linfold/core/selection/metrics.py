@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from linfold.core.selection.ranking import Curve, Ranking
 from linfold.core.summaries.moments import Moments
 from linfold.core.types import Floats
 
+PARTS = ("train", "cv", "test")
 HIGHER_IS_BETTER = {
     **dict.fromkeys(["rmse", "mae", "deviance", "log_loss", "brier", "hamming_loss", "flagged"], False),
     **dict.fromkeys(["r2", "accuracy", "balanced_accuracy", "f1", "precision", "recall", "micro_f1"], True),
@@ -118,6 +120,12 @@ class FlagScores(_Sums):
 
 
 Scores = RegressionScores | ClassScores | FlagScores
+
+
+def metrics_of(scores: Mapping[str, Scores]) -> dict[str, float]:
+    """Named by part, as in `test_rmse`, without those that the rows leave undefined."""
+    values = {f"{part}_{name}": value for part in scores for name, value in scores[part].metrics().items()}
+    return {name: float(value) for name, value in values.items() if np.isfinite(value)}
 
 
 def _ratio(part: Floats, whole: Floats) -> Floats:

@@ -12,19 +12,22 @@ import numpy as np
 
 from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.data.checks import check_roles
+from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
+from linfold.core.data.sample import Sample, rates_for
 from linfold.core.engine.keyed import Keyed
 from linfold.core.prediction.predictor import Predictor
-from linfold.core.selection.marking import mark
-from linfold.core.selection.metrics import Scores
-from linfold.core.selection.overview import Onlooker, Overview
+from linfold.core.selection.block_scores import score_block
+from linfold.core.selection.metrics import PARTS, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
+from linfold.core.summaries.columns import ColumnStats
+from linfold.core.summaries.pools import Pools
 from linfold.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Exam:
-    """Scores `predictor` on some parts. Exams with the same key add up."""
+class ScoreRequest:
+    """Scores `predictor` on some parts. Requests with the same key add up."""
 
     key: Any
     predictor: Predictor
@@ -35,31 +38,20 @@ class Exam:
 
 def score(
     rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
-) -> list[dict[str, Scores]]:
-    """Each predictor's "train", "test" and, given its fits by validation fold, "cv" scores, where there are rows."""
-    return _by_predictor(examine(rows, _exams(rows, predictors, validators)), len(predictors))
-
-
-def score_and_sample(
-    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
 ) -> tuple[list[dict[str, Scores]], Overview]:
-    """`score`, and from the same pass an overview of the rows."""
-    onlooker = Onlooker(rows)
-    found = examine(rows.numbered(), _exams(rows, predictors, validators), onlooker)
-    return _by_predictor(found, len(predictors)), onlooker.overview(found)
+    """Each predictor's scores by part, where there are rows, and from the same pass an overview of the rows.
 
-
-def _exams(rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]]) -> list[Exam]:
-    split, exams = rows.split, []
+    The parts are "train", "test" and, given the predictor's fits by validation fold, "cv".
+    """
+    split, summary, requests = rows.split, OverviewSummary(rows), []
     for index, predictor in enumerate(predictors):
-        exams.append(Exam((index, "train"), predictor, tuple(range(split.folds))))
-        exams += validation_exams((index, "cv"), validators[index]) if validators else []
-        exams.append(Exam((index, "test"), predictor, (split.test,)))
-    return exams
-
-
-def _by_predictor(found: Keyed[Any, Any], count: int) -> list[dict[str, Scores]]:
-    return [{name: found[i, name] for name in ("train", "cv", "test") if (i, name) in found} for i in range(count)]
+        by_fold = validators[index] if validators else {}
+        requests.append(ScoreRequest((index, "train"), predictor, tuple(range(split.folds))))
+        requests += [ScoreRequest((index, "cv"), validator, (fold,)) for fold, validator in by_fold.items()]
+        requests.append(ScoreRequest((index, "test"), predictor, (split.test,)))
+    found = score_requests(rows.numbered(), requests, summary)
+    scores = [{part: found[i, part] for part in PARTS if (i, part) in found} for i in range(len(predictors))]
+    return scores, summary.overview(found)
 
 
 def tested(scores: Mapping[str, Scores]) -> Scores:
@@ -68,32 +60,36 @@ def tested(scores: Mapping[str, Scores]) -> Scores:
     return scores["test"]
 
 
-def validation_exams(key: Any, validators: Mapping[int, Predictor]) -> list[Exam]:
-    return [Exam(key, predictor, (fold,)) for fold, predictor in validators.items()]
-
-
-def examine(rows: Rows, exams: Sequence[Exam], onlooker: Onlooker | None = None, pooled: int = 0) -> Keyed[Any, Any]:
+def score_requests(
+    rows: Rows, requests: Sequence[ScoreRequest], overview: OverviewSummary | None = None, pooled: int = 0
+) -> Keyed[Any, Any]:
     """Where the caller will add up the scores of several keys, `pooled` bounds the rows in such a sum."""
-    sizes, design = dict.fromkeys((exam.key for exam in exams), 0), rows.design
-    for exam in exams:
-        sizes[exam.key] += int(rows.counts[list(exam.parts)].sum())
+    sizes, design = dict.fromkeys((request.key for request in requests), 0), rows.design
+    for request in requests:
+        sizes[request.key] += int(rows.counts[list(request.parts)].sum())
     columns = len(design.classes) if len(design.classes) > 2 else max(len(design.targets), 1)
     rankings = {key: ranking_for((pooled or size) * columns) for key, size in sizes.items()}
-    return rows.fold(partial(_examine, exams, rankings, onlooker), "scores")
+    return rows.fold(partial(_score_requests, requests, rankings, overview), "scores")
 
 
-def _examine(
-    exams: Sequence[Exam], rankings: dict[Any, type[Ranking]], onlooker: Onlooker | None, block: Block
+def _score_requests(
+    requests: Sequence[ScoreRequest], rankings: dict[Any, type[Ranking]], overview: OverviewSummary | None, block: Block
 ) -> Keyed[Any, Any]:
-    design = exams[0].predictor.design
+    design = requests[0].predictor.design
     check_roles(block, design)
-    total: Keyed[Any, Any] = onlooker.summarize(block) if onlooker else Keyed()
+    total: Keyed[Any, Any] = overview.summarize(block) if overview else Keyed()
     step = max(BLOCK_BYTES // (16 * max(design.strata, len(design.targets), len(design.dense) // 2)), 256)
-    for parts in dict.fromkeys(exam.parts for exam in exams):
+    for parts in dict.fromkeys(request.parts for request in requests):
         for piece in _pieces(block, parts, step):
-            for exam in exams:
-                if exam.parts == parts:
-                    total += Keyed({exam.key: mark(exam.predictor, piece, rankings[exam.key], exam.probabilities)})
+            for request in requests:
+                if request.parts == parts:
+                    total += Keyed(
+                        {
+                            request.key: score_block(
+                                request.predictor, piece, rankings[request.key], request.probabilities
+                            )
+                        }
+                    )
     return total
 
 
@@ -107,3 +103,40 @@ def _pieces(block: Block, parts: tuple[int, ...], step: int) -> Iterator[Block]:
         return (block[start : start + step] for start in range(0, len(block), step))
     rows = np.flatnonzero(chosen)
     return (block[rows[start : start + step]] for start in range(0, len(rows), step))
+
+
+SAMPLED_ROWS = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Overview:
+    """What the scoring pass learns of the rows themselves, whatever the models."""
+
+    sample: Block
+    """For plots. It is even, except that a rare class gets enough rows to be seen."""
+    columns: ColumnStats | None
+    """Of the training rows as they are, which a reweighted fit never sees; if none train, of the rest."""
+    training_rows: int
+
+
+class OverviewSummary:
+    """Summarises numbered blocks for an `Overview`."""
+
+    def __init__(self, rows: Rows) -> None:
+        design, counts = rows.design, rows.counts
+        size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(design.dense) + 1))
+        least = size / (4 * design.strata) / np.maximum(counts.sum(axis=0), 1)
+        self.rates = rates_for(rows, size).clip(min=least).clip(max=1)
+        trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
+        self.training_rows = int(np.sum(counts * trains))
+        described = Problems.single(trains if self.training_rows else 1 - trains)
+        is_needed = design.classes or rows.has_exposure or not self.training_rows
+        self.pools = Pools(described, design, diagonal=True) if is_needed else None
+
+    def summarize(self, block: Block) -> Keyed[Any, Any]:
+        moments = {"moments": self.pools.summarize(block)} if self.pools else {}
+        return Keyed({"sample": Sample.of(block, self.rates), **moments})
+
+    def overview(self, found: Keyed[Any, Any]) -> Overview:
+        totals = self.pools.totals(found["moments"], 0) if self.pools else None
+        return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows)

@@ -14,7 +14,7 @@ from linfold.core.engine.keyed import Keyed
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.selection.metrics import ClassScores
 from linfold.core.selection.ranking import Curve, Ranking, ranking_for
-from linfold.core.selection.scoring import Exam, examine
+from linfold.core.selection.scoring import ScoreRequest, score_requests
 from linfold.core.types import Floats
 
 TUNABLE: dict[str, Callable[[Curve], Floats]] = {
@@ -39,7 +39,7 @@ def tuned_thresholds(rows: Rows, validators: Sequence[Sequence[Predictor]], metr
         tuning.append(held_out if held_out else [(fits[index], folds)])
     distinct = {pair: key for key, pair in enumerate(dict.fromkeys(chain(*tuning)))}
     pooled = int(rows.counts[: split.folds].sum()) if len(split.validations) > 1 else 0
-    found = examine(rows, [Exam(key, *pair) for pair, key in distinct.items()], pooled=pooled)
+    found = score_requests(rows, [ScoreRequest(key, *pair) for pair, key in distinct.items()], pooled=pooled)
     scores = ([found[distinct[pair]] for pair in pairs if distinct[pair] in found] for pairs in tuning)
     questions = len(validators[0][0].intercept)
     return [_best_thresholds(reduce(add, own), metric) if own else np.full(questions, 0.5) for own in scores]

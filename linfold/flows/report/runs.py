@@ -8,10 +8,12 @@ from linfold.core.design.encoder import Encoder
 from linfold.core.inference import Inference
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
+from linfold.core.search import ScoredFit
 from linfold.core.selection.metrics import Scores
-from linfold.core.selection.overview import Overview
+from linfold.core.selection.scoring import Overview
 from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
+from linfold.flows.candidates import Candidate
 from linfold.flows.report.chart import BLUE
 from linfold.flows.report.coefficients import coefficient_cards
 from linfold.flows.report.fitting import balance_cards, code_cards, fitting_cards
@@ -21,7 +23,6 @@ from linfold.flows.report.sampled import sample_cards
 from linfold.flows.report.scores import score_cards
 from linfold.flows.results import Drift, Evaluation, Standing, Training
 from linfold.flows.run import Run
-from linfold.flows.trial import Trial
 from linfold.job import Job
 from linfold.wording import listed
 
@@ -41,7 +42,12 @@ _few = partial(listed, most=NAMED_SOURCES, spell=str)
 
 
 def of_training(
-    job: Job, result: Training, dataset: Dataset, winner: Trial, published: Predictor, inference: Inference | None
+    job: Job,
+    result: Training,
+    dataset: Dataset,
+    winner: ScoredFit[Candidate],
+    published: Predictor,
+    inference: Inference | None,
 ) -> Report:
     """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
     facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
@@ -62,9 +68,9 @@ def with_outcome(report: Report, result: Training) -> Report:
     return replace(report, facts={**report.facts, "passes": str(result.passes), **registry})
 
 
-def of_candidate(job: Job, dataset: Dataset, trial: Trial) -> Report:
+def of_candidate(job: Job, dataset: Dataset, trial: ScoredFit[Candidate]) -> Report:
     """Without intervals, which could take a pass for each candidate."""
-    cards = list(_trial_cards(dataset, trial, trial.described(trial.fit).predictor, None))
+    cards = list(_trial_cards(dataset, trial, trial.with_original_columns().predictor, None))
     facts = _facts(job, dataset, trial)
     return Report(trial.candidate.name, _subject(job, dataset.encoder), facts, trial.metrics, trial.notes, cards)
 
@@ -86,14 +92,16 @@ def of_evaluation(
     return Report(title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt])
 
 
-def _trial_cards(dataset: Dataset, trial: Trial, published: Predictor, inference: Inference | None) -> Iterator[Html]:
+def _trial_cards(
+    dataset: Dataset, trial: ScoredFit[Candidate], published: Predictor, inference: Inference | None
+) -> Iterator[Html]:
     predictor = trial.fit.predictor
     yield from balance_cards(trial.fit)
     if trial.overview is not None:
         yield from sample_cards(trial.overview.sample, dataset.rows.split.test, dataset.encoder, predictor)
     yield from score_cards(trial.scores, predictor)
     yield from coefficient_cards(published, inference)
-    yield from fitting_cards(trial.described(trial.fit))
+    yield from fitting_cards(trial.with_original_columns())
     yield from code_cards(predictor, trial.scores)
 
 
@@ -102,7 +110,7 @@ def _subject(job: Job, encoder: Encoder) -> str:
     return f"{_few([target.name for target in encoder.targets]) or 'anomalies'} in {sources}"
 
 
-def _facts(job: Job, dataset: Dataset, trial: Trial | None = None) -> dict[str, str]:
+def _facts(job: Job, dataset: Dataset, trial: ScoredFit[Candidate] | None = None) -> dict[str, str]:
     encoder = dataset.encoder
     columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.design.sparse}
     facts = {

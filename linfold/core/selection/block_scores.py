@@ -22,7 +22,7 @@ from linfold.core.types import Floats, Ints, Mask
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
 
-def mark(predictor: Predictor, block: Block, ranking: type[Ranking], probabilities: bool) -> Scores:
+def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], probabilities: bool) -> Scores:
     rule, prediction = predictor.rule, predictor.predict(block, probabilities)
     weights = np.ones(len(block)) if block.weight is None else block.weight
     size = (len(block), float(weights.sum()))
