@@ -25,7 +25,7 @@ from linfold.estimators.scatter import GaussianAnomalyDetector as GaussianAnomal
 from linfold.estimators.scatter import LinearDiscriminantAnalysis as LinearDiscriminantAnalysis
 from linfold.flows.launch import evaluate as evaluate
 from linfold.flows.launch import train as train
-from linfold.flows.models import load as load
+from linfold.flows.predict import load as load
 from linfold.job import Job as Job
 
 __version__: str

@@ -1,5 +1,6 @@
 """The job: the one definition behind the options, the TOML keys, the tracked parameters and the reference."""
 
+import csv
 import tomllib
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
 from linfold.credentials import conceal
 from linfold.errors import InputError
-from linfold.spellings import as_label, as_list, as_text, split_commas, split_orders, split_pairs
 
 T = TypeVar("T")
 
@@ -21,6 +21,45 @@ warnings.filterwarnings("ignore", 'Field name "register" in "Job"')
 
 CODE_NAMES = ("dense", "sparse", "exhaustive")
 CONDITION = r"^([a-z][a-z0-9_]*) *([<>]=?) *([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)$"
+
+
+# These read a value however it is spelled: on the command line, in TOML or in Python.
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in next(csv.reader([value], skipinitialspace=True), [])]
+    return as_list(value)
+
+
+def split_pairs(value: Any) -> Any:
+    """A table from `KEY=VALUE` texts."""
+    if isinstance(value, Mapping):
+        return {as_label(key): item for key, item in value.items()}
+    pairs = [str(text).rpartition("=") for text in split_commas(value)]
+    if not all(key for key, _, _ in pairs):
+        raise ValueError("expected LABEL=NUMBER,...")
+    return {key.strip(): item for key, _, item in pairs}
+
+
+def split_orders(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = [str(text).partition("=") for text in as_list(value)]
+    if not all(levels for _, _, levels in pairs):
+        raise ValueError("expected COLUMN=LOWEST,...,HIGHEST")
+    return {column.strip(): levels for column, _, levels in pairs}
+
+
+def as_label(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
 
 Several = Annotated[tuple[T, ...], BeforeValidator(split_commas)]
 Names = Several[str]
@@ -34,7 +73,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 PerClass = Annotated[dict[str, Positive], BeforeValidator(split_pairs)]
-Metric = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
+MetricName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")]
 Conditions = Annotated[
     tuple[Annotated[str, Field(pattern=CONDITION)], ...],
     BeforeValidator(lambda value: [one for several in as_list(value) for one in split_commas(several)]),
@@ -141,7 +180,7 @@ class Job(BaseModel):
     positive: Label | None = option(
         IMBALANCE, "LABEL", "the positive class of two", "the true-like label, else the rarer one"
     )
-    threshold: Share | Metric | None = option(
+    threshold: Share | MetricName | None = option(
         IMBALANCE,
         "P|prior|METRIC",
         "a probability, the class share, or a metric to maximise",
@@ -156,7 +195,7 @@ class Job(BaseModel):
     cv: Annotated[int, Field(ge=2)] | None = option(VALIDATION, "K", "folds", "5 to pick a penalty, else none")
     group: str | None = option(VALIDATION, "COLUMN", "keep each group on one side of every split")
     time: str | None = option(VALIDATION, "COLUMN", "hold out the latest rows")
-    metric: Metric | None = option(
+    metric: MetricName | None = option(
         VALIDATION,
         "NAME",
         "picks among candidates and judges a promotion",

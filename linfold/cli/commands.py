@@ -58,7 +58,7 @@ def _evaluate(model: str, **options: Any) -> Outcome:
 
 def _predict(model: str, out: str, keep: str = "", project: bool = False, **options: Any) -> Outcome:
     job = Job.of(options)
-    from linfold.flows.models import predict
+    from linfold.flows.predict import predict
 
     with display.progress():
         written = predict(model, job, out, TypeAdapter(Names).validate_python(keep), project)
@@ -67,14 +67,14 @@ def _predict(model: str, out: str, keep: str = "", project: bool = False, **opti
 
 
 def _compare(**options: Any) -> Outcome:
-    from linfold.flows.leaderboard import leaderboard
+    from linfold.flows.compare import leaderboard
 
     return leaderboard(**options), display.leaderboard
 
 
 def _schedule(file: str, **options: Any) -> Outcome:
     job = Job.from_file(file)
-    from linfold.flows.scheduling import schedule
+    from linfold.flows.schedule import schedule
 
     display.show_notes()
     return schedule(job, file, **options), display.say
@@ -82,7 +82,7 @@ def _schedule(file: str, **options: Any) -> Outcome:
 
 def _publish(**options: Any) -> Outcome:
     open_store()
-    from linfold.flows.delivery import publish_kept
+    from linfold.flows.registry.delivery import publish_kept
 
     with display.progress():
         return {"published": publish_kept(**options)}, lambda result: display.published(result["published"])

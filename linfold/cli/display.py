@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table
 
 from linfold.credentials import conceal
-from linfold.flows.results import Evaluation, Leaderboard, Published, Tracked, Training, by_part
+from linfold.flows.results import EvaluationResult, Leaderboard, Published, Tracked, TrainingResult, by_part
 
 SHOWN_TERMS = 12
 SHOWN_DRIFTS = 10
@@ -77,7 +77,7 @@ def progress() -> Iterator[None]:
             ended.set()
 
 
-def training(result: Training) -> None:
+def training(result: TrainingResult) -> None:
     if result.candidates:
         keys = [f"{part}_{result.metric}" for part in ("cv", "test") if f"{part}_{result.metric}" in result.metrics]
         rows: list[Row] = [
@@ -99,14 +99,14 @@ def published(runs: Sequence[Published]) -> None:
         say("No model is waiting to be published.")
 
 
-def _whereabouts(result: Training | Published) -> dict[str, str]:
+def _whereabouts(result: TrainingResult | Published) -> dict[str, str]:
     facts = {"model URI": result.model_uri}
     if registration := result.registration:
         facts["registry"] = registration.describe()
     return facts
 
 
-def evaluation(result: Evaluation) -> None:
+def evaluation(result: EvaluationResult) -> None:
     _table(*by_part(result.metrics))
     _table(("drift of", "shift", "spread"), [(d.feature, d.shift, d.spread) for d in result.drift[:SHOWN_DRIFTS]])
     _list(_facts(result))

@@ -3,27 +3,27 @@
 from functools import partial
 
 from linfold.credentials import conceal
-from linfold.flows.results import Evaluation, Training
+from linfold.flows.results import EvaluationResult, TrainingResult
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job
 
 
-def train(job: Job) -> Training:
+def train(job: Job) -> TrainingResult:
     """Train as `linfold train` does: one Prefect flow run, recorded as one MLflow run."""
     open_store()
-    from linfold.flows import training
-    from linfold.flows.run import tracked
+    from linfold.flows.runtime.run import tracked
+    from linfold.flows.train import flow
 
-    return tracked("train", job, job.options(), training.train)
+    return tracked("train", job, job.options(), flow.train)
 
 
-def evaluate(model: str, job: Job) -> Evaluation:
+def evaluate(model: str, job: Job) -> EvaluationResult:
     """Score a saved or tracked model on the job's data, as `linfold evaluate` does."""
     open_store()
-    from linfold.flows import evaluation
-    from linfold.flows.run import tracked
+    from linfold.flows.evaluate import evaluate
+    from linfold.flows.runtime.run import tracked
 
     location = str(model)
     given = {name: value for name, value in job.options().items() if name in job.model_fields_set}
     params = given | {"model": conceal(location)}
-    return tracked("evaluate", job, params, partial(evaluation.evaluate, location), [location])
+    return tracked("evaluate", job, params, partial(evaluate, location), [location])

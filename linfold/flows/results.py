@@ -14,7 +14,7 @@ def by_part(metrics: Metrics) -> tuple[tuple[str, ...], list[tuple[str | float |
 
 
 @dataclass(frozen=True)
-class Standing:
+class CandidateResult:
     """One candidate of a comparison."""
 
     name: str
@@ -70,7 +70,7 @@ class Tracked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(Tracked):
+class TrainingResult(Tracked):
     model: str
     """What was fitted, or which candidate won."""
     model_uri: str
@@ -80,7 +80,7 @@ class Training(Tracked):
     coefficients: dict[str, float] | None
     metric: str
     """What ranks the candidates."""
-    candidates: list[Standing] | None
+    candidates: list[CandidateResult] | None
     """Best first."""
     registration: Registration | None
 
@@ -95,7 +95,7 @@ class Drift:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluation(Tracked):
+class EvaluationResult(Tracked):
     drift: list[Drift]
     """Largest shift first."""
 

@@ -13,12 +13,12 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from linfold import __version__
 from linfold.errors import LinfoldError, TransientError, UnpublishedError
 from linfold.flows import launch
-from linfold.flows.delivery import final_state, publish_kept, waiting_runs
-from linfold.flows.models import predict
-from linfold.flows.redaction import Redactor
+from linfold.flows.predict import predict
+from linfold.flows.registry.delivery import final_state, publish_kept, waiting_runs
 from linfold.flows.results import Registration
-from linfold.flows.run import UNSTORED
-from linfold.flows.servers.endings import SCHEDULE_FLOW, as_state
+from linfold.flows.runtime.redaction import Redactor
+from linfold.flows.runtime.run import UNSTORED
+from linfold.flows.tracking.flow_runs import SCHEDULE_FLOW, as_state
 from linfold.job import EVALUATING, PREDICTING, RESOURCES, Job, Location, Names
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"

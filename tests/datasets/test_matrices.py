@@ -3,7 +3,7 @@
 import pytest
 
 from linfold import InputError
-from linfold.flows.matrices import read_code, read_costs
+from linfold.flows.planning.matrices import read_code, read_costs
 
 COSTS = ",non,déjà\nnon,0,1.5\ndéjà,20,0\n"
 CODE = ((1, -1, 1), (0, 1, -1), (-1, 1, 1))

@@ -3,7 +3,7 @@ import pytest
 
 import linfold
 from linfold.errors import InputError
-from linfold.flows.leaderboard import leaderboard
+from linfold.flows.compare import leaderboard
 
 
 def test_every_candidate_is_a_child_run_and_a_task(train, loans, mlflow, prefect, experiment, artifact):

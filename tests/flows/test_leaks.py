@@ -12,8 +12,8 @@ from distributed.system import MEMORY_LIMIT
 import linfold
 from linfold.core import engine
 from linfold.errors import InputError
-from linfold.flows.cluster import resources
-from linfold.flows.redaction import Redactor
+from linfold.flows.runtime.cluster import resources
+from linfold.flows.runtime.redaction import Redactor
 from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.connect import prefect_server
 

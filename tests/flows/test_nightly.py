@@ -195,7 +195,7 @@ def test_a_home_without_room_costs_neither_the_saved_model_nor_the_records(train
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr("linfold.flows.delivery.Delivery._write", full_disk)
+    monkeypatch.setattr("linfold.flows.registry.delivery.Delivery._write", full_disk)
     result = train(prices, target="price", save=tmp_path / "saved.model")
     assert linfold.load(tmp_path / "saved.model") and linfold.load(result.model_uri)
     assert any(note.startswith("Cannot keep the model") for note in result.notes)

@@ -7,9 +7,9 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import TargetColumn
 from linfold.core.recipe import Penalty, Rebalance
 from linfold.errors import InputError
-from linfold.flows.candidates import candidates_of
-from linfold.flows.matrices import read_code, read_costs
-from linfold.flows.plan import metric_of, recipe_of, split_of
+from linfold.flows.planning.candidates import candidates_of
+from linfold.flows.planning.matrices import read_code, read_costs
+from linfold.flows.planning.recipes import metric_of, recipe_of, split_of
 
 TEXT = TargetColumn(name="y", kind="text", labels=("a", "b", "c"))
 BINARY = TargetColumn(name="y", kind="integer", labels=(-1, 1))

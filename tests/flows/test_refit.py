@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import linfold
-from linfold.flows.seen import SEEN_FILE
+from linfold.flows.registry.row_hashes import ROW_HASHES_FILE
 
 EFFECTS = {"a": 0, "b": 1, "c": 2, "big": 50, "small": 10}
 
@@ -60,7 +60,7 @@ def test_separate_test_files_train_too(stores, published, tmp_path, mlflow, arti
     pd.testing.assert_frame_equal(model.predict_frame(new), expected.predict_frame(new), rtol=1e-5)
     assert model.model.predictor.feature_variance == pytest.approx(expected.model.predictor.feature_variance)
     if "incremental" not in options:  # whose fills differ in the last digit
-        hashes = [np.load(artifact(own.run_id, SEEN_FILE))["hashes"] for own in (result, plain)]
+        hashes = [np.load(artifact(own.run_id, ROW_HASHES_FILE))["hashes"] for own in (result, plain)]
         assert np.array_equal(*hashes)
 
 

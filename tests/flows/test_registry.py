@@ -18,7 +18,7 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import number_terms
 from linfold.core.design.encoder import Encoder
 from linfold.errors import InputError
-from linfold.flows import seen
+from linfold.flows.registry import row_hashes
 
 
 @pytest.fixture
@@ -63,12 +63,14 @@ def test_rows_that_either_model_trained_on_never_judge(promote, make_loans, tmp_
 
 
 def test_past_its_size_the_memory_of_rows_still_calls_no_seen_row_new(monkeypatch):
-    monkeypatch.setattr(seen, "KEPT", 100)
+    monkeypatch.setattr(row_hashes, "KEPT", 100)
     encoder = Encoder(terms=number_terms("ab"))
     values = np.arange(4000.0).reshape(-1, 2)
     old, new = Block(values[:1000]), Block(values[1000:])
-    first, rest = (seen._seen_in(seen.RowHasher(encoder), 1, 2**64 - 1, rows) for rows in (old[:300], old[300:]))
-    memory = seen.Seen.from_bytes((first + rest).to_bytes())
+    first, rest = (
+        row_hashes._hashes_in(row_hashes.RowHasher(encoder), 1, 2**64 - 1, rows) for rows in (old[:300], old[300:])
+    )
+    memory = row_hashes.RowHashes.from_bytes((first + rest).to_bytes())
     assert len(memory.hashes) == 100
     assert not memory.finder(encoder)(old).any()
     assert 50 < memory.finder(encoder)(new).sum() < 200

@@ -14,8 +14,7 @@ from playwright.sync_api import sync_playwright
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
 import linfold
-from linfold.flows.report.chart import BOTTOM, LEFT, RIGHT, TOP, Axis
-from linfold.flows.report.density import contours
+from linfold.flows.report.chart import BOTTOM, LEFT, RIGHT, TOP, Axis, contours
 from linfold.flows.report.page import Report
 
 COLUMN, OTHER = "<b>x</b> | *y* [z](w)", "=1+1 `好瓜` &amp;"

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import linfold
-from linfold.flows.delivery import publish_kept
+from linfold.flows.registry.delivery import publish_kept
 from tests.stored.archive import HERE
 
 DATA = "stored://1/days"

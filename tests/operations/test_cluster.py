@@ -19,7 +19,7 @@ from linfold.core import engine
 from linfold.core.engine import Meter
 from linfold.datasets.io.table import open_table
 from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
-from linfold.flows.cluster import require_visible, resources, watching
+from linfold.flows.runtime.cluster import require_visible, resources, watching
 from tests.operations.support import Machine, wait_until
 
 WITHOUT_LINFOLD = "import sys; sys.modules['linfold'] = None"
@@ -183,7 +183,7 @@ def test_a_scheduler_that_cannot_be_used_is_named(cluster, tmp_path):
 
 
 def test_a_lost_scheduler_is_a_transient_fault(machine, data, monkeypatch):
-    monkeypatch.setattr("linfold.flows.cluster.CONNECT_SECONDS", 2)
+    monkeypatch.setattr("linfold.flows.runtime.cluster.CONNECT_SECONDS", 2)
     cluster = Cluster(machine)
     cluster.add_worker()
 

@@ -21,8 +21,8 @@ from prefect.settings import temporary_settings
 import linfold
 from linfold.errors import LinfoldError, TransientError, UnpublishedError
 from linfold.flows import launch
-from linfold.flows.delivery import publish_kept
-from linfold.flows.run import Run
+from linfold.flows.registry.delivery import publish_kept
+from linfold.flows.runtime.run import Run
 from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.embedded import EmbeddedServer
 from linfold.flows.tracking.recorder import _Recorder
@@ -30,7 +30,7 @@ from tests.operations.relay import Relay
 from tests.operations.support import Machine, free_ports, wait_until
 
 STAGES = ["load", "split", "resample", "fit", "evaluate", "candidate", "publish"]
-DELIVERY = ["log_model", "start_child", "register", "download_version", "version_metrics", "crown"]
+DELIVERY = ["log_model", "start_child", "register", "download_version", "version_metrics", "set_champion"]
 MOMENTS = ["start", *STAGES, *DELIVERY, "end"]
 FAULTS = ["refusal", "hang", 503, 401, "kill"]
 TIMEOUT = 5

@@ -3,7 +3,7 @@
 import pytest
 
 from linfold import InputError, Job
-from linfold.flows.scheduling import schedule
+from linfold.flows.schedule import schedule
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,6 @@ from linfold.flows.scheduling import schedule
     ],
 )
 def test_wrong_schedules_are_named(keys, options, message, monkeypatch):
-    monkeypatch.setattr("linfold.flows.scheduling.prefect_server", lambda: pytest.fail("it was accepted"))
+    monkeypatch.setattr("linfold.flows.schedule.prefect_server", lambda: pytest.fail("it was accepted"))
     with pytest.raises(InputError, match=message):
         schedule(Job(data="a.csv", **keys), "job.toml", **{"cron": "0 2 * * *"} | options)

@@ -129,8 +129,8 @@ def _log_linear(case, signal):
 def _glm(case, signal):
     (family, link), exposure = case.pick(*FAMILIES), case.rows.get("exposure")
     if family == "binomial":
-        trials = 10 if exposure is None else exposure
-        case.rows["y"] = case.random.binomial(trials, 1 / (1 + np.exp(-signal))) / (10 if exposure is None else 1)
+        ranked = 10 if exposure is None else exposure
+        case.rows["y"] = case.random.binomial(ranked, 1 / (1 + np.exp(-signal))) / (10 if exposure is None else 1)
     else:
         mean = np.exp(signal) * (1 if exposure is None else exposure)
         case.rows["y"] = case.random.gamma(5, mean / 5) if family == "gamma" else case.random.poisson(mean) * 1.0

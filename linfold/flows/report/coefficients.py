@@ -9,7 +9,7 @@ from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Ints
 from linfold.flows.report.chart import BLUE, ORANGE
-from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of, tag
+from linfold.flows.report.markup import Html, ReportTable, card, heat, name, number, part_of, tag
 
 SHOWN_TERMS = 20
 SHOWN_PREDICTORS = 12
@@ -99,7 +99,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
             caption += " A level's ratio is against the base level of its column, whose ratio is 1."
     if design.classes:
         caption += f" A positive one favours the class {design.classes[design.positive]}."
-    table = Table(list(columns), list(zip(*columns.values(), strict=True)))
+    table = ReportTable(list(columns), list(zip(*columns.values(), strict=True)))
     return card("Coefficients", caption, table.html("terms"), table.size(6))
 
 
@@ -136,7 +136,7 @@ def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Html:
         for slot, row, tints in zip(shown, coef.tolist(), effects.tolist(), strict=True)
     ]
     body.append((name("(intercept)"), *(heat(number(c, 3), 0) for c in predictor.intercept[:SHOWN_PREDICTORS])))
-    table = Table(("", *map(name, names[:SHOWN_PREDICTORS])), body)
+    table = ReportTable(("", *map(name, names[:SHOWN_PREDICTORS])), body)
     return card(
         "Coefficients", caption + part_of(coef.shape[1], len(names), "columns"), table.html("matrix"), table.size(9)
     )

@@ -9,7 +9,7 @@ from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit, Path
 from linfold.core.types import Array, Floats
 from linfold.flows.report.chart import BLUE, GREY, ORANGE, PALETTE, Axis, Chart, colour
-from linfold.flows.report.markup import Html, Table, bar, card, joined, name, part_of, tag
+from linfold.flows.report.markup import Html, ReportTable, bar, card, joined, name, part_of, tag
 from linfold.flows.report.scores import PARTS
 
 SHOWN_CLASSES = 12
@@ -37,7 +37,7 @@ def balance_cards(fit: Fit) -> Iterator[Html]:
     ]
     caption = "Training rows" + ("." if method == "none" else f" before and after resampling ({method}).")
     caption += part_of(len(shown), len(classes), "classes, the largest and the smallest")
-    yield card("Class balance", caption, Table(("class", "", *counts), body).html("terms"))
+    yield card("Class balance", caption, ReportTable(("class", "", *counts), body).html("terms"))
 
 
 def fitting_cards(fit: Fit) -> Iterator[Html]:
@@ -104,7 +104,7 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
     caption += part_of(len(code), len(predictor.code), "classes")
     caption += part_of(code.shape[1], predictor.code.shape[1], "columns")
     size = "full" if code.shape[1] > 3 * NARROW_CODE else "wide" if code.shape[1] > NARROW_CODE else ""
-    yield card("Code matrix", caption, Table((), body).html("terms code"), size)
+    yield card("Code matrix", caption, ReportTable((), body).html("terms code"), size)
 
 
 def _strip(heights: Mapping[str, Array]) -> Html:

@@ -44,7 +44,7 @@ def name(text: object) -> Html:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """A cell is a number, text or, for HTML only, markup."""
 
     header: Sequence[str]

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from linfold import __version__
-from linfold.flows.report.markup import Html, Table, as_markdown, card, number, tag
+from linfold.flows.report.markup import Html, ReportTable, as_markdown, card, number, tag
 from linfold.flows.report.scores import PARTS
 from linfold.flows.results import Metrics, by_part
 from linfold.flows.tracking.records import Entry
@@ -91,7 +91,7 @@ class Report:
     metrics: Metrics
     notes: Sequence[str]
     cards: Sequence[Html]
-    excerpts: Sequence[Table] = ()
+    excerpts: Sequence[ReportTable] = ()
     """The tables that the summary repeats, beside the facts and scores."""
 
     def entry(self) -> Entry:
@@ -102,7 +102,7 @@ class Report:
         header = tag("header", heading, _definitions(self._headlines()))
         notes = [card("Notes", "", tag("ul", *(tag("li", note) for note in self.notes), class_="notes"), "full")]
         facts = card("Data and run", "", _definitions(self.facts), "full")
-        scores = [card("Scores", "", Table(*by_part(self.metrics)).html())]
+        scores = [card("Scores", "", ReportTable(*by_part(self.metrics)).html())]
         main = tag("main", *scores * bool(self.metrics), *self.cards, facts, *notes * bool(self.notes))
         head = tag("head", _HEAD, tag("title", f"{self.title}: {self.subtitle}"), tag("style", _STYLE))
         body = tag("body", header, main, tag("footer", f"linfold {__version__}"))
@@ -110,7 +110,7 @@ class Report:
 
     def markdown(self) -> str:
         facts = (f"- {as_markdown(name)}: {as_markdown(value)}" for name, value in self.facts.items())
-        tables = (table.markdown() for table in (*self.excerpts, Table(*by_part(self.metrics))) if table.rows)
+        tables = (table.markdown() for table in (*self.excerpts, ReportTable(*by_part(self.metrics))) if table.rows)
         parts = (f"## {as_markdown(self.title)}", as_markdown(self.subtitle), "\n".join(facts), *tables)
         return "\n\n".join((*parts, *map(as_markdown, self.notes)))
 

@@ -13,16 +13,16 @@ from linfold.core.selection.metrics import Scores
 from linfold.core.selection.scoring import Overview
 from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
-from linfold.flows.candidates import Candidate
+from linfold.flows.planning.candidates import Candidate
 from linfold.flows.report.chart import BLUE
 from linfold.flows.report.coefficients import coefficient_cards
 from linfold.flows.report.fitting import balance_cards, code_cards, fitting_cards
-from linfold.flows.report.markup import Html, Table, bar, card, name, number, part_of, tag
+from linfold.flows.report.markup import Html, ReportTable, bar, card, name, number, part_of, tag
 from linfold.flows.report.page import FILE, Report
 from linfold.flows.report.sampled import sample_cards
 from linfold.flows.report.scores import score_cards
-from linfold.flows.results import Drift, Evaluation, Standing, Training
-from linfold.flows.run import Run
+from linfold.flows.results import CandidateResult, Drift, EvaluationResult, TrainingResult
+from linfold.flows.runtime.run import Run
 from linfold.job import Job
 from linfold.wording import listed
 
@@ -43,7 +43,7 @@ _few = partial(listed, most=NAMED_SOURCES, spell=str)
 
 def of_training(
     job: Job,
-    result: Training,
+    result: TrainingResult,
     dataset: Dataset,
     winner: ScoredFit[Candidate],
     published: Predictor,
@@ -55,28 +55,28 @@ def of_training(
         facts["intervals"] = "need alpha 0 and no resampling"
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
-    cards, excerpts = list(_trial_cards(dataset, winner, published, inference)), []
+    cards, excerpts = list(_fit_cards(dataset, winner, published, inference)), []
     if result.candidates:
-        excerpts.append(_standings(result.candidates, result.metric))
+        excerpts.append(_candidate_table(result.candidates, result.metric))
         cards.insert(0, _leaderboard(excerpts[0], result.candidates))
     return Report(result.model, _subject(job, dataset.encoder), facts, result.metrics, result.notes, cards, excerpts)
 
 
-def with_outcome(report: Report, result: Training) -> Report:
+def with_outcome(report: Report, result: TrainingResult) -> Report:
     """With what is known only once the model has been delivered."""
     registry = {"registry": result.registration.describe()} if result.registration else {}
     return replace(report, facts={**report.facts, "passes": str(result.passes), **registry})
 
 
-def of_candidate(job: Job, dataset: Dataset, trial: ScoredFit[Candidate]) -> Report:
+def of_candidate(job: Job, dataset: Dataset, scored: ScoredFit[Candidate]) -> Report:
     """Without intervals, which could take a pass for each candidate."""
-    cards = list(_trial_cards(dataset, trial, trial.with_original_columns().predictor, None))
-    facts = _facts(job, dataset, trial)
-    return Report(trial.candidate.name, _subject(job, dataset.encoder), facts, trial.metrics, trial.notes, cards)
+    cards = list(_fit_cards(dataset, scored, scored.with_original_columns().predictor, None))
+    facts = _facts(job, dataset, scored)
+    return Report(scored.candidate.name, _subject(job, dataset.encoder), facts, scored.metrics, scored.notes, cards)
 
 
 def of_evaluation(
-    job: Job, result: Evaluation, model: Model, dataset: Dataset, scores: Mapping[str, Scores], overview: Overview
+    job: Job, result: EvaluationResult, model: Model, dataset: Dataset, scores: Mapping[str, Scores], overview: Overview
 ) -> Report:
     drifts = result.drift[:SHOWN_DRIFTS]
     cards = [
@@ -87,22 +87,22 @@ def of_evaluation(
         *coefficient_cards(model.predictor, None),
     ]
     facts = _facts(job, dataset) | {"passes": str(result.passes), "run": result.run_id}
-    excerpt = Table(("drift of", "shift", "spread"), [(one.feature, one.shift, one.spread) for one in drifts])
+    excerpt = ReportTable(("drift of", "shift", "spread"), [(one.feature, one.shift, one.spread) for one in drifts])
     title = f"evaluation of {model.about.get('model', 'a model')}"
     return Report(title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt])
 
 
-def _trial_cards(
-    dataset: Dataset, trial: ScoredFit[Candidate], published: Predictor, inference: Inference | None
+def _fit_cards(
+    dataset: Dataset, scored: ScoredFit[Candidate], published: Predictor, inference: Inference | None
 ) -> Iterator[Html]:
-    predictor = trial.fit.predictor
-    yield from balance_cards(trial.fit)
-    if trial.overview is not None:
-        yield from sample_cards(trial.overview.sample, dataset.rows.split.test, dataset.encoder, predictor)
-    yield from score_cards(trial.scores, predictor)
+    predictor = scored.fit.predictor
+    yield from balance_cards(scored.fit)
+    if scored.overview is not None:
+        yield from sample_cards(scored.overview.sample, dataset.rows.split.test, dataset.encoder, predictor)
+    yield from score_cards(scored.scores, predictor)
     yield from coefficient_cards(published, inference)
-    yield from fitting_cards(trial.with_original_columns())
-    yield from code_cards(predictor, trial.scores)
+    yield from fitting_cards(scored.with_original_columns())
+    yield from code_cards(predictor, scored.scores)
 
 
 def _subject(job: Job, encoder: Encoder) -> str:
@@ -110,7 +110,7 @@ def _subject(job: Job, encoder: Encoder) -> str:
     return f"{_few([target.name for target in encoder.targets]) or 'anomalies'} in {sources}"
 
 
-def _facts(job: Job, dataset: Dataset, trial: ScoredFit[Candidate] | None = None) -> dict[str, str]:
+def _facts(job: Job, dataset: Dataset, scored: ScoredFit[Candidate] | None = None) -> dict[str, str]:
     encoder = dataset.encoder
     columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.design.sparse}
     facts = {
@@ -118,30 +118,30 @@ def _facts(job: Job, dataset: Dataset, trial: ScoredFit[Candidate] | None = None
         "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),
         "features": ", ".join(f"{count:,} {kind}" for kind, count in columns.items() if count),
     }
-    if trial is not None:
-        predictor, threshold = trial.fit.predictor, trial.fit.threshold
+    if scored is not None:
+        predictor, threshold = scored.fit.predictor, scored.fit.threshold
         facts["terms"] = number(predictor.has_coefficient.sum())
-        if len(classes := predictor.design.classes) == 2 and trial.candidate.classifies:
+        if len(classes := predictor.design.classes) == 2 and scored.candidate.classifies:
             facts["positive class"] = str(classes[predictor.design.positive])
         if isinstance(threshold, float):
             facts["threshold"] = number(threshold)
     return facts
 
 
-def _standings(standings: Sequence[Standing], metric: str) -> Table:
-    keys = [key for part in ("cv", "test") if (key := f"{part}_{metric}") in standings[0].metrics]
-    rows = [(one.name + " (failed)" * bool(one.error), *map(one.metrics.get, keys)) for one in standings]
-    return Table(("candidate", *keys), rows)
+def _candidate_table(candidates: Sequence[CandidateResult], metric: str) -> ReportTable:
+    keys = [key for part in ("cv", "test") if (key := f"{part}_{metric}") in candidates[0].metrics]
+    rows = [(one.name + " (failed)" * bool(one.error), *map(one.metrics.get, keys)) for one in candidates]
+    return ReportTable(("candidate", *keys), rows)
 
 
-def _leaderboard(table: Table, standings: Sequence[Standing]) -> Html:
-    scores = [one.metrics.get(table.header[1], 0) for one in standings]
+def _leaderboard(table: ReportTable, candidates: Sequence[CandidateResult]) -> Html:
+    scores = [one.metrics.get(table.header[1], 0) for one in candidates]
     largest = max(map(abs, scores)) or 1
     rows = [
         (row[0], tag("span", one.error, class_="error") if one.error else bar(max(score, 0) / largest, BLUE), *row[1:])
-        for row, one, score in zip(table.rows, standings, scores, strict=True)
+        for row, one, score in zip(table.rows, candidates, scores, strict=True)
     ]
-    shown = Table((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
+    shown = ReportTable((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
     caption = "Ranked on validation rows. The rest of this page is of the winner; each child run has its own."
     return card("Leaderboard", caption, shown, table.size(4))
 
@@ -153,5 +153,5 @@ def _drift(drifts: Sequence[Drift], total: int) -> Html:
         "Shift is a number's change of mean in training standard deviations, or the share of rows that changed "
         "level. Spread is the standard deviation over that in training."
     )
-    table = Table(("feature", "", "shift", "spread"), rows).html("terms")
+    table = ReportTable(("feature", "", "shift", "spread"), rows).html("terms")
     return card("Drift", caption + part_of(len(drifts), total, "features"), table, "wide")

@@ -10,8 +10,7 @@ from linfold.core.design.frame import Frame
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
 from linfold.core.types import Floats, Mask
-from linfold.flows.report.chart import BLUE, GREY, ORANGE, Axis, Chart, colour
-from linfold.flows.report.density import FEWEST_ROWS, extent
+from linfold.flows.report.chart import BLUE, FEWEST_ROWS, GREY, ORANGE, Axis, Chart, colour, extent
 from linfold.flows.report.markup import Html, card, part_of
 
 GRID = (147, 102)

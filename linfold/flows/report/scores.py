@@ -11,7 +11,7 @@ from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.selection.ranking import Curve
 from linfold.core.types import Floats
 from linfold.flows.report.chart import PALETTE, Axis, Chart, colour
-from linfold.flows.report.markup import Html, Table, card, heat, name, number, part_of
+from linfold.flows.report.markup import Html, ReportTable, card, heat, name, number, part_of
 
 PARTS = {"test": "test rows", "cv": "validation rows", "train": "training rows"}
 """The most telling first."""
@@ -44,13 +44,13 @@ def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:
         mistakes = [
             (name(classes[t]), name(classes[p]), weights[t, p]) for t, p in np.transpose(worst) if signed[t, p] < 0
         ]
-        table = Table(("true", "predicted", "rows"), mistakes)
+        table = ReportTable(("true", "predicted", "rows"), mistakes)
         return card("Confusion matrix", f"The commonest mistakes on {rows}.", table.html())
     body = [
         (name(label), *(heat(number(n) if n else "", s, f"{abs(s):.1%}") for n, s in zip(row, tints, strict=True)))
         for label, row, tints in zip(classes, weights.tolist(), signed.tolist(), strict=True)
     ]
-    table = Table(("", *map(name, classes)), body)
+    table = ReportTable(("", *map(name, classes)), body)
     caption = f"On {rows}: true classes down, predicted across, shaded by share of the true class."
     return card(
         "Confusion matrix", caption, table.html("matrix"), table.size(16) if len(classes) > NARROW_CLASSES else ""
@@ -62,7 +62,7 @@ def _labels(scores: ClassScores, design: DesignInfo, rows: str) -> Html:
         (name(label), found, missed, alarms)
         for label, ((_, alarms), (missed, found)) in zip(design.targets, scores.outcomes.tolist(), strict=True)
     ]
-    table = Table(("label", "found", "missed", "false alarms"), body[:MATRIX_CLASSES])
+    table = ReportTable(("label", "found", "missed", "false alarms"), body[:MATRIX_CLASSES])
     return card("Outcomes by label", f"On {rows}.{part_of(len(table.rows), len(body), 'labels')}", table.html())
 
 

@@ -13,7 +13,7 @@ from typing import IO
 from linfold.core.storage.records import atomic_write
 from linfold.credentials import conceal
 from linfold.flows.home import home
-from linfold.flows.tracking.records import Ending, Entry
+from linfold.flows.tracking.records import Entry, RunEnd
 
 FORMAT_VERSION = 1
 
@@ -30,7 +30,7 @@ class OpenRuns:
         fcntl.flock(self.held[run_id], fcntl.LOCK_EX)
         draft.rename(self.folder / run_id)
 
-    def postpone(self, run_id: str, ending: Ending) -> None:
+    def postpone(self, run_id: str, ending: RunEnd) -> None:
         texts = {name: content for name, content in ending.entry.files.items() if isinstance(content, str)}
         document = asdict(replace(ending, entry=replace(ending.entry, files=texts)))
         with atomic_write(self.folder / run_id) as draft:
@@ -45,9 +45,9 @@ class OpenRuns:
         if file := self.held.pop(run_id, None):
             file.close()
 
-    def abandoned(self) -> dict[str, Ending | None]:
+    def abandoned(self) -> dict[str, RunEnd | None]:
         """With None for those whose process was killed."""
-        endings: dict[str, Ending | None] = {}
+        endings: dict[str, RunEnd | None] = {}
         for path in self.folder.glob("[!.]*"):
             try:
                 with path.open("rb") as file:
@@ -55,5 +55,5 @@ class OpenRuns:
                     stored = json.loads(file.read() or "{}").get("ending")
             except (BlockingIOError, FileNotFoundError):
                 continue
-            endings[path.name] = stored and Ending(**stored | {"entry": Entry(**stored["entry"])})
+            endings[path.name] = stored and RunEnd(**stored | {"entry": Entry(**stored["entry"])})
         return endings

@@ -129,8 +129,8 @@ def _serve(line: Connection) -> None:
 def _mark_crashed(flow_run_id: str, connection: dict[str, Any]) -> None:
     from prefect.client.orchestration import SyncPrefectClient
 
-    from linfold.flows.servers.endings import end_flow_run
-    from linfold.flows.servers.postponed import KILLED, postpone
+    from linfold.flows.tracking.flow_runs import end_flow_run
+    from linfold.flows.tracking.postponed import KILLED, postpone
 
     try:
         with SyncPrefectClient(**connection) as client:

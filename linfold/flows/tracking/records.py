@@ -43,7 +43,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunEnd:
     """A run's status, with its last records."""
 
     status: Status

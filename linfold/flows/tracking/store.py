@@ -25,8 +25,8 @@ from linfold import __version__
 from linfold.credentials import conceal
 from linfold.errors import InputError
 from linfold.flows.home import LOOPBACK, home
-from linfold.flows.servers.postponed import KILLED, postpone
 from linfold.flows.tracking.open_runs import OpenRuns
+from linfold.flows.tracking.postponed import KILLED, postpone
 from linfold.flows.tracking.records import (
     CHAMPION,
     ERROR_TAG,
@@ -34,9 +34,9 @@ from linfold.flows.tracking.records import (
     MLFLOW_UI_PORT,
     MODEL_FILE,
     PARENT_TAG,
-    Ending,
     Entry,
     PastRun,
+    RunEnd,
 )
 
 LOADER = "linfold.flows.tracking.pyfunc"
@@ -147,7 +147,7 @@ class Store:
                 entry.write_files(Path(folder))
                 self.client.log_artifacts(run_id, folder)
 
-    def end_run(self, run_id: str, ending: Ending) -> None:
+    def end_run(self, run_id: str, ending: RunEnd) -> None:
         """If MLflow does not take the ending, it is kept for a later run to send."""
         try:
             self._end(run_id, ending)
@@ -156,7 +156,7 @@ class Store:
             raise
         self.open_runs.remove(run_id)
 
-    def _end(self, run_id: str, ending: Ending) -> None:
+    def _end(self, run_id: str, ending: RunEnd) -> None:
         self.log(run_id, ending.entry)
         if ending.version:
             name, version = ending.version
@@ -170,7 +170,7 @@ class Store:
 
     def end_open_runs(self) -> None:
         for run_id in list(self.open_runs.held):
-            self.end_run(run_id, Ending("KILLED"))
+            self.end_run(run_id, RunEnd("KILLED"))
 
     def end_abandoned_runs(self) -> None:
         """End the runs that earlier processes could not. Prefect is to hear of those that were killed."""
@@ -180,7 +180,7 @@ class Store:
                 if ending is None:
                     postpone(run.data.tags[FLOW_RUN_TAG], KILLED)
                 if run.info.status == "RUNNING" or (ending and ending.status == "FINISHED"):
-                    self._end(run_id, ending or Ending("KILLED"))
+                    self._end(run_id, ending or RunEnd("KILLED"))
             self.open_runs.remove(run_id)
 
     def log_model(self, run_id: str, content: bytes, signature: dict[str, str] | None) -> str:
@@ -239,7 +239,7 @@ class Store:
         version = self.client.get_registered_model(name).aliases.get(CHAMPION)
         return None if version is None else int(version)
 
-    def crown(self, name: str, version: int, incumbent: int | None) -> bool:
+    def set_champion(self, name: str, version: int, incumbent: int | None) -> bool:
         """Move the alias, unless another run has moved it since `incumbent` was read."""
         with self.lock:
             if self.champion(name) != incumbent:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
+import re
 import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +17,13 @@ from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.datasets.io.table import open_for
 from linfold.datasets.prepare import labelled_rows
 from linfold.errors import InputError, TransientError
-from linfold.flows.models import read_options
-from linfold.flows.paired import Jackknife, RowIds
-from linfold.flows.redaction import Redactor
+from linfold.flows.predict import read_options
+from linfold.flows.registry.paired_scores import Jackknife, RowIds
+from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
 from linfold.flows.results import Metrics, Promotion
-from linfold.flows.seen import SEEN_FILE, Seen
+from linfold.flows.runtime.redaction import Redactor
 from linfold.flows.tracking.recorder import open_store
-from linfold.job import Job
+from linfold.job import CONDITION, Job
 
 FEWEST_ROWS = 20
 """Left after the rows that a model has seen are taken out; fewer would make the verdict a matter of luck."""
@@ -32,13 +35,15 @@ WORSE_SHARE = 0.1
 """A classifier's score is far worse once it has fallen by this, or its log loss has risen by twice this."""
 CHANGED_SCALE = 3
 """A column has changed its scale once its standard deviation has by this factor, or its mean by so many of them."""
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ROW_COUNTS = ("rows_read", "rows_train", "rows_test", "rows_dropped")
 
 
 @dataclass(frozen=True)
 class Challenger:
     model: Model
     """As it was before any refit on the test rows."""
-    seen: Seen
+    trained_on: RowHashes
     metric: str
     unmet: tuple[str, ...] = ()
     """Why it fails `--require`."""
@@ -46,7 +51,9 @@ class Challenger:
     """The locations of the files to judge on, where an incremental run has left the others unread."""
 
 
-def judge(job: Job, challenger: Challenger, version: int, incumbent: int | None, rows: Rows | None) -> Promotion:
+def decide_promotion(
+    job: Job, challenger: Challenger, version: int, incumbent: int | None, rows: Rows | None
+) -> Promotion:
     """A champion that cannot be fairly scored keeps its place, and the reason is recorded.
 
     Without the `rows` that the challenger was scored on, its test rows are found in the data by their values.
@@ -179,9 +186,9 @@ def _fair_rows(
         ids = RowIds.sampling(ours).among(ours, None).among(theirs, None)
         fewest = 2
     else:
-        seen = Seen.from_bytes(open_store().version_file(str(job.register), version, SEEN_FILE))
-        ids = RowIds.sampling(ours).among(ours, challenger.seen.finder(model.encoder))
-        ids, fewest = ids.among(theirs, seen.finder(champion.encoder)), FEWEST_ROWS
+        trained_on = RowHashes.from_bytes(open_store().version_file(str(job.register), version, ROW_HASHES_FILE))
+        ids = RowIds.sampling(ours).among(ours, challenger.trained_on.finder(model.encoder))
+        ids, fewest = ids.among(theirs, trained_on.finder(champion.encoder)), FEWEST_ROWS
     if len(ids) < fewest:
         raise InputError(f"Only {len(ids)} test rows are new to both. Give --test with fresh rows.")
     return ours, theirs, ids
@@ -196,3 +203,29 @@ def _labelled(job: Job, model: Model, files: tuple[str, ...] | None) -> Rows:
         if not table.sources:
             raise InputError("The files that were new to it are gone.")
     return labelled_rows(table, model).rows
+
+
+def _parse(condition: str) -> tuple[str, str, float]:
+    found = re.fullmatch(CONDITION, condition)
+    assert found is not None  # the job has checked it
+    name, comparison, bound = found.groups()
+    return f"test_{name}" if name in HIGHER_IS_BETTER else name, comparison, float(bound)
+
+
+def check_conditions(conditions: Sequence[str]) -> None:
+    for name, _, _ in map(_parse, conditions):
+        part, _, metric = name.partition("_")
+        if name not in _ROW_COUNTS and not (part in ("train", "cv", "test") and metric in HIGHER_IS_BETTER):
+            raise InputError(
+                f"--require names {name}, which no run records. Use one of {', '.join(_ROW_COUNTS)}, or train_, cv_ "
+                f"or test_ before one of: {', '.join(HIGHER_IS_BETTER)}."
+            )
+
+
+def unmet(conditions: Sequence[str], metrics: Mapping[str, float]) -> Iterator[str]:
+    """Why each condition that fails does."""
+    for name, comparison, bound in map(_parse, conditions):
+        if name not in metrics:
+            yield f"--require needs {name}{comparison}{bound:g}, and this run has no {name}."
+        elif not _COMPARISONS[comparison](metrics[name], bound):
+            yield f"--require needs {name}{comparison}{bound:g}, and it is {metrics[name]:.6g}."

@@ -15,16 +15,15 @@ from typing import Any
 from linfold.core.data.rows import Rows
 from linfold.core.prediction.model import Model
 from linfold.errors import InputError, LinfoldError
-from linfold.flows import evidence
-from linfold.flows.cluster import resources, watching
 from linfold.flows.home import home, locked
-from linfold.flows.promotion import Challenger, judge
-from linfold.flows.results import Promotion, Published, Registration, Standing
-from linfold.flows.seen import SEEN_FILE, Seen
-from linfold.flows.servers.postponed import FinalState, has_postponed, postpone
+from linfold.flows.registry.promotion import Challenger, decide_promotion
+from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
+from linfold.flows.report import artifacts
+from linfold.flows.results import CandidateResult, Promotion, Published, Registration
+from linfold.flows.runtime.cluster import resources, watching
+from linfold.flows.tracking.postponed import FinalState, has_postponed, postpone
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import ERROR_TAG, MODEL_FILE, Ending, Entry, as_params
-from linfold.flows.tracking.signature import signature_of
+from linfold.flows.tracking.records import ERROR_TAG, MODEL_FILE, Entry, RunEnd, as_params
 from linfold.job import Job
 
 FORMAT_VERSION = 2
@@ -41,9 +40,9 @@ class ChildRun:
     entry: Entry
     model: Model | None
 
-    def standing(self, run_id: str = "", model_uri: str | None = None) -> Standing:
+    def result(self, run_id: str = "", model_uri: str | None = None) -> CandidateResult:
         scores = {key: value for key, value in self.entry.metrics.items() if key.startswith(("train_", "cv_", "test_"))}
-        return Standing(self.name, run_id, scores, model_uri, self.entry.tags.get(ERROR_TAG))
+        return CandidateResult(self.name, run_id, scores, model_uri, self.entry.tags.get(ERROR_TAG))
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Delivery:
     """What stands for the model in a promotion, if the job asks for one."""
     children: Sequence[ChildRun]
 
-    def send(self, rows: Rows | None) -> tuple[Published, list[Standing]]:
+    def send(self, rows: Rows | None) -> tuple[Published, list[CandidateResult]]:
         """Each step may be repeated, and the alias moves last.
 
         `rows` has the test rows for a promotion; without it they are read from the job's data.
@@ -66,21 +65,21 @@ class Delivery:
         store = open_store()
         store.log(self.run_id, self.entry)
         uri = _log_model(self.run_id, self.model)
-        if standings := list(map(self._send_child, self.children)):
-            store.log(self.run_id, evidence.of_standings(standings))
+        if candidates := list(map(self._send_child, self.children)):
+            store.log(self.run_id, artifacts.of_candidates(candidates))
         if not (name := self.job.register):
-            return Published(self.run_id, uri, None), standings
+            return Published(self.run_id, uri, None), candidates
         version = store.register(name, uri, self.run_id)
         promotion = self._promote(name, version, self.challenger, rows) if self.challenger else None
-        return Published(self.run_id, uri, Registration(name, version, promotion)), standings
+        return Published(self.run_id, uri, Registration(name, version, promotion)), candidates
 
-    def _send_child(self, child: ChildRun) -> Standing:
+    def _send_child(self, child: ChildRun) -> CandidateResult:
         store = open_store()
         run_id = store.start_child(self.run_id, child.name)
         store.log(run_id, child.entry)
         uri = _log_model(run_id, child.model) if child.model else None
-        store.end_run(run_id, Ending("FINISHED" if child.model else "FAILED"))
-        return child.standing(run_id, uri)
+        store.end_run(run_id, RunEnd("FINISHED" if child.model else "FAILED"))
+        return child.result(run_id, uri)
 
     def _promote(self, name: str, version: int, challenger: Challenger, rows: Rows | None) -> Promotion:
         store = open_store()
@@ -89,8 +88,8 @@ class Delivery:
             if champion == version:
                 return Promotion(True, "Promoted before publishing was interrupted.")
             with watching():
-                promotion = judge(self.job, challenger, version, champion, rows)
-            if not promotion.promoted or store.crown(name, version, champion):
+                promotion = decide_promotion(self.job, challenger, version, champion, rows)
+            if not promotion.promoted or store.set_champion(name, version, champion):
                 return promotion
 
     @contextmanager
@@ -120,7 +119,7 @@ class Delivery:
         }
         if challenger := self.challenger:
             challenger.model.save(folder / _CHALLENGER_FILE)
-            (folder / SEEN_FILE).write_bytes(challenger.seen.to_bytes())
+            (folder / ROW_HASHES_FILE).write_bytes(challenger.trained_on.to_bytes())
             document |= {"metric": challenger.metric, "unmet": challenger.unmet, "files": challenger.files}
         (folder / _DOCUMENT).write_text(json.dumps(document, default=float))
 
@@ -131,9 +130,9 @@ class Delivery:
             raise InputError(f"{folder} needs a newer linfold. Publish it with the one that wrote it.")
         challenger = None
         if metric := document.get("metric"):
-            seen, files = Seen.from_bytes((folder / SEEN_FILE).read_bytes()), document.get("files")
+            trained_on, files = RowHashes.from_bytes((folder / ROW_HASHES_FILE).read_bytes()), document.get("files")
             unmet, files = tuple(document.get("unmet", ())), None if files is None else tuple(files)
-            challenger = Challenger(Model.load(folder / _CHALLENGER_FILE), seen, metric, unmet, files)
+            challenger = Challenger(Model.load(folder / _CHALLENGER_FILE), trained_on, metric, unmet, files)
         children = []
         for number, child in enumerate(document.get("children", ())):
             path = folder / f"child-{number}" / MODEL_FILE
@@ -160,10 +159,10 @@ def _read_entry(folder: Path, values: dict[str, Any]) -> Entry:
 def _log_model(run_id: str, model: Model) -> str:
     with tempfile.TemporaryDirectory() as folder:
         model.save(path := Path(folder, MODEL_FILE))
-        return open_store().log_model(run_id, path.read_bytes(), signature_of(model))
+        return open_store().log_model(run_id, path.read_bytes(), artifacts.signature_of(model))
 
 
-def verdict_entry(promotion: Promotion | None) -> Entry:
+def promotion_entry(promotion: Promotion | None) -> Entry:
     if promotion is None:
         return Entry()
     scores = {"promotion_score": promotion.score, "promotion_champion_score": promotion.champion_score}
@@ -226,11 +225,11 @@ def _finish(folder: Path, running: dict[str, Any]) -> Published:
         published, _ = delivery.send(None)
     registration = published.registration
     version = (registration.name, registration.version) if registration else None
-    entry = verdict_entry(registration.promotion if registration else None)
+    entry = promotion_entry(registration.promotion if registration else None)
     if delivery.flow_run_id:
         postpone(delivery.flow_run_id, replace(final_state(registration), is_correction=True))
     with suppress(LinfoldError):  # the ending is kept, and the next run sends it
-        open_store().end_run(delivery.run_id, Ending("FINISHED", entry, version))
+        open_store().end_run(delivery.run_id, RunEnd("FINISHED", entry, version))
     shutil.rmtree(folder)
     return published
 
@@ -240,7 +239,7 @@ def _tell_prefect() -> None:
         from prefect import get_client
 
         from linfold.flows.servers.connect import explaining, prefect_server
-        from linfold.flows.servers.endings import end_postponed
+        from linfold.flows.tracking.flow_runs import end_postponed
 
         with suppress(LinfoldError), prefect_server(), explaining(), get_client(sync_client=True) as client:
             end_postponed(client)

@@ -1,16 +1,19 @@
-"""What a run records about its job, data and fit."""
+"""The tags, metrics and artifacts that a run records about its job, data and fit."""
 
 import csv
 import io
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tomli_w
 
 from linfold import __version__
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference, coefficient_table
+from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
 from linfold.core.search import ScoredFit
@@ -18,15 +21,17 @@ from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit
 from linfold.core.types import Array
 from linfold.datasets.io.table import Table
+from linfold.datasets.predictions import prediction_schema
 from linfold.datasets.prepare import Dataset
-from linfold.flows.candidates import Candidate
-from linfold.flows.plan import split_of
+from linfold.flows.planning.candidates import Candidate
+from linfold.flows.planning.recipes import split_of
 from linfold.flows.report.coefficients import predictor_names, ratios
-from linfold.flows.results import Standing
+from linfold.flows.results import CandidateResult
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.job import Job
 
 MOST_LISTED_COEFFICIENTS = 200_000
+_TYPES = {pa.bool_(): "boolean", pa.int64(): "long", pa.float64(): "double"}
 
 
 def of_job(job: Job, **resolved: Any) -> Entry:
@@ -67,15 +72,15 @@ def row_counts(dataset: Dataset) -> dict[str, float]:
     return {f"rows_{kind}": count for kind, count in dataset.counts.items()}
 
 
-def of_trial(trial: ScoredFit[Candidate]) -> Entry:
-    fit, design, rebalanced = trial.fit, trial.fit.predictor.design, trial.fit.plan.rebalanced
-    metrics = dict(trial.metrics)
+def of_fit(scored: ScoredFit[Candidate]) -> Entry:
+    fit, design, rebalanced = scored.fit, scored.fit.predictor.design, scored.fit.plan.rebalanced
+    metrics = dict(scored.metrics)
     series: dict[str, Sequence[float]] = {"loss": fit.losses}
-    files = confusions(trial.scores, design)
+    files = confusions(scored.scores, design)
     if isinstance(fit.threshold, float):
         metrics["threshold"] = fit.threshold
-    if trial.notes:
-        files["notes.txt"] = "\n".join([*trial.notes, ""])
+    if scored.notes:
+        files["notes.txt"] = "\n".join([*scored.notes, ""])
     if design.classes:
         counts = zip(design.classes, rebalanced.before, rebalanced.after, strict=True)
         files["classes.csv"] = as_csv(("class", "training_rows", "after_resampling"), counts)
@@ -90,7 +95,7 @@ def of_trial(trial: ScoredFit[Candidate]) -> Entry:
         files["code.csv"] = _by_class(design, ("class", *columns), code)
         accuracies = {
             f"{part}_accuracy": scores.column_accuracy
-            for part, scores in trial.scores.items()
+            for part, scores in scored.scores.items()
             if isinstance(scores, ClassScores) and scores.column_accuracy is not None
         }
         files["code_columns.csv"] = as_csv(("column", *accuracies), zip(columns, *accuracies.values(), strict=True))
@@ -132,9 +137,9 @@ def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
     return Entry(files={"coefficients.csv": as_csv(header, rows)})
 
 
-def of_standings(standings: Sequence[Standing]) -> Entry:
-    keys = list(dict.fromkeys(key for one in standings for key in one.metrics))
-    rows = ((one.name, one.run_id, *map(one.metrics.get, keys), one.error) for one in standings)
+def of_candidates(candidates: Sequence[CandidateResult]) -> Entry:
+    keys = list(dict.fromkeys(key for one in candidates for key in one.metrics))
+    rows = ((one.name, one.run_id, *map(one.metrics.get, keys), one.error) for one in candidates)
     return Entry(files={"leaderboard.csv": as_csv(("candidate", "run_id", *keys, "error"), rows)})
 
 
@@ -147,3 +152,18 @@ def as_csv(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
 def _as_cell(value: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a name such as =1+1 as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+
+
+def signature_of(model: Model) -> dict[str, str] | None:
+    """For `ModelSignature.from_dict`. A model of sparse rows has no columns to name."""
+    encoder = model.encoder
+    if encoder.sparse:
+        return None
+    spelled = {c.name for c in encoder.numbers if c.order or c.is_time} | {c.name for c in encoder.categorical}
+    inputs = {name: "string" if name in spelled or name in encoder.units else "double" for name in encoder.inputs}
+    outputs = {field.name: _TYPES.get(field.type, "string") for field in prediction_schema(model)}
+    return {"inputs": _described(inputs), "outputs": _described(outputs)}
+
+
+def _described(types: dict[str, str]) -> str:
+    return json.dumps([{"name": name, "type": kind, "required": True} for name, kind in types.items()])

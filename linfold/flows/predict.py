@@ -14,7 +14,7 @@ from linfold.core.types import Array
 from linfold.datasets.io.table import Table, open_for
 from linfold.datasets.predictions import Written, predict_frame, write_predictions
 from linfold.errors import InputError
-from linfold.flows.cluster import require_visible, resources, watching
+from linfold.flows.runtime.cluster import require_visible, resources, watching
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job
 from linfold.keywords import Keywords

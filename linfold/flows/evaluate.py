@@ -8,23 +8,24 @@ from linfold.core.selection.scoring import Overview, score, tested
 from linfold.core.storage.cache import digest
 from linfold.core.summaries.columns import ColumnStats
 from linfold.datasets.prepare import Dataset, labelled_rows
-from linfold.flows import evidence, report
-from linfold.flows.models import open_model, table_for
-from linfold.flows.results import Drift, Evaluation
-from linfold.flows.run import Run
+from linfold.flows import report
+from linfold.flows.predict import open_model, table_for
+from linfold.flows.report import artifacts
+from linfold.flows.results import Drift, EvaluationResult
+from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
 
 
-def evaluate(location: str, run: Run) -> Evaluation:
+def evaluate(location: str, run: Run) -> EvaluationResult:
     model, dataset = run.stage("load", _load, run, location)
     scores, overview = run.stage("evaluate", _evaluate, run, model, dataset)
     assert overview.columns is not None
     drifts = drift(model, overview.columns)
-    table = evidence.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
+    table = artifacts.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
     run.log(
         Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
     )
-    result = Evaluation(
+    result = EvaluationResult(
         run_id=run.id,
         flow_run_id=run.flow_run_id,
         rows=dict(dataset.counts),
@@ -41,21 +42,21 @@ def evaluate(location: str, run: Run) -> Evaluation:
 def _load(run: Run, location: str) -> tuple[Model, Dataset]:
     model = open_model(location)
     table = table_for(model, run.job)
-    run.log(evidence.of_data(table))
+    run.log(artifacts.of_data(table))
     dataset = labelled_rows(table, model)
     run.note(*dataset.notes)
     tags = {
         ROWS_TAG.format("test"): digest([table.fingerprint, model.encoder.design.targets, dataset.counts]),
         METRIC_TAG: "balanced_accuracy" if model.encoder.design.classes else "deviance",
     }
-    run.log(Entry(tags=tags, metrics=evidence.row_counts(dataset)))
+    run.log(Entry(tags=tags, metrics=artifacts.row_counts(dataset)))
     return model, dataset
 
 
 def _evaluate(run: Run, model: Model, dataset: Dataset) -> tuple[dict[str, Scores], Overview]:
     [scores], overview = score(dataset.rows, [model.predictor])
     tested(scores)
-    run.log(Entry(metrics=metrics_of(scores), files=evidence.confusions(scores, dataset.rows.design)))
+    run.log(Entry(metrics=metrics_of(scores), files=artifacts.confusions(scores, dataset.rows.design)))
     return scores, overview
 
 

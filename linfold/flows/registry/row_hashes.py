@@ -21,7 +21,7 @@ from linfold.core.types import Array, Label, Mask
 from linfold.datasets.prepare import Dataset
 from linfold.errors import InputError
 
-SEEN_FILE = "seen_rows.npz"
+ROW_HASHES_FILE = "seen_rows.npz"
 FORMAT_VERSION = 2
 KEPT = 1 << 20
 PURPOSE = "hash the training rows"
@@ -29,7 +29,7 @@ _LARGEST = 2**64 - 1
 
 
 @dataclass(frozen=True, eq=False)
-class Seen:
+class RowHashes:
     """The hashes of the training rows up to `limit`, which is lowered to keep at most `KEPT`.
 
     It speaks only for rows that hash as low, which are a fair sample.
@@ -40,18 +40,18 @@ class Seen:
     version: int = FORMAT_VERSION
 
     @staticmethod
-    def of(dataset: Dataset) -> Seen:
+    def of(dataset: Dataset) -> RowHashes:
         """An incremental job keeps each file's hashes, with some to spare for when other files have gone."""
         rows, hasher = dataset.rows, RowHasher(dataset.encoder)
         limit = min(2 * KEPT * _LARGEST // max(dataset.counts["train"], 1), _LARGEST)
-        summarize = partial(_seen_in, hasher, rows.split.test, limit)
+        summarize = partial(_hashes_in, hasher, rows.split.test, limit)
         if rows.files:
             return fold_by_file(
-                rows, summarize, Seen(np.empty(0, np.uint64)), Codec(PURPOSE, _pack, _unpack), hasher.key
+                rows, summarize, RowHashes(np.empty(0, np.uint64)), Codec(PURPOSE, _pack, _unpack), hasher.key
             )
         return rows.fold(summarize, PURPOSE)
 
-    def __add__(self, other: Seen) -> Seen:
+    def __add__(self, other: RowHashes) -> RowHashes:
         return _smallest(np.concatenate([self.hashes, other.hashes]), min(self.limit, other.limit))
 
     def finder(self, encoder: Encoder) -> Callable[[Block], Mask]:
@@ -68,33 +68,33 @@ class Seen:
         return buffer.getvalue()
 
     @staticmethod
-    def from_bytes(content: bytes) -> Seen:
+    def from_bytes(content: bytes) -> RowHashes:
         stored = np.load(io.BytesIO(content))
         version, hashes = int(stored["version"]), stored["hashes"]
         if version > FORMAT_VERSION:
-            raise InputError(f"Its {SEEN_FILE} needs a newer linfold.")
+            raise InputError(f"Its {ROW_HASHES_FILE} needs a newer linfold.")
         if version == 1:
-            return Seen(hashes, int(hashes[-1]) if len(hashes) == 1 << 20 else _LARGEST, version)
-        return Seen(hashes, int(stored["limit"]))
+            return RowHashes(hashes, int(hashes[-1]) if len(hashes) == 1 << 20 else _LARGEST, version)
+        return RowHashes(hashes, int(stored["limit"]))
 
 
-def _pack(seen: Seen) -> Record:
-    return {"hashes": seen.hashes, "limit": seen.limit}
+def _pack(row_hashes: RowHashes) -> Record:
+    return {"hashes": row_hashes.hashes, "limit": row_hashes.limit}
 
 
-def _unpack(record: Record) -> Seen:
-    return Seen(record["hashes"], record["limit"])
+def _unpack(record: Record) -> RowHashes:
+    return RowHashes(record["hashes"], record["limit"])
 
 
-def _seen_in(hasher: RowHasher, test_part: int, limit: int, block: Block) -> Seen:
+def _hashes_in(hasher: RowHasher, test_part: int, limit: int, block: Block) -> RowHashes:
     hashes = hasher(block)
     return _smallest(hashes if block.part is None else hashes[block.part < test_part], limit)
 
 
-def _smallest(hashes: Keys, limit: int) -> Seen:
+def _smallest(hashes: Keys, limit: int) -> RowHashes:
     ordered = np.sort(hashes[hashes <= np.uint64(limit)], kind="stable")  # merges sorted runs in linear time
     distinct = np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
-    return Seen(distinct[:KEPT], int(distinct[KEPT - 1]) if len(distinct) > KEPT else limit)
+    return RowHashes(distinct[:KEPT], int(distinct[KEPT - 1]) if len(distinct) > KEPT else limit)
 
 
 class RowHasher:

@@ -41,7 +41,7 @@ _BESIDE_THE_FIT = {
 }
 
 
-class State:
+class JobState:
     def __init__(self, job: Job, folder: Path | None) -> None:
         self.job, self.folder = job, folder
         self.cache, self.versions = SummaryCache(), dict[Source, str]()
@@ -104,13 +104,13 @@ def _is_gone(place: str) -> bool:
 
 
 @contextmanager
-def state_of(job: Job) -> Iterator[State]:
+def state_of(job: Job) -> Iterator[JobState]:
     """One run at a time has a job's state. Of two at once, an incremental one waits, and another does without."""
     options = job.options()
     given = {name: options[name] for name in job.model_dump(exclude_defaults=True).keys() - _BESIDE_THE_FIT}
     folder, owner = home() / "state" / digest([_places(options["data"]), given]), _Owner(digest(given), options["data"])
     with ExitStack() as stack:
-        state = State(job, folder if _acquire(stack, folder, wait=job.incremental) else None)
+        state = JobState(job, folder if _acquire(stack, folder, wait=job.incremental) else None)
         if state.folder:
             if job.incremental and not (folder / "files").exists():
                 _inherit(folder, owner)

@@ -26,13 +26,13 @@ from linfold import __version__
 from linfold.core.engine import Meter
 from linfold.credentials import conceal
 from linfold.errors import LinfoldError
-from linfold.flows.cluster import resources, watching
-from linfold.flows.redaction import Redactor
+from linfold.flows.runtime.cluster import resources, watching
+from linfold.flows.runtime.redaction import Redactor
 from linfold.flows.servers.connect import explaining, prefect_answers, prefect_server, stop_sending
-from linfold.flows.servers.endings import as_state, end_postponed
-from linfold.flows.servers.postponed import FinalState, postpone
+from linfold.flows.tracking.flow_runs import as_state, end_postponed
+from linfold.flows.tracking.postponed import FinalState, postpone
 from linfold.flows.tracking.recorder import guard, open_store
-from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, Ending, Entry, as_params
+from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, Entry, RunEnd, as_params
 from linfold.job import Job
 
 P = ParamSpec("P")
@@ -233,9 +233,9 @@ class Run:
         except BaseException as error:
             entry = self.unlogged + self.closing_entry() + Entry(tags={ERROR_TAG: self.redactor.stored(error)})
             with suppress(LinfoldError):  # the first failure is the one to report
-                self.store.end_run(self.id, Ending("FAILED" if isinstance(error, Exception) else "KILLED", entry))
+                self.store.end_run(self.id, RunEnd("FAILED" if isinstance(error, Exception) else "KILLED", entry))
             raise
         try:
-            self.store.end_run(self.id, Ending("FINISHED", self.unlogged + self.closing_entry(), self.version))
+            self.store.end_run(self.id, RunEnd("FINISHED", self.unlogged + self.closing_entry(), self.version))
         except LinfoldError:
             self.note("MLflow did not take this run's last records. The next run, or `linfold publish`, sends them.")

@@ -10,8 +10,8 @@ from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.datasets.learning import find_label
 from linfold.datasets.schema.roles import Roles
 from linfold.errors import InputError
-from linfold.flows.candidates import Candidate, applies
-from linfold.flows.matrices import read_code, read_costs
+from linfold.flows.planning.candidates import Candidate, applies
+from linfold.flows.planning.matrices import read_code, read_costs
 from linfold.job import CODE_NAMES, Job
 
 DEFAULT_TEST_SIZE = 0.2

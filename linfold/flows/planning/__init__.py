@@ -1,0 +1,1 @@
+"""Turns a job's options into candidates, a split and a recipe for each candidate."""

@@ -1,0 +1,151 @@
+"""The stages from loading to scoring, for every candidate of a job."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from linfold.core.data.rows import Rows
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.recipe import Recipe
+from linfold.core.search import ScoredFit, Search
+from linfold.core.selection.metrics import HIGHER_IS_BETTER
+from linfold.core.storage.cache import digest
+from linfold.datasets.io.files import File
+from linfold.datasets.io.table import Table, open_table
+from linfold.datasets.prepare import Dataset, level_notes, prepare
+from linfold.datasets.schema.inference import Schema, infer_schema
+from linfold.errors import InputError, LinfoldError
+from linfold.flows.planning.candidates import Candidate, candidates_of
+from linfold.flows.planning.recipes import metric_of, recipe_of, roles_of, split_of
+from linfold.flows.predict import read_options
+from linfold.flows.registry.promotion import check_conditions
+from linfold.flows.report import artifacts
+from linfold.flows.runtime.cluster import require_visible
+from linfold.flows.runtime.run import Run
+from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG
+from linfold.flows.train.incremental import only_new_files, why_all_files
+from linfold.flows.train.state import JobState
+from linfold.job import Job
+
+
+@dataclass(frozen=True)
+class Loaded:
+    table: Table
+    test: Table | None
+    schema: Schema
+    candidates: list[Candidate]
+    metric: str
+    state: JobState
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Every candidate, fitted and scored on one split. A job with one model has one candidate."""
+
+    loaded: Loaded
+    dataset: Dataset
+    ranked: list[ScoredFit[Candidate]]
+    """Best first."""
+    failures: dict[Candidate, LinfoldError]
+    signatures: dict[str, str]
+    scored: Rows
+    new_files: tuple[str, ...] | None
+    """The locations of those that were scored, where an incremental run has left others unread."""
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """What makes runs comparable."""
+        rows = {ROWS_TAG.format(part): signature for part, signature in self.signatures.items()}
+        return rows | {METRIC_TAG: self.loaded.metric}
+
+
+def compare_candidates(run: Run, state: JobState, thorough: bool) -> Comparison:
+    job = run.job
+    loaded = run.stage("load", _load, job, state, thorough)
+    run.log(artifacts.of_data(loaded.table, loaded.test))
+    if not job.model:
+        run.note(f"No --model is given, so the model is {loaded.candidates[0].model}.")
+    dataset = run.stage("split", _split, job, loaded)
+    run.note(*dataset.notes, *level_notes(loaded.schema, dataset))
+    run.log(artifacts.of_split(job, loaded.candidates, dataset))
+    recipes = {candidate: recipe_of(job, candidate, dataset.rows.design) for candidate in loaded.candidates}
+    if job.robust:
+        _check_robust(recipes.values(), dataset.rows.design)
+    search = Search(dataset.rows, recipes)
+    run.stage("resample", search.resample)
+    run.stage("fit", search.fit)
+    scored, signatures, new_files = dataset.rows, _row_signatures(job, loaded, dataset), None
+    if job.incremental and (why := why_all_files(run, state, next(iter(search.fits.values())))):
+        run.note(f"Read every file, since {why}.")
+    elif job.incremental:
+        dataset, scored, signatures, new_files = only_new_files(run, state, loaded.schema, dataset, signatures)
+    if resumed := dict.fromkeys(state.cache.resumed):
+        run.note(f"Resumed a run that did not end, with its {', '.join(resumed)}.")
+    ranked = run.stage("evaluate", search.rank, scored, loaded.metric)
+    return Comparison(loaded, dataset, ranked, search.failures, signatures, scored, new_files)
+
+
+def _check_robust(recipes: Iterable[Recipe], design: DesignInfo) -> None:
+    """Before the fit, which may take hours."""
+    is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
+    if not is_plain or design.width >= WIDEST_HESSIAN:
+        raise InputError(
+            f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
+            f"has {design.is_shown.sum():,}. Leave it out."
+        )
+
+
+def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
+    if job.metric and job.metric not in HIGHER_IS_BETTER:
+        raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
+    check_conditions(job.require or ())
+    table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
+    test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
+    if job.save:
+        _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
+    for own in filter(None, (table, test)):
+        require_visible(own)
+    # A NaN that only the fit came upon would change the profile of every file.
+    found = infer_schema(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
+    candidates = candidates_of(job, found.targets)
+    _check_metric(job.metric, candidates[0])
+    return Loaded(table, test, found, candidates, metric_of(job, candidates), state)
+
+
+def _check_metric(metric: str | None, candidate: Candidate) -> None:
+    """Or the first model would become a champion that no other could be compared with."""
+    if metric in (None, "deviance") or candidate.spec.target == "optional":
+        return
+    if (metric in ("rmse", "mae", "r2")) == candidate.on_classes:
+        usual = "balanced_accuracy, f1, roc_auc or log_loss" if candidate.on_classes else "rmse, mae, r2 or deviance"
+        raise InputError(f"--metric {metric} does not apply to these models. Use one such as {usual}.")
+
+
+def _check_destination(path: Path, inputs: list[File]) -> None:
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"--save {path} must name a file in a folder that exists and can be written.")
+    if path.exists() and any(file.is_local and path.samefile(file.path) for file in inputs):
+        raise InputError(f"--save {path} would overwrite the data. Name another file.")
+
+
+def _split(job: Job, loaded: Loaded) -> Dataset:
+    candidates = loaded.candidates
+    dataset = prepare(loaded.schema, split_of(job, candidates), candidates[0].on_classes, loaded.test)
+    return replace(dataset, rows=dataset.rows.cached()) if len(candidates) > 1 else dataset
+
+
+def _row_signatures(job: Job, loaded: Loaded, dataset: Dataset) -> dict[str, str]:
+    """A digest of all that decides which rows are in train, cv and test."""
+    encoder, parts = dataset.encoder, dataset.rows.split
+    dropping = (encoder.inputs, encoder.weight) if job.missing == "drop" else ()
+    reading = (encoder.targets, read_options(job), dropping)
+    assignment = (loaded.table.fingerprint, parts.test_size, parts.seed, parts.unsplit, job.group, job.time)
+    return {
+        "train": digest([reading, assignment]),
+        "cv": digest([reading, assignment, parts.validations]),
+        "test": digest([reading, loaded.test.fingerprint if loaded.test else assignment]),
+    }

@@ -1,0 +1,172 @@
+"""The training flow: compare the candidates, then publish the winner, first to disk and then to MLflow."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from prefect import get_run_logger
+
+from linfold.core.data.split import Split
+from linfold.core.prediction.model import Model
+from linfold.core.search import ScoredFit
+from linfold.core.training import Fit, refit
+from linfold.datasets.prepare import Dataset, prepare
+from linfold.datasets.schema.inference import retrying
+from linfold.errors import LinfoldError, UnpublishedError
+from linfold.flows import report
+from linfold.flows.home import home
+from linfold.flows.planning.candidates import Candidate
+from linfold.flows.registry.delivery import ChildRun, Delivery, final_state, promotion_entry, waiting_runs
+from linfold.flows.registry.promotion import Challenger, unmet
+from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
+from linfold.flows.report import artifacts
+from linfold.flows.results import CandidateResult, Published, TrainingResult
+from linfold.flows.runtime.run import Run
+from linfold.flows.tracking.records import ERROR_TAG, Entry, as_params
+from linfold.flows.train.comparison import Comparison, Loaded, compare_candidates
+from linfold.flows.train.incremental import noting_rereads
+from linfold.flows.train.state import state_of
+from linfold.wording import counted
+
+
+def train(run: Run) -> TrainingResult:
+    with state_of(run.job) as state:
+        run.log(artifacts.of_job(run.job))
+        comparison = retrying(partial(compare_candidates, run, state))
+        children = _child_runs(run, comparison) if len(comparison.loaded.candidates) > 1 else []
+        result = run.stage("publish", _publish, run, comparison, children)
+    return replace(result, passes=run.meter.passes)
+
+
+def _child_runs(run: Run, comparison: Comparison) -> list[ChildRun]:
+    """A Prefect task for each candidate, which fails if it did. MLflow gets their runs with the winner."""
+    children: list[ChildRun] = []
+
+    def record(candidate: Candidate, outcome: ScoredFit[Candidate] | LinfoldError) -> None:
+        job, dataset = candidate.alone(run.job), comparison.dataset
+        entry = Entry(as_params(job.options()), run.tags | comparison.tags) + artifacts.of_split(
+            job, [candidate], dataset
+        )
+        if isinstance(outcome, LinfoldError):
+            reason = run.redactor.stored(outcome)
+            children.append(ChildRun(candidate.name, entry + Entry(tags={ERROR_TAG: reason}), None))
+            run.note(f"Candidate {candidate.name} failed: {reason}")
+            raise outcome
+        entry += artifacts.of_fit(outcome) + report.of_candidate(job, dataset, outcome).entry()
+        children.append(ChildRun(candidate.name, entry, _model_of(dataset, outcome.with_original_columns(), None)))
+
+    for scored in comparison.ranked:
+        run.stage(f"candidate {scored.candidate.name}", record, scored.candidate, scored)
+    for candidate, error in comparison.failures.items():
+        with suppress(type(error)):
+            run.stage(f"candidate {candidate.name}", record, candidate, error)
+    return children
+
+
+def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> TrainingResult:
+    """All that may fail for reasons of its own comes first, so that a failed run replaces nothing."""
+    job, dataset, winner = run.job, comparison.dataset, comparison.ranked[0]
+    run.note(*winner.notes)
+    run.defer(Entry(tags=comparison.tags | {"linfold.model": winner.candidate.name}) + artifacts.of_fit(winner))
+    with noting_rereads(run, comparison.loaded.state, comparison.new_files):
+        final, fit = (
+            _refit_on_all_rows(comparison.loaded, winner) if job.refit else (dataset, winner.with_original_columns())
+        )
+        run.note(*fit.notes)
+        if fit.failure:
+            raise fit.failure
+        inference = artifacts.inference_of(fit, job.robust)
+        trained_on = RowHashes.of(final) if job.register else None
+        challenger = _challenger(run, comparison, None if job.refit else trained_on) if job.promote else None
+    if job.robust and inference is None:
+        run.note(f"--robust does not apply to the winner, {winner.candidate.name}.")
+    if waiting := waiting_runs():
+        run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold _publish`.")
+    run.defer(
+        artifacts.of_terms(fit.predictor, inference)
+        + Entry(files={ROW_HASHES_FILE: trained_on.to_bytes()} if trained_on else {})
+    )
+    intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
+    result = TrainingResult(
+        run_id=run.id,
+        flow_run_id=run.flow_run_id,
+        model=winner.candidate.name,
+        model_uri="",
+        rows=dict(dataset.counts),
+        passes=run.meter.passes,
+        metrics=winner.metrics,
+        metric=comparison.loaded.metric,
+        alpha=fit.alpha if winner.fit.path else None,
+        intercept=intercept,
+        coefficients=coefficients,
+        candidates=[child.result() for child in children] or None,
+        registration=None,
+        seconds=run.seconds,
+        notes=run.notes,
+    )
+    page = report.of_training(job, result, dataset, winner, fit.predictor, inference)
+    model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
+    entry = run.unlogged + run.closing_entry() + page.entry()
+    sent, candidates = _deliver(
+        run, Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children), comparison
+    )
+    result = replace(result, model_uri=sent.model_uri, registration=sent.registration, candidates=candidates or None)
+    report.attach(run, report.with_outcome(page, replace(result, passes=run.meter.passes)))
+    return result
+
+
+def _held_out(run: Run, comparison: Comparison) -> str | None:
+    return None if run.job.test else comparison.signatures["test"]  # a test file may repeat training rows
+
+
+def _challenger(run: Run, comparison: Comparison, trained_on: RowHashes | None) -> Challenger:
+    job, dataset, winner = run.job, comparison.dataset, comparison.ranked[0]
+    model = _model_of(dataset, winner.with_original_columns(), _held_out(run, comparison))
+    reasons = tuple(unmet(job.require or (), winner.metrics | artifacts.row_counts(dataset)))
+    files = None if job.test else comparison.new_files
+    return Challenger(model, trained_on or RowHashes.of(dataset), comparison.loaded.metric, reasons, files)
+
+
+def _deliver(run: Run, delivery: Delivery, comparison: Comparison) -> tuple[Published, list[CandidateResult]]:
+    try:
+        kept = run.until_ended.enter_context(delivery.kept())
+        remedy = f" The model is kept at {kept}. Finish the run with `linfold _publish {run.id}`."
+        run.unlogged = Entry()
+    except (OSError, LinfoldError):  # --save and MLflow may have room
+        run.note(f"Cannot keep the model in {home()}. Check that its disk has room.")
+        remedy = ""
+    if run.job.save:
+        try:
+            delivery.model.save(run.job.save)
+        except LinfoldError as error:
+            raise LinfoldError(f"{error}{remedy}") from None
+    try:
+        sent, candidates = delivery.send(comparison.scored)
+    except LinfoldError as error:
+        if not remedy:
+            raise
+        raise UnpublishedError(f"{str(error).rstrip('.')}.{remedy}", run.id) from None
+    run.is_delivered, run.final_state = True, final_state(sent.registration)
+    if registration := sent.registration:
+        run.version = registration.name, registration.version
+        run.defer(promotion_entry(registration.promotion))
+        if registration.promotion and registration.promotion.held:
+            get_run_logger().warning("%s", registration.promotion.reason)
+    return sent, candidates
+
+
+def _model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
+    """`held_out` is the signature of the rows that a split kept from the fit."""
+    about = {"model": fit.recipe.model, "family": [fit.recipe.family, fit.recipe.power], "held_out": held_out}
+    return Model(dataset.encoder.changed(**dict.fromkeys(fit.recipe.ignored)), fit.predictor, about)
+
+
+def _refit_on_all_rows(loaded: Loaded, winner: ScoredFit[Candidate]) -> tuple[Dataset, Fit]:
+    """The fit of a job without a hold-out, at the chosen penalty and threshold, and the rows as it encodes them.
+
+    Levels, pools and fills are learned again, since test rows have levels and gaps of their own.
+    """
+    dataset = prepare(loaded.schema, Split(), winner.candidate.on_classes, loaded.test, trains_on_test=True)
+    return dataset, refit(dataset.rows, winner.fit).with_original_columns()
