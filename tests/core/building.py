@@ -23,7 +23,9 @@ def block_of(x, y=None, classes=False, levels=None, split=None, **fields):
     design = DesignInfo(number_terms(f"x{j}" for j in range(x.shape[1])), targets=() if y is None else ("y",))
     if levels is not None:
         coded = {name: pd.factorize(column.astype(str), sort=True) for name, column in levels.items()}
-        design = replace(design, terms=(*design.terms, *(Levels(of=n, levels=tuple(c[1])) for n, c in coded.items())))
+        design = replace(
+            design, terms=(*design.terms, *(Levels(of=str(n), levels=tuple(c[1])) for n, c in coded.items()))
+        )
         fields["codes"] = np.column_stack([c[0] for c in coded.values()]).astype(np.int32)
     if "sparse" in fields:
         design = replace(design, terms=(*design.terms, SparseColumns(count=fields["sparse"].shape[1])))

@@ -218,8 +218,8 @@ def test_a_histogram_does_not_depend_on_partitions(parts):
         patch.setattr(histogram, "MOST_VALUES", 8)
         merged = sum((Histogram.of(np.array(part)) for part in parts), Histogram())
         whole = Histogram.of(np.concatenate(parts))
-    assert (merged.times.tolist(), merged.rows.tolist()) == (whole.times.tolist(), whole.rows.tolist())
-    assert len(whole.times) <= 8
+    assert (merged.values.tolist(), merged.rows.tolist()) == (whole.values.tolist(), whole.rows.tolist())
+    assert len(whole.values) <= 8
 
 
 def test_separate_test_data_is_encoded_like_the_training_data():
