@@ -83,7 +83,7 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
     if job.robust and inference is None:
         run.note(f"--robust does not apply to the winner, {winner.candidate.name}.")
     if waiting := waiting_runs():
-        run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold _publish`.")
+        run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold publish`.")
     run.defer(
         artifacts.of_terms(fit.predictor, inference)
         + Entry(files={ROW_HASHES_FILE: trained_on.to_bytes()} if trained_on else {})
@@ -132,7 +132,7 @@ def _challenger(run: Run, comparison: Comparison, trained_on: RowHashes | None) 
 def _deliver(run: Run, delivery: Delivery, comparison: Comparison) -> tuple[Published, list[CandidateResult]]:
     try:
         kept = run.until_ended.enter_context(delivery.kept())
-        remedy = f" The model is kept at {kept}. Finish the run with `linfold _publish {run.id}`."
+        remedy = f" The model is kept at {kept}. Finish the run with `linfold publish {run.id}`."
         run.unlogged = Entry()
     except (OSError, LinfoldError):  # --save and MLflow may have room
         run.note(f"Cannot keep the model in {home()}. Check that its disk has room.")
