@@ -48,7 +48,9 @@ def _ingredients(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
         for name in sorted(names & value.__globals__.keys()):
             found = value.__globals__[name]
             is_ours = isinstance(found, ModuleType) and found.__name__.startswith("linfold.")
-            for used in [vars(found)[own] for own in sorted(names & vars(found).keys())] if is_ours else [found]:
+            for used in (
+                [vars(found)[attribute] for attribute in sorted(names & vars(found).keys())] if is_ours else [found]
+            ):
                 yield from _ingredients(used, seen)
         for cell in value.__closure__ or ():
             yield from _ingredients(cell.cell_contents, seen)

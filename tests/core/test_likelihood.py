@@ -261,7 +261,7 @@ def test_candidates_share_passes_and_fail_alone():
     with Meter().running() as meter:
         *fits, failed = fit_all([(rebalance(rows, r), r) for r in [*recipes, replace(LOGISTIC, threshold=0.3)]])
     assert isinstance(failed, InputError)
-    assert meter.purposes.count("moments") == meter.purposes.count("survey") == 1
+    assert meter.purposes.count("moments") == meter.purposes.count("first pass") == 1
     for together, recipe in zip(fits, recipes, strict=True):
         assert error(theta(together), theta(train(rows, recipe))) < 1e-7
 

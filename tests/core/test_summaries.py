@@ -17,7 +17,7 @@ from linfold.core.linalg.tile import symmetric
 from linfold.core.losses.logistic import Logistic
 from linfold.core.sampling.neighbours import Leaves, Metric, search
 from linfold.core.selection.ranking import BinnedRanking, ExactRanking
-from linfold.core.summaries.derivatives import Differentiator, HessianStructure, Want
+from linfold.core.summaries.derivatives import Differentiator, HessianPrecision, HessianStructure
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.residuals import Residuals
 from linfold.core.summaries.triangle import Triangle
@@ -42,7 +42,7 @@ def moments(block):
 def derivatives(block):
     problems = Problems.single(np.ones((2, 3)), np.array([0, 1, 1]))
     structure = HessianStructure(LAYOUT, Logistic(), np.zeros(LAYOUT.width), 1 + LAYOUT.width, False)
-    return Differentiator(structure, problems, COEF[None], np.array([Want.EXACT]))(block)
+    return Differentiator(structure, problems, COEF[None], np.array([HessianPrecision.DOUBLE]))(block)
 
 
 def ranking(kind):
@@ -58,7 +58,7 @@ SUMMARIES = {
         True,
     ),
     "residuals": (lambda b: Residuals.of(b, LAYOUT, b.weight, b.dense[:, :1], COEF), lambda s: [s.sums.sum(2)], True),
-    "derivatives": (derivatives, lambda s: [s.value, s.gradient, symmetric(s.curvature.columns)], True),
+    "derivatives": (derivatives, lambda s: [s.loss, s.gradient, symmetric(s.hessian.columns)], True),
     "exact ranking": (ranking(ExactRanking), lambda s: s.curve(0), True),
     "binned ranking": (ranking(BinnedRanking), lambda s: s.curve(0), False),
     "nearest": (

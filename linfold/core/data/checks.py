@@ -86,7 +86,7 @@ def likely_missing_codes(block: Block, design: DesignInfo, rows: Ints, sizes: Fl
 
 def missing_code_notes(codes: frozenset[tuple[str, float]]) -> list[str]:
     return [
-        f"The value {code:.15g} in {listed(sorted(name for name, own in codes if own == code))} looks like a code "
+        f"The value {code:.15g} in {listed(sorted(name for name, value in codes if value == code))} looks like a code "
         "for a missing value, but was fitted as a number. If it is one, name it with --na-values."
         for code in sorted({code for _, code in codes})
     ]

@@ -17,33 +17,33 @@ from linfold.core.types import Array, Floats, Ints, Mask
 class Problems:
     """One entry per code column, fold, penalty and ensemble member.
 
-    All four only change which rows count, how much, and on which side, so solvers need not tell them apart.
+    All four only change which rows count, how much, and with which outcome, so solvers need not tell them apart.
     """
 
     weights: Floats
     """(problems, parts, classes): the factor on each cell's rows; 0 leaves them out."""
-    sides: Ints
-    """(problems, classes): what each class is to the problem: 0 or 1, or its own index."""
+    outcomes: Ints
+    """(problems, classes): each class's binary target in the problem, or for a softmax its index."""
     targets: Ints
     """(problems,): the column of a numeric or multi-label target."""
     draws: Array
     """(problems,): a `Draw` that further weights each row, or None."""
 
     @staticmethod
-    def single(weights: Floats, sides: Ints | None = None, draw: Draw | None = None) -> Problems:
-        sides = np.zeros(weights.shape[1], np.int32) if sides is None else sides
-        return Problems(weights[None], sides[None], np.zeros(1, np.int64), np.array([draw]))
+    def single(weights: Floats, outcomes: Ints | None = None, draw: Draw | None = None) -> Problems:
+        outcomes = np.zeros(weights.shape[1], np.int32) if outcomes is None else outcomes
+        return Problems(weights[None], outcomes[None], np.zeros(1, np.int64), np.array([draw]))
 
     @staticmethod
     def join(tables: Sequence[Problems]) -> Problems:
-        columns = zip(*((t.weights, t.sides, t.targets, t.draws) for t in tables), strict=True)
+        columns = zip(*((t.weights, t.outcomes, t.targets, t.draws) for t in tables), strict=True)
         return Problems(*map(np.concatenate, columns))
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def __getitem__(self, which: slice | Array | list[int]) -> Problems:
-        return Problems(self.weights[which], self.sides[which], self.targets[which], self.draws[which])
+        return Problems(self.weights[which], self.outcomes[which], self.targets[which], self.draws[which])
 
     @property
     def by_cell(self) -> Floats:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from linfold.core.types import Floats, Ints
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """Bounded by its rates, which are chosen from the census. A lower rate picks a subset of the same rows."""
+    """Bounded by its rates, which are chosen from the cell counts. A lower rate picks a subset of the same rows."""
 
     blocks: tuple[Block, ...]
 
@@ -25,7 +24,7 @@ class Sample:
         """Keep each row of a numbered block with its cell's (parts, classes) probability."""
         assert block.ordinal is not None
         keys = mix(key_of("sample"), np.arange(rates.size))
-        kept = block[_lucky_rows(block.cells(rates.shape[1]), block.ordinal, keys, rates.ravel())]
+        kept = block[_sampled_rows(block.cells(rates.shape[1]), block.ordinal, keys, rates.ravel())]
         return Sample((replace(kept, dense=np.ascontiguousarray(kept.dense), records=None),))
 
     def __add__(self, other: Sample) -> Sample:
@@ -36,7 +35,7 @@ class Sample:
 
 
 @kernel
-def _lucky_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints:
+def _sampled_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints:
     rows, count = np.empty(len(cells), np.int64), 0
     for row, cell in enumerate(cells):
         rows[count] = row
@@ -47,7 +46,3 @@ def _lucky_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints:
 def rates_for(rows: Rows, size: int) -> Floats:
     """Rates that take about `size` rows, evenly."""
     return np.full(rows.counts.shape, min(size / max(rows.counts.sum(), 1), 1.0))
-
-
-def draw_sample(rows: Rows, size: int) -> Block:
-    return rows.numbered().fold(partial(Sample.of, rates=rates_for(rows, size)), "sample").as_block()

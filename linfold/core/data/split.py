@@ -91,7 +91,7 @@ class Split:
         return cell_counts
 
     def by_group(self, groups: Keys) -> Ints:
-        """Parts from a 64-bit hash of each row's group, so that a group stays on one side."""
+        """Parts from a 64-bit hash of each row's group, so that a group is never split."""
         return self._between(self.time_quantiles, uniform(key_of("group", self.seed), groups))
 
     @property

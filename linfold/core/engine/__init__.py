@@ -1,11 +1,18 @@
 """The few ways to execute over partitions. Nothing else in the core imports Dask."""
 
-from linfold.core.engine.blas import one_blas_thread
 from linfold.core.engine.cache import cache, keep
 from linfold.core.engine.execute import each, fold, stream
 from linfold.core.engine.meter import Meter
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, limits, local_threads, memory_limit, parallelism, summary_budget
+from linfold.core.engine.resources import (
+    cluster,
+    limits,
+    local_threads,
+    memory_limit,
+    one_blas_thread,
+    parallelism,
+    summary_budget,
+)
 
 __all__ = [
     "Meter",

@@ -49,7 +49,7 @@ def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     store = _Store(_Room.here())
     kept = {p: _Kept(p, store) for p in partitions if not p.in_memory}
     # In one graph, or each partition would compute again what they share, such as a join.
-    if computed := [Partition(own.fill, p.inputs) for p, own in kept.items() if p.inputs]:
+    if computed := [Partition(cached.fill, p.inputs) for p, cached in kept.items() if p.inputs]:
         each(computed, _exhaust, None)
     return [Partition(kept[p], in_memory=True) if p in kept else p for p in partitions]
 

@@ -20,11 +20,10 @@ from dask.base import get_scheduler
 from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from linfold.core.engine.blas import one_blas_thread
 from linfold.core.engine.bundles import FAN_IN, FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS, bundles
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, parallelism, reuse_freed_memory
+from linfold.core.engine.resources import cluster, one_blas_thread, parallelism, reuse_freed_memory
 from linfold.errors import InputError
 
 T = TypeVar("T")

@@ -5,16 +5,18 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from runpy import run_path
+from threading import Lock
 from typing import Any
 
 import dask.config
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
+from threadpoolctl import ThreadpoolController
 
 DEFAULT_MEMORY_SHARE = 0.4
 SUMMARY_SHARE = 0.5
@@ -88,3 +90,23 @@ def parallelism() -> int:
 def summary_budget() -> int:
     """The bytes that one summary may take: each thread holds about three, and a few await their merge."""
     return int(SUMMARY_SHARE * memory_limit() / (3 * local_threads() + 2))
+
+
+_deciding = Lock()
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  SciPy brings its own BLAS, which must be loaded to be found
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def one_blas_thread(wanted: bool = True) -> Iterator[None]:
+    """OpenBLAS's limit is process-wide, and only the thread that set it can lift it. So others leave it be."""
+    with ExitStack() as stack:
+        with _deciding:
+            if wanted and any(library.num_threads > 1 for library in _blas().lib_controllers):
+                stack.enter_context(_blas().limit(limits=1))
+        yield

@@ -8,12 +8,14 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import lapack, qr, solve_triangular
 
+from linfold.core.linalg.tile import stacked_root
 from linfold.core.types import Floats, Ints, Mask
 
 EPSILON = float(np.finfo(np.float64).eps)
 GRAM_RANK_TOLERANCE = 1e-12
 """A unit-variance column is aliased when the others leave less than this of its variance unexplained."""
 ALIAS_TOLERANCE = 1e-7
+ROOT_DAMPING = 1e-27
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +108,11 @@ class Factor:
             combination = solve_triangular(self._triangle, self.upper[:, self.rank :])
             combination[np.abs(combination) < ALIAS_TOLERANCE] = 0  # rounding, which raw units could magnify
             if self.condition > 1 / GRAM_RANK_TOLERANCE:  # what was zeroed had its counterpart in what was kept
-                for own, column in zip(combination.T, self.upper[:, self.rank :].T, strict=True):
-                    if not own.all():
-                        own[own != 0] = np.linalg.lstsq(self._triangle[:, own != 0], column, rcond=0)[0]
+                for multiples, column in zip(combination.T, self.upper[:, self.rank :].T, strict=True):
+                    if not multiples.all():
+                        multiples[multiples != 0] = np.linalg.lstsq(self._triangle[:, multiples != 0], column, rcond=0)[
+                            0
+                        ]
             space[self.order] = np.vstack([-combination, np.eye(dependent)]) / self.norms[:, None]
         return space
 
@@ -119,3 +123,40 @@ def shortest(solution: Floats, null_space: Floats, counted: Mask | slice = slice
         return solution
     basis, triangle = np.linalg.qr(null_space[counted])
     return solution - null_space @ solve_triangular(triangle, basis.T @ solution[counted])  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True, eq=False)
+class Hessian:
+    """gram + diag(ridge), where gram is symmetric and is rootᵀ root."""
+
+    gram: Floats
+    ridge: Floats
+    root: Floats | None = None
+
+    @cached_property
+    def matrix(self) -> Floats:
+        return self.gram + np.diag(self.ridge) if self.ridge.any() else np.ascontiguousarray(self.gram)
+
+    def times(self, vector: Floats) -> Floats:
+        return self.matrix @ vector if self.root is None else (self.root @ vector) @ self.root + self.ridge * vector
+
+    def factor(self, free: Mask, uncentred: Floats | float = 0.0) -> Factor:
+        """`uncentred` is what centring took off the diagonal: the stored values were rounded at their full size."""
+        if self.root is None:
+            return Factor.of_gram(self.matrix, free)
+        root = np.vstack([self.root, np.diag(np.sqrt(self.ridge))[self.ridge > 0]])
+        return Factor.of_root(root, free, np.sqrt(self.matrix.diagonal() + uncentred))
+
+    def cholesky(self, columns: Ints) -> Floats:
+        """The upper triangular factor on some columns, made definite by damping at the level of rounding."""
+        diagonal = self.matrix.diagonal()[columns]
+        if self.root is not None:
+            ridge = np.diag(np.sqrt(self.ridge[columns] + ROOT_DAMPING * diagonal))
+            return np.ascontiguousarray(stacked_root(self.root[:, columns], ridge))
+        for damping in np.geomspace(GRAM_RANK_TOLERANCE, 1, 7):
+            part = self.matrix.take(columns, axis=0).take(columns, axis=1)
+            part.flat[:: len(part) + 1] += damping * diagonal
+            lower, failed = lapack.dpotrf(part.T, lower=True, overwrite_a=True)
+            if not failed:
+                break
+        return np.ascontiguousarray(lower.T)

@@ -56,8 +56,8 @@ class Tile:
         if out.roots is not None:
             assert weights is not None
             rows = self.expanded(out.head)
-            for root, own in zip(out.roots, weights.T, strict=True):
-                root[:] = stacked_root(root, rows[own > 0] * np.sqrt(own[own > 0, None]))
+            for root, weight in zip(out.roots, weights.T, strict=True):
+                root[:] = stacked_root(root, rows[weight > 0] * np.sqrt(weight[weight > 0, None]))
         if weights is None and self.compressed is None and out.head:
             out.columns[0] += dense.T @ dense
             return
@@ -165,7 +165,7 @@ def tiles(
     step = min(step, _most_rows(len(design.categorical)))
     buffer = np.empty((0 if is_view else min(step, len(rows)), size))
     shifts = np.zeros((1, size - lead)) if shifts is None else shifts
-    sparse_shifts = csr_array(own) if (own := shifts[:, design.level_starts[-1] :]).any() else None
+    sparse_shifts = csr_array(sparse_part) if (sparse_part := shifts[:, design.level_starts[-1] :]).any() else None
     shifts = np.ascontiguousarray(shifts[:, : size - lead])
     no_groups = np.zeros(len(buffer), np.int32)
     for start in range(0, len(rows), step):
@@ -197,7 +197,7 @@ def _compress(block: Block, design: DesignInfo, rows: Ints, where: Ints | slice,
 
 @lru_cache(4)
 def _levels_alone(*first_slots: int) -> loops.Compressed:
-    """Compressed rows whose codes are all 0. Every tile of a layout without a sparse part starts from them."""
+    """Compressed rows whose codes are all 0. Every tile of a design without a sparse part starts from them."""
     rows, entries = _most_rows(len(first_slots)), len(first_slots)
     starts = np.arange(rows + 1, dtype=np.uint64) * entries
     return starts, np.tile(np.array(first_slots, np.int32), rows), np.ones(rows * entries)

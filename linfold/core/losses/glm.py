@@ -13,8 +13,8 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
 from linfold.core.losses.families import TINY, Binomial, Family, Tweedie, family_named
-from linfold.core.losses.links import BINOMIAL_SIDES, LINKS, Mean
-from linfold.core.losses.loss import Terms
+from linfold.core.losses.links import BINOMIAL_LOSSES, LINKS, Mean
+from linfold.core.losses.loss import RowDerivatives
 from linfold.core.recipe import FamilyName, LinkName
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -44,7 +44,7 @@ class GLMLoss:
         return family_named(self.name, self.power)
 
     @property
-    def has_exact_curvature(self) -> bool:
+    def has_exact_hessian(self) -> bool:
         return self.information == "observed" if self.information else self.family.is_convex(self.link)
 
     @property
@@ -72,73 +72,83 @@ class GLMLoss:
         with np.errstate(over="ignore", divide="ignore"):
             return LINKS[self.link].mean(predictor)
 
-    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+    def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         if (self.name, self.link) == ("poisson", "log"):
             fused = np.empty((3, *predictor.shape))
             _poisson(predictor.ravel(), target.ravel(), weight.ravel(), *fused.reshape(3, -1))
-            return Terms(*fused)
+            return RowDerivatives(*fused)
         # A trial step may leave the family's range. The loss is then infinite, and the step is shortened.
         with np.errstate(all="ignore"):
             if self.is_clipped:
                 predictor = np.clip(predictor, self.bounds[0] + 1e-15, self.bounds[1] - 1e-15)
-            terms = Terms(*(weight * term for term in self._unit_terms(predictor, target)))
-            for bound, side in zip(self.bounds, (1, -1), strict=True):
+            derivatives = RowDerivatives(*(weight * term for term in self._unit_derivatives(predictor, target)))
+            for bound, sign in zip(self.bounds, (1, -1), strict=True):
                 if self.barrier and np.isfinite(bound):
-                    terms = Terms(*map(np.add, terms, self._barrier_terms(side * (predictor - bound), side)))
+                    derivatives = RowDerivatives(
+                        *map(np.add, derivatives, self._barrier_derivatives(sign * (predictor - bound), sign))
+                    )
             # Rows that do not count may be out of range.
-            return terms if weight.all() else Terms(*(np.where(weight > 0, term, 0) for term in terms))
+            return (
+                derivatives
+                if weight.all()
+                else RowDerivatives(*(np.where(weight > 0, term, 0) for term in derivatives))
+            )
 
-    def _unit_terms(self, predictor: Floats, target: Floats) -> Terms:
-        if self.name == "binomial" and self.link in BINOMIAL_SIDES and self.has_exact_curvature:
-            return self._binomial_terms(predictor, target)
+    def _unit_derivatives(self, predictor: Floats, target: Floats) -> RowDerivatives:
+        if self.name == "binomial" and self.link in BINOMIAL_LOSSES and self.has_exact_hessian:
+            return self._binomial_derivatives(predictor, target)
         if self.link == "log" and isinstance(self.family, Tweedie) and self.family.power > 1:
-            return self._tweedie_terms(predictor, target, self.family.power)
+            return self._tweedie_derivatives(predictor, target, self.family.power)
         mean = self.mean(predictor)
         variance, variance_slope = self.family.variance(mean)
         ratio = mean.slope / np.maximum(variance, TINY)
         error = mean.value - target
         if mean.complement is not None:
             error = np.where(target == 1, -mean.complement, error)
-        curvature = mean.slope
-        if self.has_exact_curvature:
-            curvature = curvature + error * (mean.bend - ratio * variance_slope)
-        curvature = ratio * curvature
+        hessian = mean.slope
+        if self.has_exact_hessian:
+            hessian = hessian + error * (mean.bend - ratio * variance_slope)
+        hessian = ratio * hessian
         if self.information != "observed" or self.family.is_convex(self.link):
-            curvature = np.maximum(curvature, 0)
+            hessian = np.maximum(hessian, 0)
         # Where the variance underflows the derivatives are lost, which only a perfect prediction can afford.
-        value = np.where((variance <= TINY) & (np.abs(error) > 1e-100), np.inf, self.family.half_deviance(target, mean))
-        return Terms(value, ratio * error, curvature)
+        loss = np.where((variance <= TINY) & (np.abs(error) > 1e-100), np.inf, self.family.half_deviance(target, mean))
+        return RowDerivatives(loss, ratio * error, hessian)
 
-    def _binomial_terms(self, predictor: Floats, target: Floats) -> Terms:
-        sides = zip(*BINOMIAL_SIDES[self.link](predictor), strict=True)
-        value, slope, curvature = (target * success + (1 - target) * failure for success, failure in sides)
-        return Terms(value + xlogy(target, target) + xlogy(1 - target, 1 - target), slope, curvature)
+    def _binomial_derivatives(self, predictor: Floats, target: Floats) -> RowDerivatives:
+        outcomes = zip(*BINOMIAL_LOSSES[self.link](predictor), strict=True)
+        loss, gradient, hessian = (target * success + (1 - target) * failure for success, failure in outcomes)
+        return RowDerivatives(loss + xlogy(target, target) + xlogy(1 - target, 1 - target), gradient, hessian)
 
-    def _tweedie_terms(self, predictor: Floats, target: Floats, p: float) -> Terms:
+    def _tweedie_derivatives(self, predictor: Floats, target: Floats, p: float) -> RowDerivatives:
         """For the log link, without the mean itself, whose powers overflow long before these do."""
         first = np.exp((2 - p) * predictor)
         second = np.where(target > 0, target * np.exp((1 - p) * predictor), 0)
         if p == 2:
-            value = predictor - np.log(target) + second - 1
+            loss = predictor - np.log(target) + second - 1
         else:
-            value = target ** (2 - p) / ((1 - p) * (2 - p)) - second / (1 - p) + first / (2 - p)
-        return Terms(value, first - second, (2 - p) * first + (p - 1) * second if self.has_exact_curvature else first)
+            loss = target ** (2 - p) / ((1 - p) * (2 - p)) - second / (1 - p) + first / (2 - p)
+        return RowDerivatives(
+            loss, first - second, (2 - p) * first + (p - 1) * second if self.has_exact_hessian else first
+        )
 
-    def _barrier_terms(self, distance: Floats, side: int) -> Terms:
+    def _barrier_derivatives(self, distance: Floats, sign: int) -> RowDerivatives:
         """−log(1 − exp(−d)) is −log d near the bound, but does not drive far rows further away."""
         scaled = np.maximum(distance, 0) / self.barrier_reach
         odds, unit = 1 / np.expm1(scaled), self.barrier / self.barrier_reach
-        return Terms(self.barrier * np.log1p(odds), -side * unit * odds, unit * odds * (1 + odds) / self.barrier_reach)
+        return RowDerivatives(
+            self.barrier * np.log1p(odds), -sign * unit * odds, unit * odds * (1 + odds) / self.barrier_reach
+        )
 
-    def start(self, mean: Floats) -> Floats:
+    def fit_intercept_only(self, mean: Floats) -> Floats:
         with np.errstate(all="ignore"):
-            start = LINKS[self.link].predictor(mean)
-        if not np.isfinite(start).all():
+            intercept = LINKS[self.link].predictor(mean)
+        if not np.isfinite(intercept).all():
             raise InputError(
                 f"The target's mean is {mean[0]:g}, which the {self.link} link cannot reach: "
                 "check the target, or choose another family or link."
             )
-        return start
+        return intercept
 
     def check(self, block: Block, design: DesignInfo) -> None:
         remedy = f"the {self.name} family needs targets {self.family.range}"
@@ -147,14 +157,14 @@ class GLMLoss:
 
 @kernel
 def _poisson(
-    predictor: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats
+    predictor: Floats, target: Floats, weight: Floats, loss: Floats, gradient: Floats, hessian: Floats
 ) -> None:
     """The commonest GLM, whose rows are often so narrow that the general formulas would be most of a pass."""
     for i in range(len(predictor)):
         small = exp_of_negative(-abs(predictor[i]))
         mean = small if predictor[i] < 0 else 1.0 / small
-        value[i] = weight[i] * (mean - target[i] * (1.0 + predictor[i]))
-        slope[i], curvature[i] = weight[i] * (mean - target[i]), weight[i] * mean
+        loss[i] = weight[i] * (mean - target[i] * (1.0 + predictor[i]))
+        gradient[i], hessian[i] = weight[i] * (mean - target[i]), weight[i] * mean
     for i in range(len(predictor)):
         size = log1p_of_positive(max(target[i], 1.0 / max(target[i], TINY)) - 1.0)
-        value[i] += weight[i] * target[i] * (size if target[i] > 1 else -size)  # y log y
+        loss[i] += weight[i] * target[i] * (size if target[i] > 1 else -size)  # y log y

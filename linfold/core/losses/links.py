@@ -33,23 +33,23 @@ def _log(eta: Floats) -> Mean:
 
 
 def _logit(eta: Floats) -> Mean:
-    complement, mean = np.moveaxis(logit_sides(eta.ravel()).reshape(*eta.shape, 2), -1, 0)
+    complement, mean = np.moveaxis(logit_probabilities(eta.ravel()).reshape(*eta.shape, 2), -1, 0)
     return Mean(mean, mean * complement, complement - mean, complement)
 
 
-def logit_sides(eta: Floats) -> Floats:
+def logit_probabilities(eta: Floats) -> Floats:
     """(rows, 2): 1 − μ and μ, each to its last digit, from one exponential."""
     return _sides(eta, np.exp(-np.abs(eta)))
 
 
 @kernel
 def _sides(eta: Floats, odds: Floats) -> Floats:
-    sides = np.empty((len(eta), 2))
+    outcomes = np.empty((len(eta), 2))
     for i in range(len(eta)):
         likelier = 1.0 / (1.0 + odds[i])
-        sides[i, 0] = likelier * (odds[i] if eta[i] > 0 else 1.0)
-        sides[i, 1] = likelier * (1.0 if eta[i] > 0 else odds[i])
-    return sides
+        outcomes[i, 0] = likelier * (odds[i] if eta[i] > 0 else 1.0)
+        outcomes[i, 1] = likelier * (1.0 if eta[i] > 0 else odds[i])
+    return outcomes
 
 
 def _probit(eta: Floats) -> Mean:
@@ -102,7 +102,7 @@ def _log_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
     return (-eta, -np.ones_like(eta), np.zeros_like(eta)), (np.log1p(odds), odds, odds * (1 + odds))
 
 
-BINOMIAL_SIDES: dict[LinkName, Callable[[Floats], tuple[NegativeLog, NegativeLog]]] = {
+BINOMIAL_LOSSES: dict[LinkName, Callable[[Floats], tuple[NegativeLog, NegativeLog]]] = {
     "logit": partial(_mirrored, _logit_success),
     "probit": partial(_mirrored, _probit_success),
     "cloglog": _cloglog_sides,

@@ -10,7 +10,7 @@ from linfold.core.data.checks import check_targets
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
-from linfold.core.losses.loss import Terms
+from linfold.core.losses.loss import RowDerivatives
 from linfold.core.types import Floats
 
 
@@ -19,16 +19,16 @@ class Logistic:
     """log(1 + exp(η)) − y η, for y of 0 or 1."""
 
     outputs = 1
-    has_exact_curvature = True
+    has_exact_hessian = True
     can_separate = True
     bounds = (-np.inf, np.inf)
 
-    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
-        terms = np.empty((3, *predictor.shape))
-        _logistic(predictor.ravel(), target.ravel(), weight.ravel(), *terms.reshape(3, -1))
-        return Terms(*terms)
+    def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
+        derivatives = np.empty((3, *predictor.shape))
+        _logistic(predictor.ravel(), target.ravel(), weight.ravel(), *derivatives.reshape(3, -1))
+        return RowDerivatives(*derivatives)
 
-    def start(self, mean: Floats) -> Floats:
+    def fit_intercept_only(self, mean: Floats) -> Floats:
         return logit(mean)  # type: ignore[no-any-return]
 
     def check(self, block: Block, design: DesignInfo) -> None:
@@ -37,19 +37,19 @@ class Logistic:
 
 @dataclass(frozen=True)
 class Softmax:
-    """log Σₖ exp(ηₖ) − η_y. Its `curvature` is the diagonal; `couplings` gives the rest."""
+    """log Σₖ exp(ηₖ) − η_y. Its `hessian` is the diagonal; `couplings` gives the rest."""
 
     outputs: int
-    has_exact_curvature = True
+    has_exact_hessian = True
     can_separate = True
     bounds = (-np.inf, np.inf)
 
-    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+    def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         """Leaves the class probabilities in `predictor`."""
-        terms = Terms(np.empty(target.shape), np.empty(predictor.shape), np.empty(predictor.shape))
-        scores, slope, curvature = (a.reshape(-1, self.outputs) for a in (predictor, *terms[1:]))
-        _softmax(scores, target.ravel(), weight.ravel(), terms.value.ravel(), slope, curvature)
-        return terms
+        derivatives = RowDerivatives(np.empty(target.shape), np.empty(predictor.shape), np.empty(predictor.shape))
+        scores, gradient, hessian = (a.reshape(-1, self.outputs) for a in (predictor, *derivatives[1:]))
+        _softmax(scores, target.ravel(), weight.ravel(), derivatives.loss.ravel(), gradient, hessian)
+        return derivatives
 
     def couplings(self, probabilities: Floats, weight: Floats) -> Floats:
         """w pₖ pₗ for each pair l < k. The Hessian in η is the Laplacian of the graph with these edges."""
@@ -57,7 +57,7 @@ class Softmax:
         _couplings(probabilities.reshape(-1, self.outputs), weight.ravel(), pairs)
         return pairs.reshape(len(weight), -1)
 
-    def start(self, mean: Floats) -> Floats:
+    def fit_intercept_only(self, mean: Floats) -> Floats:
         return np.log(mean) - np.log(mean).mean()  # type: ignore[no-any-return]
 
     def check(self, block: Block, design: DesignInfo) -> None:
@@ -66,20 +66,20 @@ class Softmax:
 
 @kernel
 def _logistic(
-    predictor: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats
+    predictor: Floats, target: Floats, weight: Floats, loss: Floats, gradient: Floats, hessian: Floats
 ) -> None:
     # Short loops overlap their iterations better than one long chain of dependent operations.
     for i in range(len(predictor)):
-        curvature[i] = exp_of_negative(-abs(predictor[i]))
+        hessian[i] = exp_of_negative(-abs(predictor[i]))
     for i in range(len(predictor)):
-        value[i] = log1p_of_fraction(curvature[i])
+        loss[i] = log1p_of_fraction(hessian[i])
     for i in range(len(predictor)):
-        sign, small = 1.0 - 2.0 * target[i], curvature[i]
+        sign, small = 1.0 - 2.0 * target[i], hessian[i]
         error = sign * predictor[i]  # positive where the row is on the wrong side
         likelier = 1.0 / (1.0 + small)
-        value[i] = weight[i] * (value[i] + (error if error > 0 else 0.0))
-        slope[i] = weight[i] * sign * likelier * (1.0 if error > 0 else small)
-        curvature[i] = weight[i] * small * likelier * likelier
+        loss[i] = weight[i] * (loss[i] + (error if error > 0 else 0.0))
+        gradient[i] = weight[i] * sign * likelier * (1.0 if error > 0 else small)
+        hessian[i] = weight[i] * small * likelier * likelier
 
 
 @kernel
@@ -100,30 +100,30 @@ def exp_of_gaps(scores: Floats) -> Floats:
 
 
 @kernel
-def _softmax(scores: Floats, target: Floats, weight: Floats, value: Floats, slope: Floats, curvature: Floats) -> None:
-    """The row's own class is kept apart from the `rest`, which so keeps its digits when the row is predicted well."""
+def _softmax(scores: Floats, target: Floats, weight: Floats, loss: Floats, gradient: Floats, hessian: Floats) -> None:
+    """The `observed` class is summed apart from the `rest`, so that a well predicted row keeps its digits."""
     rows, classes = scores.shape
-    labels, own, rest = target.astype(np.uint32), np.empty(rows), np.empty(rows)
+    labels, observed, rest = target.astype(np.uint32), np.empty(rows), np.empty(rows)
     for i in range(rows):
-        value[i] = scores[i, labels[i]]
+        loss[i] = scores[i, labels[i]]
     tops = exp_of_gaps(scores)
     for i in range(rows):
-        own[i], scores[i, labels[i]] = scores[i, labels[i]], 0.0
+        observed[i], scores[i, labels[i]] = scores[i, labels[i]], 0.0
     for i in range(rows):
         total = 0.0
         for k in range(classes):
             total += scores[i, k]
         rest[i] = total
     for i in range(rows):
-        excess = rest[i] if own[i] == 1 else max(own[i] + rest[i] - 1, 0.0)
-        value[i] = weight[i] * (max(tops[i] - value[i], 0.0) + log1p_of_positive(excess))
+        excess = rest[i] if observed[i] == 1 else max(observed[i] + rest[i] - 1, 0.0)
+        loss[i] = weight[i] * (max(tops[i] - loss[i], 0.0) + log1p_of_positive(excess))
     for i in range(rows):
-        label, factor, scale = labels[i], weight[i], 1.0 / (own[i] + rest[i])
+        label, factor, scale = labels[i], weight[i], 1.0 / (observed[i] + rest[i])
         for k in range(classes):
             share = scores[i, k] * scale
-            scores[i, k], slope[i, k], curvature[i, k] = share, factor * share, factor * share * abs(1.0 - share)
-        scores[i, label], slope[i, label] = own[i] * scale, -factor * rest[i] * scale
-        curvature[i, label] = factor * own[i] * rest[i] * scale * scale
+            scores[i, k], gradient[i, k], hessian[i, k] = share, factor * share, factor * share * abs(1.0 - share)
+        scores[i, label], gradient[i, label] = observed[i] * scale, -factor * rest[i] * scale
+        hessian[i, label] = factor * observed[i] * rest[i] * scale * scale
 
 
 @kernel

@@ -7,14 +7,14 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.types import Floats
 
 
-class Terms(NamedTuple):
+class RowDerivatives(NamedTuple):
     """Half the unit deviance and its derivatives in the linear predictor, each times the row's weight."""
 
-    value: Floats
+    loss: Floats
     """(rows, problems)"""
-    slope: Floats
+    gradient: Floats
     """(rows, problems × outputs)"""
-    curvature: Floats
+    hessian: Floats
     """(rows, problems × outputs); negative only where the observed curvature was asked for."""
 
 
@@ -24,7 +24,7 @@ class Loss(Protocol):
         """Linear predictors per problem."""
 
     @property
-    def has_exact_curvature(self) -> bool:
+    def has_exact_hessian(self) -> bool:
         """False where the loss is not convex, and the expected curvature stands in."""
 
     @property
@@ -35,10 +35,10 @@ class Loss(Protocol):
     def bounds(self) -> tuple[float, float]:
         """The predictors between which the mean is in the family's range."""
 
-    def terms(self, predictor: Floats, target: Floats, weight: Floats) -> Terms:
+    def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         """`target` and `weight` are (rows, problems). May overwrite `predictor`."""
 
-    def start(self, mean: Floats) -> Floats:
+    def fit_intercept_only(self, mean: Floats) -> Floats:
         """The intercepts that fit a mean target, or for several outputs the class shares."""
 
     def check(self, block: Block, design: DesignInfo) -> None:

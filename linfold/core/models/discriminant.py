@@ -121,7 +121,8 @@ class DiscriminantSpec(ModelSpec):
         design, recipe = rows.design, request.recipe
         if not design.classes:
             totals = [
-                _by_label(own, int(label), design) for own, label in zip(totals, request.problems.targets, strict=True)
+                _by_label(total, int(label), design)
+                for total, label in zip(totals, request.problems.targets, strict=True)
             ]
         sizes = request.problems.sizes(rows)
         native = recipe.priors is not None and request.shape.columns == 1
@@ -132,7 +133,7 @@ class DiscriminantSpec(ModelSpec):
             free = columns.free(design, intercept=True, penalised=bool(recipe.shrinkage))
             if recipe.shrinkage:
                 free |= design.is_numeric  # a constant column still takes its share of the shrinkage
-            priors = np.bincount(request.problems.sides[problem], recipe.priors).astype(float) if native else None
+            priors = np.bincount(request.problems.outcomes[problem], recipe.priors).astype(float) if native else None
             discriminant = Discriminant.of(moments, covariance, free, int(sizes[problem]), priors)
             coef.append(discriminant.coefficients())
             columns.fill_unseen(design, coef[-1][:, 1:])

@@ -13,7 +13,7 @@ from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.models.spec import ModelSpec, TargetKind, scatter_fits
-from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.optimize.least_squares import solve_least_squares
 from linfold.core.optimize.solution import Request, Solution
 from linfold.core.prediction.predictor import Predictor

@@ -22,15 +22,15 @@ from linfold.core.types import Floats
 def shrunk_covariances(rows: Rows, request: Request, totals: list[Totals]) -> Iterator[Floats]:
     """Each problem's covariance. Columns with no spread but rounding have none."""
     design, shrinkage, per_fit = rows.design, request.recipe.shrinkage, request.shape.columns
-    for problem, own in enumerate(totals):
-        moments = own.moments
+    for problem, total in enumerate(totals):
+        moments = total.moments
         scatter = moments.scatter if (varies := moments.varies).all() else moments.scatter * np.outer(varies, varies)
         if shrinkage == "auto":
             if problem % per_fit == 0:
                 corrections = _ledoit_wolf(rows, request.problems[problem : problem + per_fit])
-            scatter = scatter + np.sum([corrections[k] for k in np.flatnonzero(own.class_weight).tolist()], axis=0)
+            scatter = scatter + np.sum([corrections[k] for k in np.flatnonzero(total.class_weight).tolist()], axis=0)
         elif shrinkage:
-            squares = own.columns.penalty_scale(design, request.recipe.penalty.standardize) ** 2
+            squares = total.columns.penalty_scale(design, request.recipe.penalty.standardize) ** 2
             level = np.mean((scatter.diagonal() / squares)[design.is_shown])
             scatter = (1 - shrinkage) * scatter + np.diag(shrinkage * level * squares)
         yield scatter / moments.total
@@ -51,8 +51,8 @@ def _ledoit_wolf(rows: Rows, columns: Problems) -> dict[int, Floats]:
     design, weights = rows.design, columns.weights.max(axis=0)
     labels = np.flatnonzero(weights.any(axis=0)).tolist()
     alone = [weights * (np.arange(design.strata) == label) for label in labels]
-    classes = Problems.join([Problems.single(own, draw=columns.draws[0]) for own in alone])
-    found = {index: own.moments for index, own in enumerate(totals_of(rows, classes)) if own is not None}
+    classes = Problems.join([Problems.single(table, draw=columns.draws[0]) for table in alone])
+    found = {index: total.moments for index, total in enumerate(totals_of(rows, classes)) if total is not None}
     fourth = classes.within(rows).fold(partial(_fourth_moments, design, classes, found), "shrinkage")
     corrections, count = {}, design.is_shown.sum()
     for index, moments in found.items():

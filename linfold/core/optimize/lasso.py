@@ -7,8 +7,7 @@ that violate the Karush-Kuhn-Tucker (KKT) conditions, until none does. A round c
 import numpy as np
 
 from linfold.core.jit import kernel
-from linfold.core.linalg.factor import EPSILON
-from linfold.core.linalg.hessian import Hessian
+from linfold.core.linalg.factor import EPSILON, Hessian
 from linfold.core.types import Floats, Ints, Mask
 
 MOST_ROUNDS = 500

@@ -1,9 +1,8 @@
-"""Logistic regression and generalised linear models: cheap steps, exact end.
+"""Maximum likelihood for logistic regression and generalised linear models.
 
-After a survey pass, every problem is rehearsed on ever larger samples, which gives a start and a Hessian.
-Passes over all the rows then correct it to the full-data optimum, and where that is in any doubt Newton's method
-finishes the work. Memory is that of the curvature: width² per problem, or where that is too much, a few columns
-of it and a diagonal.
+Fits to samples give each problem a warm start and a Hessian. Quasi-Newton passes over all the rows then reach the
+optimum, and where that is in doubt Newton's method finishes. Memory is width² per problem, or where that is too much,
+a few columns of the Hessian and its diagonal.
 """
 
 from __future__ import annotations
@@ -20,20 +19,16 @@ from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss
-from linfold.core.optimize.checkpoint import Checkpoint
-from linfold.core.optimize.curvature import choose_structure, is_complete
-from linfold.core.optimize.descent import Descent, Start
-from linfold.core.optimize.endings import conclude
-from linfold.core.optimize.first_pass import first_pass
-from linfold.core.optimize.iteration import Ending, Passes, Probe, Progress
-from linfold.core.optimize.lockstep import differentiate, run_in_lockstep
-from linfold.core.optimize.newton import Newton, exact_structure
+from linfold.core.optimize.diagnostics import conclude
+from linfold.core.optimize.hessian import choose_structure, is_complete
+from linfold.core.optimize.lbfgs import QuasiNewton, Start
+from linfold.core.optimize.lockstep import Passes, Progress, Query, Status, differentiate, run_in_lockstep
+from linfold.core.optimize.newton import Newton, exact_structure, solve_on_working_sets
 from linfold.core.optimize.objective import Objective
-from linfold.core.optimize.rehearsal import rehearse
 from linfold.core.optimize.solution import Request, Solution, automatic_alphas, require_rows
-from linfold.core.optimize.working_set import solve_on_working_sets
+from linfold.core.optimize.warm_start import Checkpoint, first_pass, warm_starts
 from linfold.core.summaries.columns import ColumnStats
-from linfold.core.summaries.derivatives import HessianStructure, Want
+from linfold.core.summaries.derivatives import HessianPrecision, HessianStructure
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -48,7 +43,7 @@ MOST_PASSES = {"with a Hessian": 1000, "matrix-free": 5000, "gd": 100_000}
 
 
 @dataclass(frozen=True, eq=False)
-class _Path:
+class _PenaltyPath:
     """One problem of a request, and the solution in which its coefficients go, penalty by penalty."""
 
     request: Request
@@ -95,13 +90,13 @@ class Likelihood:
         has_l1, solver = self.recipe.penalty.l1_ratio > 0, self.recipe.solver
         whole = replace(choose_structure(self.design, loss, centre, has_l1), needs_centring=needs_centring)
         self.structure = replace(whole, head=0, coupled=False) if solver in ("lbfgs", "gd") else whole
-        self.whole_design = whole if is_complete(whole, has_l1) else None
-        self.needs_barrier = self.whole_design is not None and isinstance(loss, GLMLoss) and loss.has_edge
+        self.full_structure = whole if is_complete(whole, has_l1) else None
+        self.needs_barrier = self.full_structure is not None and isinstance(loss, GLMLoss) and loss.has_edge
 
     def solve(self) -> list[Solution]:
         totals = iter(self.totals)
         by_request = [self._paths(request, list(islice(totals, len(request.problems)))) for request in self.requests]
-        paths = [path for own in by_request for path in own]
+        paths = [path for group in by_request for path in group]
         for first in range(0, max(len(path.coef) for path in paths), ALPHAS_PER_WAVE):
             wave = [
                 (index, at)
@@ -120,11 +115,11 @@ class Likelihood:
     @property
     def _batch_size(self) -> int:
         """As many problems as their curvature and quasi-Newton memory allow in one pass."""
-        structure = self.whole_design or self.structure
+        structure = self.full_structure or self.structure
         values = structure.width * (structure.grams * max(structure.head, 1) + 4 * structure.loss.outputs)
         return max(engine.summary_budget() // (8 * values), 1)
 
-    def _paths(self, request: Request, totals: list[Totals]) -> list[_Path]:
+    def _paths(self, request: Request, totals: list[Totals]) -> list[_PenaltyPath]:
         scales = request.penalty_scales([total.columns for total in totals], self.design)
         nulls = list(map(self._null_model, totals, request.problems.targets))
         if request.recipe.penalty.alphas == "auto":
@@ -134,7 +129,7 @@ class Likelihood:
         coef = np.full((len(totals), len(alphas), self.structure.loss.outputs, self.structure.width), np.nan)
         solution = Solution(alphas, coef, totals, np.zeros(coef.shape[:2]))
         checkpoint = Checkpoint(self.rows, request.recipe, coef)
-        return [_Path(request, at, scales[at], nulls[at], solution, checkpoint) for at in range(len(totals))]
+        return [_PenaltyPath(request, at, scales[at], nulls[at], solution, checkpoint) for at in range(len(totals))]
 
     def _null_model(self, totals: Totals, target: int) -> Floats:
         moments, design, loss = totals.moments, self.design, self.structure.loss
@@ -143,7 +138,7 @@ class Likelihood:
             lead = moments.weight @ moments.mean[:, : len(moments.scatter) - design.width] / moments.total
             mean = moments.weight / moments.total if loss.outputs > 1 else np.array([totals.label_share(target)])
             has_offset = len(lead) > (0 if design.classes else len(design.targets))
-            theta[:, 0] = loss.start(mean) - (lead[-1] if has_offset else 0)
+            theta[:, 0] = loss.fit_intercept_only(mean) - (lead[-1] if has_offset else 0)
             if not np.isfinite(theta).all():
                 raise InputError(f"Label {design.targets[target]!r} has one value only in the training rows.")
         return theta.ravel()
@@ -153,17 +148,19 @@ class Likelihood:
     ) -> Floats:
         penalty, final = request.recipe.penalty, request.final
         structure, problems = replace(self.structure, head=0, coupled=False), request.problems[final]
-        at_null = differentiate(self.rows, problems, [Probe(structure, null, Want.EXACT) for null in nulls[final]])
+        at_null = differentiate(
+            self.rows, problems, [Query(structure, null, HessianPrecision.DOUBLE) for null in nulls[final]]
+        )
         shape = len(problems), structure.loss.outputs, structure.width
-        gradient = np.reshape([own.gradient for own in at_null], shape)[..., 1:]
-        curvature = np.reshape([own.grams.tail for own in at_null if own.grams], shape)[..., 1:]
-        if not np.isfinite(sum(own.loss for own in at_null)):
+        gradient = np.reshape([point.gradient for point in at_null], shape)[..., 1:]
+        curvature = np.reshape([point.grams.tail for point in at_null if point.grams], shape)[..., 1:]
+        if not np.isfinite(sum(point.loss for point in at_null)):
             raise InputError("The null model's mean is outside the family's range, so list the penalties (--alpha).")
         scale = np.array(scales[final])[:, None]
         weight = np.array([1 if penalty.per_weight else total.columns.weight for total in totals[final]])[:, None, None]
         return automatic_alphas(gradient / scale / weight, curvature / scale**2 / weight, penalty, PATH_LENGTH)
 
-    def _descend(self, problems: Problems, places: list[tuple[_Path, int]]) -> None:
+    def _descend(self, problems: Problems, places: list[tuple[_PenaltyPath, int]]) -> None:
         """Solve each path at one of its penalties, first on the samples and then on all the rows."""
         structure, recipe, objectives, starts = self.structure, self.recipe, [], []
         for path, at in places:
@@ -174,7 +171,7 @@ class Likelihood:
             objectives.append(objective)
             starts.append(Start(path.null if known is None else structure.centred(known) * objective.free, path.null))
         if any(path.checkpoint.recalled is None for path, _ in places) and not self.needs_barrier:
-            starts = rehearse(self.stages, structure, recipe, problems, objectives, starts)
+            starts = warm_starts(self.stages, structure, recipe, problems, objectives, starts)
         fits = [
             Progress(structure, objective, size, start.theta)
             for objective, size, start in zip(objectives, problems.sizes(self.rows), starts, strict=True)
@@ -188,35 +185,35 @@ class Likelihood:
                     checkpoint.save()
 
         solvers = list(map(self._minimise, fits, starts, (path for path, _ in places)))
-        method = "with a Hessian" if self.whole_design else "gd" if recipe.solver == "gd" else "matrix-free"
+        method = "with a Hessian" if self.full_structure else "gd" if recipe.solver == "gd" else "matrix-free"
         run_in_lockstep(self.rows, problems, solvers, recipe.max_passes or MOST_PASSES[method], keep_progress)
         for (path, at), progress in zip(places, fits, strict=True):
-            path.coef[at] = conclude(progress, path.solution, is_final=path.problem >= path.request.final.start)
+            path.coef[at] = conclude(progress, path.solution, path.problem >= path.request.final.start, recipe)
             path.solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
 
-    def _minimise(self, progress: Progress, start: Start, path: _Path) -> Passes[None]:
+    def _minimise(self, progress: Progress, start: Start, path: _PenaltyPath) -> Passes[None]:
         """Descend, and finish by Newton's method whatever that leaves unproven."""
 
         def newton(progress: Progress, structure: HessianStructure, null: Floats) -> Passes[None]:
             return Newton(progress, exact_structure(structure), null, path.mean_target, self.recipe.tolerance).run()
 
-        if self.whole_design is not None:
+        if self.full_structure is not None:
             if self.needs_barrier:
                 progress.theta = start.null  # the barrier's path begins far from the edge
             else:
-                yield from Descent(progress, self.recipe, start).run()
-            if progress.ending is not Ending.CONVERGED:
-                yield from newton(progress, self.whole_design, start.null)
+                yield from QuasiNewton(progress, self.recipe, start).run()
+            if progress.status is not Status.CONVERGED:
+                yield from newton(progress, self.full_structure, start.null)
             return
         most_passes = FIRST_ORDER_PASSES if progress.objective.has_l1 else inf
-        yield from Descent(progress, self.recipe, start, has_successor=False).run(most_passes)
-        if progress.objective.has_l1 and progress.ending in (Ending.UNFINISHED, Ending.STALLED):
+        yield from QuasiNewton(progress, self.recipe, start, has_successor=False).run(most_passes)
+        if progress.objective.has_l1 and progress.status in (Status.UNFINISHED, Status.STALLED):
             yield from solve_on_working_sets(
                 progress, start.null, lambda part: newton(part, part.structure, 0 * part.theta)
             )
-            if progress.ending in (Ending.UNFINISHED, Ending.STALLED):
+            if progress.status in (Status.UNFINISHED, Status.STALLED):
                 resumed = Start(progress.theta, start.null, progress.null_loss)
-                yield from Descent(progress, self.recipe, resumed, has_successor=False).run()
+                yield from QuasiNewton(progress, self.recipe, resumed, has_successor=False).run()
 
     def _validation_loss(self, validation: Problems, solution: Solution) -> Floats:
         """One pass scores every penalty of every fold."""
@@ -226,8 +223,10 @@ class Likelihood:
         structure = self.structure
         if isinstance(structure.loss, GLMLoss):
             structure = replace(structure, loss=replace(structure.loss, is_clipped=True))
-        answers = differentiate(self.rows, problems, [Probe(structure, theta, Want.NONE) for theta in thetas])
-        losses = np.array([answer.loss for answer in answers])
+        evaluations = differentiate(
+            self.rows, problems, [Query(structure, theta, HessianPrecision.NONE) for theta in thetas]
+        )
+        losses = np.array([evaluation.loss for evaluation in evaluations])
         # A fold's rows stand for their weight at the training rows' mean weight.
         rows = np.einsum("pfc,fc->p", validation.weights, self.rows.counts)
         trained = solution.totals[-1].moments.total / np.sum(self.problems.weights[-1] * self.rows.counts)

@@ -81,7 +81,7 @@ class Objective:
         stationary = by_class.mean(axis=0) * ((l2 > 0) | (l1 == 0)) + tilt * ratio
         return (by_class - np.median(np.vstack([by_class, stationary]), axis=0)).ravel()  # type: ignore[no-any-return]
 
-    def yardstick(self, theta: Floats) -> Floats:
+    def error_scale(self, theta: Floats) -> Floats:
         """What each coefficient's error is measured against: the largest coefficient, raw and standardised."""
         size = np.abs(theta)
         return np.minimum(size.max(), (size * self.spread).max() / self.spread) + 1e-300  # type: ignore[no-any-return]

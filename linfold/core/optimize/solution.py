@@ -57,7 +57,7 @@ class Request:
         """All columns of a code standardise alike: by the rows that they have between them."""
         per_fit, standardize = self.shape.columns, self.recipe.penalty.standardize
         if self.original_columns is not None:
-            by_set = (own.penalty_scale(design, standardize) for own in self.original_columns)
+            by_set = (columns.penalty_scale(design, standardize) for columns in self.original_columns)
             return [scale for scale in by_set for _ in range(self.shape.per_set)]
         scales = []
         for start in range(0, len(columns), per_fit):
@@ -97,19 +97,19 @@ class Solution:
 
 
 def require_rows(totals: Iterable[Totals | None], problems: Problems, design: DesignInfo) -> list[Totals]:
-    """Every problem needs weight, and every side of a classification problem does."""
+    """Every problem needs weight, and so does every outcome of a classification problem."""
     checked = []
-    for own, sides, weights in zip(totals, problems.sides, problems.weights, strict=True):
-        if own is None:
+    for total, outcomes, weights in zip(totals, problems.outcomes, problems.weights, strict=True):
+        if total is None:
             raise InputError("No training row has a weight above zero: check the weights and the split.")
-        if not own.moments.weight.all():
-            missing = np.flatnonzero((own.moments.weight[sides] == 0) & weights.any(axis=0))
+        if not total.moments.weight.all():
+            missing = np.flatnonzero((total.moments.weight[outcomes] == 0) & weights.any(axis=0))
             named = f"Class {design.classes[missing[0]]!r}" if len(missing) else "A class"
             raise InputError(
                 f"{named} has no training row of positive weight in one of the fits: "
                 "use fewer folds, or add or remove rows of that class."
             )
-        checked.append(own)
+        checked.append(total)
     return checked
 
 

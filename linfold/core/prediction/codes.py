@@ -67,14 +67,14 @@ def random_code(classes: int, length: int | None, dense: bool, seed: int) -> Int
     """
     pairs = comb(classes, 2)
     length = length or (ceil(10 * log2(classes)) if dense else max(pairs, ceil(15 * log2(classes))))
-    side = min(max(2, ceil(sqrt(2 * pairs / length))), classes // 2 + 1)
+    per_outcome = min(max(2, ceil(sqrt(2 * pairs / length))), classes // 2 + 1)
     _limit(classes, length)
     random, taken = np.random.default_rng(seed), set()
     columns: list[Array] = []
     urgency = 1 - np.eye(classes)  # falls fourfold each time that a pair is set against each other
     opposed, misses = np.eye(classes, dtype=bool), 0
     while (len(columns) < length and misses < 20) or not opposed.all():
-        size = classes if dense else min(2 * side, classes)
+        size = classes if dense else min(2 * per_outcome, classes)
         members = np.argpartition(random.random((CANDIDATES, classes)), size - 1)[:, :size]
         signs = random.choice([-1, 1], members.shape) if dense else np.resize([1, -1], size) + 0 * members
         if not dense and classes < 6:  # too few classes for enough columns of one shape

@@ -19,13 +19,13 @@ COUPLING_ROUNDS = 12
 
 
 class Decoder:
-    """Margins are (rows, columns) log-odds of each column's +1 side."""
+    """Margins are (rows, columns) log-odds of each column's +1 outcome."""
 
     def __init__(self, code: Ints) -> None:
         self.code = code
         classes, columns = np.nonzero(code)
         self.starts = np.searchsorted(classes, np.arange(len(code) + 1)).astype(np.uint64)
-        # Where each class finds its cost, among those of all +1 sides followed by those of all −1 sides.
+        # Where each class finds its cost, among those of all +1 outcomes followed by those of all −1 outcomes.
         self.entries = (columns + code.shape[1] * (code[classes, columns] < 0)).astype(np.uint32)
         self.used = np.count_nonzero(code, axis=1)
         self.is_one_vs_rest = bool(code.shape[0] == code.shape[1] and (code == 2 * np.eye(len(code)) - 1).all())
@@ -128,18 +128,18 @@ def _sum_costs(margins: Floats, kind: int, starts: Ints, entries: Ints, sums: Fl
 
 @kernel
 def _bradley_terry(wins: Floats, starts: Ints, entries: Ints, shares: Floats) -> None:
-    """Improve `shares` towards those whose sides' ratios best match the columns' (Huang, Weng and Lin)."""
+    """Improve `shares` towards those whose outcomes' ratios best match the columns' (Huang, Weng and Lin)."""
     columns = wins.shape[1]
-    sides, gains, losses = np.empty(2 * columns), np.empty(2 * columns), np.empty(2 * columns)
+    outcomes, gains, losses = np.empty(2 * columns), np.empty(2 * columns), np.empty(2 * columns)
     for i in range(len(wins)):
         for _ in range(COUPLING_ROUNDS):
-            sides[:] = 1e-300
+            outcomes[:] = 1e-300
             for k in range(shares.shape[1]):
                 for at in range(starts[k], starts[k + 1]):
-                    sides[entries[at]] += shares[i, k]
+                    outcomes[entries[at]] += shares[i, k]
             for j in range(columns):
-                gains[j], gains[columns + j] = wins[i, j] / sides[j], (1 - wins[i, j]) / sides[columns + j]
-                losses[j] = losses[columns + j] = 1 / (sides[j] + sides[columns + j])
+                gains[j], gains[columns + j] = wins[i, j] / outcomes[j], (1 - wins[i, j]) / outcomes[columns + j]
+                losses[j] = losses[columns + j] = 1 / (outcomes[j] + outcomes[columns + j])
             total = 0.0
             for k in range(shares.shape[1]):
                 gain = loss = 1e-300

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit
 
 from linfold.core.losses.glm import GLMLoss
-from linfold.core.losses.links import LINKS, logit_sides
+from linfold.core.losses.links import LINKS, logit_probabilities
 from linfold.core.losses.logistic import exp_of_gaps
 from linfold.core.prediction.decoding import Decoder, normalised
 from linfold.core.recipe import Decoding, FamilyName, LinkName
@@ -107,11 +107,11 @@ class Classification:
         if not self.is_binary:
             return self.decoder.probabilities(predictors)
         if self.link == "logit":
-            return logit_sides(predictors[:, 0] * self.code[1, 0])
+            return logit_probabilities(predictors[:, 0] * self.code[1, 0])
         assert self.link is not None
         mean = GLMLoss("binomial", self.link).mean(predictors)
-        sides = np.hstack([1 - mean.value if mean.complement is None else mean.complement, mean.value])
-        return np.asarray(np.clip(sides[:, :: self.code[1, 0]], 0, 1))
+        outcomes = np.hstack([1 - mean.value if mean.complement is None else mean.complement, mean.value])
+        return np.asarray(np.clip(outcomes[:, :: self.code[1, 0]], 0, 1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -77,7 +77,8 @@ def _sums(design: DesignInfo, size: int, unit: float, blocks: Iterable[Block]) -
         check_roles(block, design)
         cells = block.cells(design.strata)
         sums += [
-            np.bincount(cells, own, size) for own in (block.weight, np.ceil(block.weight / unit), block.weight > 0)
+            np.bincount(cells, values, size)
+            for values in (block.weight, np.ceil(block.weight / unit), block.weight > 0)
         ]
     return sums
 

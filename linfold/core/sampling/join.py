@@ -57,17 +57,17 @@ class Chunks:
         for partition in self.partitions:
             yield from engine.stream([partition], None)
 
-    def nearest(self, queries: Block, metric: Metric, k: int, own: int | None = None) -> Nearest:
-        """(queries, k) distances and ids. `own` is the index of the chunk that the queries are, if they are one."""
+    def nearest(self, queries: Block, metric: Metric, k: int, query_chunk: int | None = None) -> Nearest:
+        """(queries, k) distances and ids. `query_chunk` is the queries' index among the chunks, if they are one."""
         if not k:
             return Nearest(np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64))
         leaves = Leaves.of(queries, metric)
-        others = [partition for index, partition in enumerate(self.partitions) if index != own]
+        others = [partition for index, partition in enumerate(self.partitions) if index != query_chunk]
         tasks: list[Partition[tuple[Block | None, int, int]]] = []
         most = min(max(engine.parallelism() // len(self.partitions), 1), 1 + len(queries) // ROWS_PER_STRIPE)
         for stripe in range(most):
             tasks += [partition.map(partial(_task, stripe, most)) for partition in others]
-            tasks += [] if own is None else [Partition.of(_task(stripe, most, None))]
+            tasks += [] if query_chunk is None else [Partition.of(_task(stripe, most, None))]
         return engine.fold(tasks, partial(_search, leaves, metric, k), None)
 
     def fetch(self, ids: Ints, at_hand: Block) -> Block:

@@ -45,7 +45,8 @@ class Metric:
         """Points whose distances are at most the true ones: levels share a few one-hot columns."""
         buckets = [min(count, LEVEL_BUCKETS) for count in self.levels]
         hot = [
-            np.eye(size)[own % size] * np.sqrt(self.mismatch / 2) for size, own in zip(buckets, codes.T, strict=True)
+            np.eye(size)[column % size] * np.sqrt(self.mismatch / 2)
+            for size, column in zip(buckets, codes.T, strict=True)
         ]
         return np.hstack([(numbers - self.centre) / self.scale, *hot])
 
@@ -200,13 +201,13 @@ def _compare(
     np.dot(flipped[chosen[0] : chosen[-1] + 1] if is_run else flipped[chosen], screen[left:right].T, bounds)
     theirs = limits[left:right] if both else np.full(width, -np.inf, np.float32)
     for i, query in enumerate(chosen):
-        own, limit, hits = bounds[i], limits[query], np.int32(0)
+        query_bounds, limit, hits = bounds[i], limits[query], np.int32(0)
         for j in range(width):
-            hits |= np.int32((own[j] <= limit) | (own[j] <= theirs[j]))
+            hits |= np.int32((query_bounds[j] <= limit) | (query_bounds[j] <= theirs[j]))
         if not hits:
             continue
         for j in range(width):
-            if own[j] > limit and own[j] > theirs[j]:
+            if query_bounds[j] > limit and query_bounds[j] > theirs[j]:
                 continue
             other = left + j
             if ids[query] == other_ids[other]:

@@ -100,7 +100,7 @@ def _drawn(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe
 
 def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe) -> Rebalanced:
     rows, before, copies = untouched.rows, sets @ found.weights, sets @ found.copies
-    added = np.array([_goal(*own, recipe.rebalance) for own in zip(before, copies, strict=True)]) - copies
+    added = np.array([_goal(*sizes, recipe.rebalance) for sizes in zip(before, copies, strict=True)]) - copies
     if (added < 0).any():
         raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
     made = np.minimum(added, max(MOST_SYNTHETIC, rows.counts.sum())) if rows.is_weighted else added

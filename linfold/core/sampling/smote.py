@@ -124,20 +124,20 @@ def synthesize(
     batches: list[tuple[Partition[Block], int, int, int]] = []
     metrics, columns = _metrics(rows, sets, wanted, settings)
     for (number, label), metric in metrics.items():
-        own = sets[number][:, None] & (np.arange(design.strata) == label)
-        count, name = int(found.copies[own].sum()), repr(design.classes[label])
+        class_cells = sets[number][:, None] & (np.arange(design.strata) == label)
+        count, name = int(found.copies[class_cells].sum()), repr(design.classes[label])
         if count < 2:
             raise InputError(f"Class {name} has {count} training row, and SMOTE needs at least 2: use over-sampling.")
         k = min(settings.neighbors, count - 1)
         if k < settings.neighbors:
             notes[label] = f"Class {name} has only {count} training rows, so SMOTE uses k = {k} neighbours for it."
-        chunks = Chunks.of(minority, own).cached()
+        chunks = Chunks.of(minority, class_cells).cached()
         sizes: list[tuple[int, float]] = []
-        distinct = min(k, int(positioned.counts[own].sum()) - 1)
+        distinct = min(k, int(positioned.counts[class_cells].sum()) - 1)
         nearest = partial(_nearest, rows.cache, (number, label, distinct), rows.lineage, chunks, metric, distinct)
         held = []
         if settings.method == "borderline-smote":
-            everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(own))
+            everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(class_cells))
             sizes_of_set = (int(counts[sets[number]].sum()) for counts in (found.copies, positioned.counts))
             judges, distinct_judges = (min(BORDER_NEIGHBOURS, size - 1) for size in sizes_of_set)
             is_seed = partial(_on_border, everyone, metric, judges, distinct_judges)
@@ -146,8 +146,10 @@ def synthesize(
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
         key = key_of("smote", seed, label)
-        dealt = _deal(held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, design)
-        for partition, size in dealt:
+        blocks = _synthetic_blocks(
+            held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, design
+        )
+        for partition, size in blocks:
             batches.append((partition, size, parts + number, label))
     extended = replace(_appended(rows, batches, len(sets)), files=(), lineage=(*rows.lineage, repr(settings)))
     return extended, list(notes.values()), columns
@@ -161,7 +163,7 @@ def _metrics(
     numbers = np.r_[: len(design.dense), design.level_starts[-1] : design.width]
     growing = [(int(number), int(label)) for number, label in np.argwhere(wanted > 0)]
     every = np.ones(design.strata)
-    tables = [np.outer(own, every) for own in sets]
+    tables = [np.outer(parts, every) for parts in sets]
     tables += [np.outer(sets[number], np.arange(design.strata) == label) for number, label in growing]
     problems = Problems.join([Problems.single(table) for table in tables])
     pools = Pools(problems, design, diagonal=True)
@@ -245,7 +247,7 @@ def _on_border(everyone: Chunks, metric: Metric, k: int, distinct: int, chunk: B
     return (strangers >= k / 2) & (strangers < k)  # type: ignore[no-any-return]
 
 
-def _deal(
+def _synthetic_blocks(
     held: list[Partition[Neighbourhood]],
     sizes: list[tuple[int, float]],
     wanted: int,
@@ -256,7 +258,7 @@ def _deal(
 ) -> Iterator[tuple[Partition[Block], int]]:
     """Lazy blocks of synthetic rows, with their lengths."""
     seeds, first = sum(size for size, _ in sizes), 0
-    phase, scale = int(key[0] % np.uint64(seeds)), weight * seeds / sum(own for _, own in sizes)
+    phase, scale = int(key[0] % np.uint64(seeds)), weight * seeds / sum(seed_weight for _, seed_weight in sizes)
     for partition, (size, _) in zip(held, sizes, strict=True):
         start, end = (max(-((phase - seed * wanted) // seeds), 0) for seed in (first, first + size))
         for at in range(start, end, _block_rows(design)):

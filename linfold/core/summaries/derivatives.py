@@ -1,4 +1,4 @@
-"""The loss, gradient and curvature of many problems, from one pass."""
+"""The loss, gradient and Hessian of many problems, from one pass."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from linfold.core.jit import kernel
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import MOST_TILE_ROWS, Grams, tiles
 from linfold.core.losses.logistic import Softmax
-from linfold.core.losses.loss import Loss, Terms
+from linfold.core.losses.loss import Loss, RowDerivatives
 from linfold.core.types import Array, Floats, Ints
 
 NEGLIGIBLE_CURVATURE = 1e-20
@@ -24,13 +24,13 @@ NEGLIGIBLE_CURVATURE = 1e-20
 _ONES = np.ones(MOST_TILE_ROWS)
 
 
-class Want(IntEnum):
-    """How much curvature a problem asks of a pass."""
+class HessianPrecision(IntEnum):
+    """Whether a pass should compute a problem's Hessian, and in which floating-point precision."""
 
     NONE = 0
-    ROUGH = 1
-    """In single precision, at twice the speed: enough to steer by where the condition is modest."""
-    EXACT = 2
+    SINGLE = 1
+    """Twice as fast, and enough to choose a step where the Hessian is well conditioned."""
+    DOUBLE = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class HessianStructure:
     saturation: float = 0.0
     """Leave out of the derivatives the rows that are predicted so well that theirs are below this."""
     taken_from: tuple[DesignInfo, Ints] | None = None
-    """Where the design has only some of the blocks' columns: their layout, and which of its slots."""
+    """Where the design has only some of the blocks' columns: their design info, and which of its slots."""
 
     @property
     def width(self) -> int:
@@ -79,60 +79,66 @@ class HessianStructure:
 
 @dataclass(frozen=True, eq=False)
 class Derivatives:
-    value: Floats
+    loss: Floats
     """(problems,)"""
     gradient: Floats
     """(problems, outputs, width)"""
-    curvature: Grams
+    hessian: Grams
     """`HessianStructure.grams` matrices for each problem that asked, in turn."""
 
     def __add__(self, other: Derivatives) -> Derivatives:
         with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
-            curvature = self.curvature + other.curvature
-            return Derivatives(self.value + other.value, self.gradient + other.gradient, curvature)
+            hessian = self.hessian + other.hessian
+            return Derivatives(self.loss + other.loss, self.gradient + other.gradient, hessian)
 
 
 @dataclass(frozen=True, eq=False)
-class _Audience:
-    """The problems that a set of cells takes part in. A row meets only those."""
+class _ProblemGroup:
+    """The problems that a set of cells takes part in. A row is evaluated for those alone."""
 
     problems: Ints
     weights: Floats
-    """(this audience's cells, its problems)"""
-    sides: Floats
+    """(this group's cells, its problems)"""
+    outcomes: Floats
     targets: Ints
     draws: Ints
     coef: Floats
     """(width, problems × outputs)"""
-    requests: Sequence[tuple[Want, Ints, Ints]]
-    """For each precision: which of these problems want it, and where their Gram matrices go."""
+    requests: Sequence[tuple[HessianPrecision, Ints, Ints]]
+    """For each precision: which of these problems ask for it, and where their Gram matrices go."""
 
 
 class Differentiator:
     """Summarises blocks at one point per problem; `thetas` is (problems, outputs, width)."""
 
-    def __init__(self, structure: HessianStructure, problems: Problems, thetas: Floats, wants: Array) -> None:
-        self.structure, self.shape, self.asking = structure, thetas.shape, int(np.count_nonzero(wants))
+    def __init__(self, structure: HessianStructure, problems: Problems, thetas: Floats, precisions: Array) -> None:
+        self.structure, self.shape, self.asking = structure, thetas.shape, int(np.count_nonzero(precisions))
         members = problems.by_draw()
         self.draws, draw_of = list(members), np.zeros(len(problems), np.int64)
         for number, indices in enumerate(members.values()):
             draw_of[indices] = number
-        first_gram = (np.cumsum(wants > 0) - 1) * structure.grams
-        self.audience_of_cell, groups = alike(problems.by_cell > 0)
-        self.place_of_cell = np.zeros(len(self.audience_of_cell), np.int64)
-        self.audiences = []
-        for cells in groups:
+        first_gram = (np.cumsum(precisions > 0) - 1) * structure.grams
+        self.group_of_cell, cell_groups = alike(problems.by_cell > 0)
+        self.place_of_cell = np.zeros(len(self.group_of_cell), np.int64)
+        self.groups = []
+        for cells in cell_groups:
             self.place_of_cell[cells] = np.arange(len(cells))
-            own = np.flatnonzero(problems.by_cell[cells[0]])
+            taking_part = np.flatnonzero(problems.by_cell[cells[0]])
             requests = [
-                (want, asking, (first_gram[own[asking], None] + np.arange(structure.grams)).ravel())
-                for want in (Want.ROUGH, Want.EXACT)
-                if len(asking := np.flatnonzero(wants[own] == want))
+                (precision, asking, (first_gram[taking_part[asking], None] + np.arange(structure.grams)).ravel())
+                for precision in (HessianPrecision.SINGLE, HessianPrecision.DOUBLE)
+                if len(asking := np.flatnonzero(precisions[taking_part] == precision))
             ]
-            sides = problems.sides[np.ix_(own, cells % structure.design.strata)].T.astype(np.float64, order="C")
-            weights = np.ascontiguousarray(problems.by_cell[np.ix_(cells, own)])
-            coef = thetas[own].reshape(-1, structure.width).T.copy()
-            self.audiences.append(_Audience(own, weights, sides, problems.targets[own], draw_of[own], coef, requests))
+            outcomes = problems.outcomes[np.ix_(taking_part, cells % structure.design.strata)].T.astype(
+                np.float64, order="C"
+            )
+            weights = np.ascontiguousarray(problems.by_cell[np.ix_(cells, taking_part)])
+            coef = thetas[taking_part].reshape(-1, structure.width).T.copy()
+            self.groups.append(
+                _ProblemGroup(
+                    taking_part, weights, outcomes, problems.targets[taking_part], draw_of[taking_part], coef, requests
+                )
+            )
 
     def __call__(self, block: Block) -> Derivatives:
         structure = self.structure
@@ -148,29 +154,35 @@ class Differentiator:
         row_weights = None
         if any(weights is not None for weights in drawn):
             row_weights = np.column_stack([np.ones(len(block)) if w is None else w for w in drawn])
-        order, starts = sort_by_group(cells, self.audience_of_cell, len(self.audiences))
-        for audience, start, end in zip(self.audiences, starts[:-1], starts[1:], strict=True):
+        order, starts = sort_by_group(cells, self.group_of_cell, len(self.groups))
+        for group, start, end in zip(self.groups, starts[:-1], starts[1:], strict=True):
             rows = order[start:end]
             if row_weights is not None:
                 rows = rows[row_weights[rows].any(axis=1)]
             if len(rows):
                 with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
-                    self._add(block, cells, rows, row_weights, audience, total)
+                    self._add(block, cells, rows, row_weights, group, total)
         return total
 
     def _add(
-        self, block: Block, cells: Ints, rows: Ints, row_weights: Floats | None, audience: _Audience, total: Derivatives
+        self,
+        block: Block,
+        cells: Ints,
+        rows: Ints,
+        row_weights: Floats | None,
+        group: _ProblemGroup,
+        total: Derivatives,
     ) -> None:
-        structure, loss, count = self.structure, self.structure.loss, len(audience.problems)
-        value, gradient = np.zeros(count), np.zeros(audience.coef.shape)
+        structure, loss, count = self.structure, self.structure.loss, len(group.problems)
+        total_loss, gradient = np.zeros(count), np.zeros(group.coef.shape)
         grams = [
-            Grams.zeros(len(at), structure.width, structure.head, structure.with_roots) for *_, at in audience.requests
+            Grams.zeros(len(at), structure.width, structure.head, structure.with_roots) for *_, at in group.requests
         ]
-        widest = max([3 * count * loss.outputs, *(len(own.tail) // 4 for own in grams)])
+        widest = max([3 * count * loss.outputs, *(len(gram.tail) // 4 for gram in grams)])
         # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
         plain = not grams and not structure.needs_centring
-        lead, shifts, coef = (0, None, audience.coef[1:]) if plain else (1, structure.centre[None], audience.coef)
-        intercepts = audience.coef[0] - structure.centre @ audience.coef[1:]
+        lead, shifts, coef = (0, None, group.coef[1:]) if plain else (1, structure.centre[None], group.coef)
+        intercepts = group.coef[0] - structure.centre @ group.coef[1:]
         for tile in tiles(block, structure.design, rows, lead, shifts, outputs=widest):
             if not plain:
                 tile.dense[:, 0] = 1
@@ -180,36 +192,36 @@ class Differentiator:
             if block.offset is not None:
                 predictor += tile.pick(block.offset)[:, None]
             target, weight = np.empty((2, len(predictor), count))
-            _look_up(tile.pick(cells), self.place_of_cell, audience.sides, audience.weights, target, weight)
+            _look_up(tile.pick(cells), self.place_of_cell, group.outcomes, group.weights, target, weight)
             if row_weights is not None:
-                weight *= tile.pick(row_weights).take(audience.draws, axis=1)
+                weight *= tile.pick(row_weights).take(group.draws, axis=1)
             if block.target is not None:
                 target = tile.pick(block.target)
-                target = target if target.shape[1] == count == 1 else target.take(audience.targets, axis=1)
-            terms = loss.terms(predictor, target, weight)
+                target = target if target.shape[1] == count == 1 else target.take(group.targets, axis=1)
+            derivatives = loss.derivatives(predictor, target, weight)
             if structure.saturation:
-                _drop_saturated(terms, predictor, target, structure.saturation * weight, loss)
-            value += _ONES[: len(weight)] @ terms.value
-            tile.add_transposed_times(terms.slope, gradient[1 - lead :])
+                _drop_saturated(derivatives, predictor, target, structure.saturation * weight, loss)
+            total_loss += _ONES[: len(weight)] @ derivatives.loss
+            tile.add_transposed_times(derivatives.gradient, gradient[1 - lead :])
             if plain:
-                gradient[0] += _ONES[: len(weight)] @ terms.slope
-            for (want, asking, _), into in zip(audience.requests, grams, strict=True):
+                gradient[0] += _ONES[: len(weight)] @ derivatives.gradient
+            for (precision, asking, _), into in zip(group.requests, grams, strict=True):
                 if structure.coupled and isinstance(loss, Softmax):
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
                 else:
-                    weights = _of(terms.curvature, asking, count)
+                    weights = _of(derivatives.hessian, asking, count)
                 if structure.signed:
                     weights = np.maximum(weights[..., None] * [1, -1], 0).reshape(len(weights), -1)
-                if want is Want.ROUGH:
+                if precision is HessianPrecision.SINGLE:
                     tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
                 else:
                     tile.add_grams(weights, into)
         if plain:
             gradient[1:] -= np.outer(structure.centre, gradient[0])
-        total.value[audience.problems] += value
-        total.gradient[audience.problems] += gradient.T.reshape(count, loss.outputs, -1)
-        for (_, _, where), own in zip(audience.requests, grams, strict=True):
-            total.curvature.add_at(where, own)
+        total.loss[group.problems] += total_loss
+        total.gradient[group.problems] += gradient.T.reshape(count, loss.outputs, -1)
+        for (_, _, where), gram in zip(group.requests, grams, strict=True):
+            total.hessian.add_at(where, gram)
 
 
 def _some_columns(block: Block, design: DesignInfo, slots: Ints) -> Block:
@@ -223,28 +235,32 @@ def _some_columns(block: Block, design: DesignInfo, slots: Ints) -> Block:
     return replace(block, dense=block.dense.take(slots[slots < dense], axis=1), codes=None, sparse=sparse)
 
 
-def _drop_saturated(terms: Terms, probabilities: Floats, target: Floats, least: Floats, loss: Loss) -> None:
+def _drop_saturated(
+    derivatives: RowDerivatives, probabilities: Floats, target: Floats, least: Floats, loss: Loss
+) -> None:
     """Only a target at an end of its range can be approached without ever being reached."""
     least = least.repeat(loss.outputs, axis=1)
-    is_saturated = (np.abs(terms.slope) < least) & (np.abs(terms.curvature) < least)
+    is_saturated = (np.abs(derivatives.gradient) < least) & (np.abs(derivatives.hessian) < least)
     if isinstance(loss, Softmax):
         probabilities[is_saturated] = 0
     else:
         is_saturated &= (target <= 0) | (target >= 1)
-    terms.slope[is_saturated] = terms.curvature[is_saturated] = 0
+    derivatives.gradient[is_saturated] = derivatives.hessian[is_saturated] = 0
 
 
 @kernel
-def _look_up(cells: Ints, place_of_cell: Ints, sides: Floats, weights: Floats, target: Floats, weight: Floats) -> None:
+def _look_up(
+    cells: Ints, place_of_cell: Ints, outcomes: Floats, weights: Floats, target: Floats, weight: Floats
+) -> None:
     if target.shape[1] == 1:
         for i in range(len(cells)):
             place = np.uint64(place_of_cell[np.uint32(cells[i])])
-            target[i, 0], weight[i, 0] = sides[place, 0], weights[place, 0]
+            target[i, 0], weight[i, 0] = outcomes[place, 0], weights[place, 0]
         return
     for i in range(len(cells)):
         place = place_of_cell[cells[i]]
         for j in range(target.shape[1]):
-            target[i, j], weight[i, j] = sides[place, j], weights[place, j]
+            target[i, j], weight[i, j] = outcomes[place, j], weights[place, j]
 
 
 def _of(values: Floats, problems: Ints, count: int) -> Floats:

@@ -94,11 +94,11 @@ class Moments:
                 group = tile.pick(groups)
                 if block.target is not None:
                     tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
-                own = ones[: len(group)] if weights is None else tile.pick(weights)
-                _add_dense_sums(tile.dense, own, group, weight, sums)
+                row_weights = ones[: len(group)] if weights is None else tile.pick(weights)
+                _add_dense_sums(tile.dense, row_weights, group, weight, sums)
                 if tile.compressed is not None:
-                    _add_compressed_sums(*tile.compressed, own, group, sums)
-                tile.add_grams(None if weights is None else own[:, None], grams)
+                    _add_compressed_sums(*tile.compressed, row_weights, group, sums)
+                tile.add_grams(None if weights is None else row_weights[:, None], grams)
         raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
         check_features(block, design, raw if diagonal else raw.diagonal())
         offset = sums / np.where(weight > 0, weight, 1)[:, None]

@@ -28,7 +28,7 @@ class Totals:
     """What a problem's rows add up to."""
 
     moments: Moments
-    """With one group per side."""
+    """With one group for each outcome."""
     design: DesignInfo
     class_weight: Floats
     classes: Ints
@@ -41,7 +41,7 @@ class Totals:
         return ColumnStats.of(self.moments, self.design)
 
     def label_share(self, target: int) -> float:
-        """The mean of a target column; or where there are two sides, the share of the second."""
+        """The mean of a target column; or where there are two outcomes, the share of the second."""
         moments = self.moments
         return float(moments.weight[1] / moments.total if len(moments.weight) == 2 else moments.mean[0, target])
 
@@ -80,7 +80,7 @@ class Pools:
     """Summarises blocks for a table of problems, then adds up each problem's share."""
 
     def __init__(self, problems: Problems, design: DesignInfo, diagonal: bool = False) -> None:
-        self.design, self.diagonal, self.sides = design, diagonal, problems.sides
+        self.design, self.diagonal, self.outcomes = design, diagonal, problems.outcomes
         members = problems.by_draw()
         self.poolings = [_Pooling.of(problems[indices], draw) for draw, indices in members.items()]
         self.places = {
@@ -119,22 +119,22 @@ class Pools:
         summary = PoolMoments()
         for number, pooling in enumerate(self.poolings):
             for pool, labels in enumerate(pooling.classes):
-                if own := [cell for cell in np.flatnonzero(pooling.pool_of_cell == pool).tolist() if cell in cells]:
-                    factors, groups = pooling.cell_weight[own].tolist(), pooling.group_of_cell[own]
-                    summary[number, pool] = Moments.combine([cells[c] for c in own], factors, groups, len(labels))
+                if pooled := [cell for cell in np.flatnonzero(pooling.pool_of_cell == pool).tolist() if cell in cells]:
+                    factors, groups = pooling.cell_weight[pooled].tolist(), pooling.group_of_cell[pooled]
+                    summary[number, pool] = Moments.combine([cells[c] for c in pooled], factors, groups, len(labels))
         return summary
 
     def totals(self, summary: PoolMoments, problem: int) -> Totals | None:
         """None where the problem has no row of positive weight."""
         number, place = self.places[problem]
-        pooling, sides = self.poolings[number], self.sides[problem]
+        pooling, outcomes = self.poolings[number], self.outcomes[problem]
         pools = [pool for pool in np.flatnonzero(pooling.factors[place]).tolist() if (number, pool) in summary]
         if not pools:
             return None
         parts, factors = [summary[number, pool] for pool in pools], pooling.factors[place, pools].tolist()
         labels = np.concatenate([pooling.classes[pool] for pool in pools])
         weights = np.concatenate([part.weight * factor for part, factor in zip(parts, factors, strict=True)])
-        moments = Moments.combine(parts, factors, sides[labels], int(sides.max()) + 1)
+        moments = Moments.combine(parts, factors, outcomes[labels], int(outcomes.max()) + 1)
         classes, design = np.unique(labels), self.design
         means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - design.width :]
         class_sums = ((classes[:, None] == labels) * weights) @ means

@@ -29,8 +29,8 @@ class Residuals:
             tile.dense[:, 0] = 1
             empty = np.zeros(len(tile.dense) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
             starts, slots, values = tile.compressed or empty
-            for target, own, into in zip(targets[tile.rows].T.copy(), coef, sums, strict=True):
-                _accumulate(tile.dense, starts, slots, values, weights[tile.rows], target, own, into)
+            for target, target_coef, into in zip(targets[tile.rows].T.copy(), coef, sums, strict=True):
+                _accumulate(tile.dense, starts, slots, values, weights[tile.rows], target, target_coef, into)
         return Residuals(sums)
 
     def __add__(self, other: Residuals) -> Residuals:
@@ -45,8 +45,8 @@ class Residuals:
     def centred(self, mean: Floats) -> Floats:
         """(targets, 1 + width): Σ w r, then Σ w r (x − mean), rounded only at the end."""
         sums = self.sums[:, :-1].copy()
-        for own in sums:
-            _subtract_multiples(own, mean)
+        for target_sums in sums:
+            _subtract_multiples(target_sums, mean)
         return sums.sum(axis=2)  # type: ignore[no-any-return]
 
 

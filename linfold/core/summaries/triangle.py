@@ -11,6 +11,11 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import stacked_root, tiles
 from linfold.core.types import Floats
 
+TSQR_ABOVE = 1e10
+"""The condition past which a Gram matrix is replaced by its square root."""
+TSQR_WIDTH = 512
+"""TSQR needs levels and sparse columns as dense ones, which past this many costs too much."""
+
 
 @dataclass(frozen=True, eq=False)
 class Triangle:
@@ -33,3 +38,7 @@ class Triangle:
 
     def __add__(self, other: Triangle) -> Triangle:
         return Triangle(stacked_root(self.upper, other.upper))
+
+
+def can_take_root(design: DesignInfo) -> bool:
+    return design.width - len(design.dense) <= TSQR_WIDTH

@@ -8,7 +8,7 @@ import numpy as np
 
 from linfold.core.losses.links import LINKS
 from linfold.core.models.spec import fixed_thresholds
-from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.optimize.solution import Solution
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Classification, MultiLabel, Rule
@@ -117,12 +117,15 @@ def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None)
     recipe, rows = plan.recipe, plan.rebalanced.rows
     sets, per_set = plan.request.shape.sets, plan.request.shape.per_set
     penalties = penalties or [*_chosen_by_other_folds(solution, sets - 1), solution.best]
-    predictors = [_predictor(plan, solution, own, at) for own, at in enumerate(penalties)]
+    predictors = [_predictor(plan, solution, training_set, at) for training_set, at in enumerate(penalties)]
     firsts = plan.request.problems[::per_set]
     rules = plan.spec.calibrate(recipe, rows, firsts, predictors)
     folds = [fold for _, fold in rows.split.validations]
     if recipe.tunes_threshold and solution.failure is None:
-        validators = {at: [_predictor(plan, solution, own, at) for own in range(sets - 1)] for at in set(penalties)}
+        validators = {
+            at: [_predictor(plan, solution, training_set, at) for training_set in range(sets - 1)]
+            for at in set(penalties)
+        }
         thresholds = tuned_thresholds(rows, [validators[at] for at in penalties], str(recipe.threshold))
         rules = list(map(with_thresholds, rules, thresholds))
     predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
@@ -149,21 +152,21 @@ def with_thresholds(rule: Rule, thresholds: Floats | None) -> Rule:
     return replace(rule, thresholds=thresholds)
 
 
-def _coefficients(plan: Plan, solution: Solution, own: int, at: int) -> Floats:
+def _coefficients(plan: Plan, solution: Solution, training_set: int, at: int) -> Floats:
     """(1 + width, predictors) of one training set. Ensemble members are averaged, which stays a linear model."""
     by_member = solution.coef[:, at].reshape(*plan.request.shape[:2], -1, solution.coef.shape[-1])
-    return by_member[own].mean(axis=0).T  # type: ignore[no-any-return]
+    return by_member[training_set].mean(axis=0).T  # type: ignore[no-any-return]
 
 
-def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
+def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Predictor:
     recipe, design, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.design, plan.request.shape
-    coef = _coefficients(plan, solution, own, at)
-    totals = solution.totals[own * members * per_fit :][:per_fit]
+    coef = _coefficients(plan, solution, training_set, at)
+    totals = solution.totals[training_set * members * per_fit :][:per_fit]
     trained = np.max([total.class_weight for total in totals], axis=0)
-    columns = _original_columns(plan, totals, own)
+    columns = _original_columns(plan, totals, training_set)
     rule: Rule
     if plan.has_classes:
-        rule, shift = _classification(plan, trained, plan.rebalanced.factors[own])
+        rule, shift = _classification(plan, trained, plan.rebalanced.factors[training_set])
         coef[0] += shift
     else:
         rule = plan.spec.rule(recipe, totals)
@@ -171,14 +174,16 @@ def _predictor(plan: Plan, solution: Solution, own: int, at: int) -> Predictor:
     penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
     terms = columns.free(design, recipe.intercept, penalised) | design.is_numeric
     terms[: len(design.dense)] = True
-    projection = plan.spec.projection(solution, design, columns) if own == plan.request.shape.sets - 1 else None
+    projection = (
+        plan.spec.projection(solution, design, columns) if training_set == plan.request.shape.sets - 1 else None
+    )
     predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
     return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
 
 
-def _original_columns(plan: Plan, totals: list[Totals], own: int) -> ColumnStats:
+def _original_columns(plan: Plan, totals: list[Totals], training_set: int) -> ColumnStats:
     """The training rows' columns, with the means that they had before any rebalancing or class weights."""
-    design, factors = plan.rebalanced.rows.design, plan.rebalanced.factors[own]
+    design, factors = plan.rebalanced.rows.design, plan.rebalanced.factors[training_set]
     columns = ColumnStats.mixture([total.columns for total in totals])
     if not plan.has_classes:
         return columns

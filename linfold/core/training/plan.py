@@ -45,22 +45,22 @@ class Plan:
         loss = None if spec.is_direct(recipe, design) else spec.loss(recipe, design, code)
 
         uses = np.ones((1, design.strata)) if code is None else np.abs(code.T).astype(np.float64)
-        sides = np.arange(design.strata)[None] * has_classes if code is None else code.T > 0
+        outcomes = np.arange(design.strata)[None] * has_classes if code is None else code.T > 0
         targets = np.zeros(len(uses), np.int64)
         if recipe.normal is not None:
             uses = uses * (np.arange(design.strata) == recipe.normal)
         if not design.classes and (loss is not None or spec.target == "classes"):
             targets = np.arange(len(design.targets))
-            uses, sides = uses[0 * targets], sides[0 * targets]
+            uses, outcomes = uses[0 * targets], outcomes[0 * targets]
         if recipe.class_weight is not None:
             uses = uses * recipe.class_weight
         shape = Shape(len(rebalanced.weights), len(rebalanced.draws), len(uses))
         check_size(int(np.prod(shape)), design.strata if code is None else 1, design)
 
         def table(weights: Floats, draws: list[object]) -> Problems:
-            own, member, column = np.indices((len(weights), shape.members, shape.columns)).reshape(3, -1)
-            cells = weights[own] * uses[column][:, None]
-            return Problems(cells, sides[column].astype(np.int32), targets[column], np.array(draws)[member])
+            training_set, member, column = np.indices((len(weights), shape.members, shape.columns)).reshape(3, -1)
+            cells = weights[training_set] * uses[column][:, None]
+            return Problems(cells, outcomes[column].astype(np.int32), targets[column], np.array(draws)[member])
 
         validation = None
         if recipe.penalty.alphas == "auto" or len(recipe.penalty.alphas) > 1:

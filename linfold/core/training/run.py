@@ -99,7 +99,7 @@ def _fit_together(plans: list[Plan]) -> list[Fit]:
 
 def _with_missing_codes(solution: Solution) -> Solution:
     """Such a code is the likeliest cause of a poor fit, and of a failure."""
-    notes = missing_code_notes(frozenset().union(*(own.moments.missing_codes for own in solution.totals)))
+    notes = missing_code_notes(frozenset().union(*(totals.moments.missing_codes for totals in solution.totals)))
     solution.notes[:0] = notes
     if notes and solution.failure is not None:
         solution.failure = type(solution.failure)(" ".join([str(solution.failure), *notes]))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.optimize.curvature import WIDEST_HESSIAN
+from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.recipe import Recipe
 from linfold.core.search import ScoredFit, Search
 from linfold.core.selection.metrics import HIGHER_IS_BETTER

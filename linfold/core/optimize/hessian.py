@@ -1,21 +1,22 @@
-"""A problem's Hessian, or as much of it as is affordable, ready to solve with."""
+"""A problem's Hessian, or as much of it as memory allows, and the Newton step that it gives."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from linfold.core import engine
 from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
-from linfold.core.linalg.factor import Factor
-from linfold.core.linalg.hessian import Hessian
+from linfold.core.linalg.factor import Factor, Hessian
 from linfold.core.linalg.tile import Grams, stacked_root, symmetric
 from linfold.core.losses.loss import Loss
+from linfold.core.optimize.lasso import minimize_with_l1
 from linfold.core.optimize.objective import Objective
-from linfold.core.optimize.refinement import can_take_root
 from linfold.core.summaries.derivatives import HessianStructure
+from linfold.core.summaries.triangle import can_take_root
 from linfold.core.types import Floats, Mask
 
 WIDEST_HESSIAN = 3000
@@ -23,6 +24,8 @@ WIDEST_HESSIAN = 3000
 SOUND_CONDITION = 1e13
 """Up to here, a Gram matrix keeps enough digits for Newton's method."""
 MOST_ROOT_VALUES = 30_000_000
+LEAST_SPREAD = 1e-8
+"""A column's weighted variance, as a share of its mean square about the centre."""
 
 
 def choose_structure(design: DesignInfo, loss: Loss, centre: Floats, has_l1: bool) -> HessianStructure:
@@ -54,7 +57,7 @@ def has_affordable_root(structure: HessianStructure) -> bool:
     return structure.head == structure.width and can_take_root(structure.design) and values <= MOST_ROOT_VALUES
 
 
-def curvature_cost(structure: HessianStructure) -> float:
+def hessian_cost(structure: HessianStructure) -> float:
     """Roughly what measuring the curvature adds to a pass, in gradient passes."""
     if structure.head < structure.width:
         return 0.0  # a diagonal, or the counts of a column of many levels, for which no sample would do
@@ -94,8 +97,8 @@ class _Arrow:
         return np.concatenate([top, self.inverse_tail * rest - self.cross @ top])
 
 
-class Curvature:
-    """The loss's curvature plus the L2 penalty."""
+class FactoredHessian:
+    """The Hessian of the loss plus the L2 penalty, factorised when first needed."""
 
     def __init__(self, structure: HessianStructure, objective: Objective, grams: Grams) -> None:
         self.structure, self.objective, has_l1 = structure, objective, objective.has_l1
@@ -109,14 +112,14 @@ class Curvature:
         if self.grams.roots is not None:
             total = self.grams.diagonal[0, :: self.structure.width, None]
             uncentred = (total * np.r_[0, self.structure.centre] ** 2).ravel()
-            return [_Arrow(self.hessian.factor(self.objective.free, uncentred), None, np.empty(0))]
+            return [_Arrow(self.dense.factor(self.objective.free, uncentred), None, np.empty(0))]
         count = len(self.grams.tail)
         l2, free = self.objective.l2.reshape(count, -1), self.objective.free.reshape(count, -1)
         pieces = zip(self.grams.columns, self.grams.tail, l2, free, strict=True)
         return [_Arrow.of(*piece, self.eliminates) for piece in pieces]
 
     @cached_property
-    def hessian(self) -> Hessian:
+    def dense(self) -> Hessian:
         """Only where the curvature is one dense block."""
         roots = self.grams.roots
         return Hessian(symmetric(self.grams.columns[0]), self.objective.l2, None if roots is None else roots[0])
@@ -148,12 +151,12 @@ class Curvature:
         """Whether it tells all the terms that have curvature apart, with digits to spare."""
         return self.condition < SOUND_CONDITION
 
-    def on(self, which: Mask) -> Curvature:
+    def on(self, which: Mask) -> FactoredHessian:
         """That of some coefficients alone, without an L1 penalty."""
         objective = replace(self.objective, free=self.objective.free & which, l1=0 * self.objective.l1)
-        return Curvature(self.structure, objective, self.measured)
+        return FactoredHessian(self.structure, objective, self.measured)
 
-    def deciding(self, theta: Floats, gradient: Floats) -> Curvature:
+    def deciding(self, theta: Floats, gradient: Floats) -> FactoredHessian:
         """The part on which the optimum depends: under an L1 penalty, the coefficients off zero or nearly so."""
         objective, structure = self.objective, self.structure
         if not objective.has_l1:
@@ -199,3 +202,69 @@ def _assemble_softmax(pairs: Grams, structure: HessianStructure, has_l1: bool) -
         rows = np.einsum("ek,eij->eikj", edges, pairs.roots).reshape(-1, classes * width)
         roots = stacked_root(rows, np.tile(np.eye(len(slots), width) * np.sqrt(common)[:, None], classes))[None]
     return Grams(hessian.reshape(1, classes * width, -1), np.zeros((1, 0)), roots)
+
+
+def centring_error(structure: HessianStructure, objective: Objective, grams: Grams) -> Floats | None:
+    """The weighted mean of each centred column, where it swamps a dense one's spread. None if it nowhere does.
+
+    Rows with a huge value, such as a code for "missing", drag a column's mean far from the others. Once they are
+    predicted for certain, the centred column looks constant in the rest, and would be taken as aliased.
+    """
+    if not (structure.head and objective.free[0]):
+        return None
+    dense = slice(1, 1 + len(structure.design.dense))
+    first, diagonal = grams.columns[:, :, 0].sum(axis=0), grams.columns.diagonal(axis1=1, axis2=2).sum(axis=0)
+    if not 0 < first[0] < np.inf:
+        return None
+    is_off = objective.free[dense] & ((first[dense] / np.sqrt(first[0])) ** 2 > (1 - LEAST_SPREAD) * diagonal[dense])
+    error = np.pad(first[dense] / first[0] * is_off, (0, structure.design.width - len(is_off)))
+    return error if is_off.any() else None
+
+
+class Step(NamedTuple):
+    """The full step from a point."""
+
+    direction: Floats
+    target: Floats
+    decrement: float
+    """The decrease that the step's slope promises: gᵀH⁻¹g."""
+    error_scale: Floats
+    size: float
+    """The largest move, relative to `error_scale`."""
+    is_solved: bool = True
+    """False if its target fails the optimality conditions of the quadratic model."""
+
+    @staticmethod
+    def to(target: Floats, theta: Floats, gradient: Floats, objective: Objective, direction: Floats) -> Step:
+        decrement, error_scale = -objective.slope(theta, gradient, target), objective.error_scale(target)
+        return Step(direction, target, decrement, error_scale, float((np.abs(direction) / error_scale).max()))
+
+    def distance_from(self, theta: Floats) -> float:
+        """Of its target, relative to `error_scale`."""
+        return float((np.abs(self.target - theta) / self.error_scale).max())
+
+
+def newton_step(theta: Floats, gradient: Floats, hessian: FactoredHessian) -> Step:
+    """To the minimum of the quadratic model plus the L1 penalty. The curvature must be complete."""
+    objective = hessian.objective
+    if not objective.has_l1:
+        direction = -hessian.solve(gradient)
+        step = Step.to(theta + direction, theta, gradient, objective, direction)
+        return step._replace(decrement=-float(gradient @ direction))  # even where θ is too coarse to take it
+    target, is_solved = minimize_with_l1(hessian.dense, gradient, objective.l1, objective.free, theta)
+    target = objective.balanced(target)
+    return Step.to(target, theta, gradient, objective, target - theta)._replace(is_solved=is_solved)
+
+
+@dataclass
+class HessianEstimate:
+    """The Hessian that `QuasiNewton` is using, and how far it can be trusted."""
+
+    hessian: FactoredHessian
+    measured_at: Floats
+    share: float = 1.0
+    """Of the rows, that it was measured on."""
+    is_fresh: bool = True
+    """It was computed at the present point."""
+    decrements: list[float] = field(default_factory=list)
+    """Of the steps taken with it."""

@@ -4,23 +4,24 @@ import numpy as np
 
 from linfold.core.linalg.factor import shortest
 from linfold.core.losses.glm import GLMLoss
-from linfold.core.optimize.curvature import is_complete
-from linfold.core.optimize.iteration import Ending, Progress
+from linfold.core.optimize.hessian import is_complete
+from linfold.core.optimize.lockstep import Progress, Status
 from linfold.core.optimize.solution import Solution, describe_rank, lost_in_rounding, name_terms
+from linfold.core.recipe import Recipe
 from linfold.core.types import Floats, Mask
 from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
 
 
-def conclude(progress: Progress, solution: Solution, is_final: bool) -> Floats:
+def conclude(progress: Progress, solution: Solution, is_final: bool, recipe: Recipe) -> Floats:
     """(outputs, width) coefficients in raw units. Records what users should know in `solution`."""
     structure, objective = progress.structure, progress.objective
     coef = structure.raw(progress.theta)
-    if progress.ending is Ending.CONVERGED:
+    if progress.status is Status.CONVERGED:
         coef = _canonical(progress, coef)
         if is_final:
             _describe(progress, solution)
     elif solution.failure is None or is_final:
-        solution.failure = _failure(progress, "" if is_final else " in a validation fold")
+        solution.failure = _failure(progress, "" if is_final else " in a validation fold", recipe)
     objective.columns.fill_unseen(structure.design, coef[:, 1:], _terms(progress, progress.separated)[1:])
     return coef
 
@@ -78,21 +79,21 @@ def _terms(progress: Progress, which: Mask | None) -> Mask:
     return np.zeros(width, bool) if which is None else np.asarray(which.reshape(-1, width).any(axis=0))
 
 
-def _failure(progress: Progress, where: str) -> LinfoldError:
+def _failure(progress: Progress, where: str, recipe: Recipe) -> LinfoldError:
     design, loss = progress.structure.design, progress.structure.loss
-    if progress.ending is Ending.SEPARATED:
+    if progress.status is Status.SEPARATED:
         return SeparationError(
             f"Perfect separation by {_largest_terms(progress)}{where}: the likelihood keeps rising as the coefficients "
             "grow without bound. Add a penalty (--alpha above 0), or drop the terms."
         )
-    if progress.ending is Ending.INFEASIBLE:
+    if progress.status is Status.INFEASIBLE:
         return InputError(
             f"No coefficients were found that keep every row's mean in the family's range{where}: check the offsets, "
             "fit an intercept, or choose another link."
         )
-    if progress.ending is Ending.IMPRECISE:
+    if progress.status is Status.IMPRECISE:
         return ConvergenceError(*lost_in_rounding(design, _terms(progress, progress.imprecise)[1:]))
-    if progress.ending is Ending.UNFINISHED:
+    if progress.status is Status.UNFINISHED:
         cause = f"The fit did not converge in {len(progress.values)} passes{where}."
     else:
         cause = f"The fit did not converge{where}: after {len(progress.values)} passes no step lowered the objective."
@@ -104,7 +105,9 @@ def _failure(progress: Progress, where: str) -> LinfoldError:
     huge = name_terms(design, _terms(progress, spread > 1e5 * max(np.median(spread), 1))[1:])
     if huge and not is_complete(progress.structure, progress.objective.has_l1):
         cause += f" Huge values in {huge} may be why: look for codes for missing values (--na-values)."
-    return ConvergenceError(f"{cause} Allow more (--max-passes), or a stronger penalty (--alpha), which needs fewer.")
+    if recipe.max_passes:  # only estimators set this, and they respell the option as theirs
+        cause += " Allow more (--max-passes)."
+    return ConvergenceError(f"{cause} A stronger penalty (--alpha) needs fewer passes.")
 
 
 def _separating_terms(progress: Progress) -> str:
@@ -118,7 +121,7 @@ def _separating_terms(progress: Progress) -> str:
             typical = effects[:, slots.start + int((shares[slots] * ~is_base).argmax()), None]
             which[slots] = (np.abs(effects[:, slots] - typical).max(axis=0) > 8) & (shares[slots] > 0) | is_base
             bases.append(slots)
-    against = " and so by the terms that are measured against a first level" if bases else ""
+    against = " and so by the terms measured against a base level (choose another with --base)" if bases else ""
     return (name_terms(design, which) or "the intercept") + against
 
 

@@ -1,0 +1,187 @@
+"""Deviance, dispersion and log-likelihood, and the pass that sums them along with the information."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+from scipy.special import gammaln
+
+from linfold.core.block import Block
+from linfold.core.data.problems import Problems
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.linalg.tile import Grams, tiles
+from linfold.core.losses.glm import GLMLoss
+from linfold.core.optimize.least_squares import residuals_of
+from linfold.core.storage.cache import SummaryCache
+from linfold.core.training import Fit, train
+from linfold.core.types import Floats
+
+NEARLY_PERFECT = 1e-4
+"""Below this share of unexplained variance, moments give too few digits of the residual sum of squares."""
+
+
+@dataclass(frozen=True, eq=False)
+class LikelihoodSums:
+    information: Grams
+    """Two matrices: from the rows with a positive second derivative, and from those with a negative one."""
+    meat: Grams
+    """The outer products of the rows' gradients, for robust errors."""
+    totals: Floats
+    """Rows, log weights, deviance, null deviance, Pearson's χ² and the saturated log-likelihood of counts."""
+
+    def __add__(self, other: LikelihoodSums) -> LikelihoodSums:
+        return LikelihoodSums(self.information + other.information, self.meat + other.meat, self.totals + other.totals)
+
+
+class FittedModel:
+    """A fit with one coefficient vector, seen as a generalised linear model. Rows are read only when needed."""
+
+    def __init__(self, fit: Fit, robust: bool) -> None:
+        solution, loss = fit.solution, fit.plan.spec.likelihood(fit.recipe)
+        assert loss is not None
+        self.fit, self.robust, self.loss, self.design = fit, robust, loss, fit.predictor.design
+        self.problem, self.rows = fit.plan.request.problems[-1:], fit.plan.rows
+        self.moments, self.columns = solution.totals[-1].moments, solution.totals[-1].columns
+        self.coef = np.r_[fit.predictor.intercept, fit.predictor.coef[:, 0]]
+        centre = solution.centre
+        self.centre = self.columns.centre(self.design) * fit.recipe.intercept if centre is None else centre
+        if solution.factor is None:
+            count, self.log_weights, self.deviance, self.null_deviance, self.pearson, _ = self.sums.totals
+        else:
+            count, self.log_weights = self._count_and_log_weights()
+            self.deviance, self.null_deviance = self._sums_of_squares()
+            self.pearson = self.deviance
+        self.count = int(count)
+
+    def dispersion(self, rank: int) -> float:
+        if not self.loss.family.has_dispersion:
+            return 1.0
+        return float(self.pearson / (self.count - rank)) if self.count > rank else np.nan
+
+    def log_likelihood(self, dispersion: float) -> float:
+        loss, count = self.loss, self.count
+        if (loss.name, loss.link) == ("gaussian", "identity"):
+            with np.errstate(all="ignore"):
+                return float(self.log_weights - count * (np.log(2 * np.pi * self.deviance / count) + 1)) / 2
+        if not loss.family.has_dispersion:
+            return float(self.sums.totals[-1] - self.deviance / 2)
+        summarize = partial(_saturated, self.problem, loss, dispersion)
+        saturated = self.problem.within(self.rows).fold(summarize, "likelihood")
+        return float(saturated - self.deviance / dispersion / 2) if dispersion > 0 else np.nan
+
+    def statistics(self, rank: int) -> dict[str, float]:
+        log_likelihood = self.log_likelihood(dispersion := self.dispersion(rank))
+        statistics = {
+            "rows": self.count,
+            "rank": rank,
+            "residual_degrees_of_freedom": self.count - rank,
+            "deviance": self.deviance,
+            "null_deviance": self.null_deviance,
+            "dispersion": dispersion,
+            "log_likelihood": log_likelihood,
+            "aic": 2 * rank - 2 * log_likelihood,
+        }
+        return {name: float(value) for name, value in statistics.items() if np.isfinite(value)}
+
+    @cached_property
+    def sums(self) -> LikelihoodSums:
+        return self.read_sums(with_roots=False)
+
+    def read_sums(self, with_roots: bool) -> LikelihoodSums:
+        point = self.design, self.problem, self.loss, self.coef, self.centre, self._null_intercept
+        return self.problem.within(self.rows).fold(partial(_sums, *point, self.robust, with_roots), "inference")
+
+    def _count_and_log_weights(self) -> tuple[float, float]:
+        """The moments that the first release stored lack both. Unit weights imply them; others take a pass."""
+        if not np.isnan(self.moments.count):
+            return self.moments.count, self.moments.log_weight
+        rows = int(self.problem.sizes(self.rows)[0])
+        return (rows, 0.0) if self.moments.total == rows else (self.sums.totals[0], self.sums.totals[1])
+
+    def _sums_of_squares(self) -> tuple[float, float]:
+        """Residual and total, of least squares."""
+        moments, solution = self.moments, self.fit.solution
+        null = moments.scatter[0, 0] + (0 if self.fit.recipe.intercept else moments.total * moments.mean[0, 0] ** 2)
+        squares = 2 * moments.total * solution.train_loss[-1, 0]
+        if squares < NEARLY_PERFECT * null or (solution.factor and solution.factor.condition > 1 / NEARLY_PERFECT**2):
+            squares = residuals_of(self.rows, self.problem, self.coef[None]).squares[0]
+        return squares, null
+
+    @cached_property
+    def _null_intercept(self) -> float:
+        """Of the model with no slopes. With offsets that takes a fit of its own."""
+        fit, design = self.fit, self.design
+        if not fit.recipe.intercept:
+            return 0.0
+        if len(self.moments.scatter) - design.width == (0 if design.classes else 1):
+            return float(self.loss.fit_intercept_only(np.array([fit.solution.totals[-1].label_share(0)]))[0])
+        bare = replace(design, terms=())
+        rows = replace(fit.plan.rebalanced.rows.map(_without_features), design=bare, cache=SummaryCache(), files=())
+        return float(train(rows, replace(fit.recipe, threshold=None, solver="auto")).predictor.intercept[0])
+
+
+def _without_features(block: Block) -> Block:
+    return replace(block, dense=np.empty((len(block), 0)), codes=None, sparse=None)
+
+
+def _target(block: Block, problem: Problems) -> Floats:
+    return problem.outcomes[0][block.labels, None].astype(np.float64) if block.target is None else block.target
+
+
+def _sums(
+    design: DesignInfo,
+    problem: Problems,
+    loss: GLMLoss,
+    coef: Floats,
+    centre: Floats,
+    null_intercept: float,
+    robust: bool,
+    with_roots: bool,
+    block: Block,
+) -> LikelihoodSums:
+    weights, targets, width = problem.row_weights(0, block), _target(block, problem), len(coef)
+    theta = np.r_[coef[0] + centre @ coef[1:], coef[1:]][:, None]
+    informer = replace(loss, information="observed" if robust else "expected")
+    information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(robust)))
+    totals = np.zeros(6)
+    for tile in tiles(block, design, np.flatnonzero(weights), 1, centre[None]):
+        tile.dense[:, 0] = 1
+        weight, target = weights[tile.rows, None], targets[tile.rows]
+        offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]
+        exposure = 1.0 if block.exposure is None else block.exposure[tile.rows, None]
+        predictor = tile.times(theta) + offset
+        derivatives, mean = informer.derivatives(predictor, target, weight), loss.mean(predictor)
+        tile.add_grams(np.maximum(derivatives.hessian, 0), information[:1])
+        if (derivatives.hessian < 0).any():
+            tile.add_grams(np.maximum(-derivatives.hessian, 0), information[1:])
+        if robust:
+            tile.add_grams(derivatives.gradient**2, meat)
+        deviance = 2 * derivatives.loss.sum()
+        null_deviance = 2 * loss.derivatives(offset + null_intercept, target, weight).loss.sum()
+        pearson = np.sum(weight * (target - mean.value) ** 2 / np.maximum(loss.family.variance(mean)[0], 1e-300))
+        saturated = 0 if loss.family.has_dispersion else _saturated_counts(loss, target, weight, exposure)
+        totals += [len(weight), np.log(weight).sum(), deviance, null_deviance, pearson, saturated]
+    return LikelihoodSums(information, meat, totals)
+
+
+def _saturated_counts(loss: GLMLoss, target: Floats, weight: Floats, exposure: Floats | float) -> float:
+    """The log-likelihood of a perfect fit. It is that of the counts, where the target is a share or a Poisson rate."""
+    if loss.name == "poisson":
+        target, weight = target * exposure, weight / exposure
+    saturated = weight * loss.family.saturated_log_likelihood(target, 1)
+    if loss.name == "binomial":
+        # With an exposure, it is the trials, and the rest of the weight repeats the row.
+        trials = weight if np.isscalar(exposure) else exposure
+        choices = gammaln(trials + 1) - gammaln(trials * target + 1) - gammaln(trials * (1 - target) + 1)
+        saturated += weight / trials * choices
+    return float(saturated.sum())
+
+
+def _saturated(problem: Problems, loss: GLMLoss, dispersion: float, block: Block) -> float:
+    weights = problem.row_weights(0, block)
+    rows = np.flatnonzero(weights)
+    with np.errstate(all="ignore"):  # a perfect fit has no dispersion, and so no likelihood to report
+        saturated = loss.family.saturated_log_likelihood(_target(block, problem)[rows, 0], dispersion / weights[rows])
+        return float(saturated.sum())
