@@ -88,9 +88,9 @@ def _class_scores(
     scores = ClassScores(len(block), total, outcomes.transpose(2, 0, 1), float(found.sum()), focus, confusion)
     if (shares := prediction.probabilities) is None:
         return scores
-    own, squares = _misses(shares, labels, weights)
+    of_truth, squares = _misses(shares, labels, weights)
     ranked = ranking.of(shares[:, focus] if classes == 2 else shares, labels[:, None] == focus, weights)
-    return replace(scores, log_loss=float(weights @ _log_loss(own)), brier=squares / classes, ranking=ranked)
+    return replace(scores, log_loss=float(weights @ _log_loss(of_truth)), brier=squares / classes, ranking=ranked)
 
 
 @kernel
@@ -104,12 +104,12 @@ def _confusion(labels: Ints, predicted: Ints, weights: Floats, classes: int) -> 
 @kernel
 def _misses(shares: Floats, labels: Ints, weights: Floats) -> tuple[Floats, float]:
     """The probability of each row's own class, and the weighted sum of all the probabilities' squared errors."""
-    own, squares = np.empty(len(labels)), 0.0
+    of_truth, squares = np.empty(len(labels)), 0.0
     for row, label in enumerate(labels):
-        own[row] = shares[row, label]
+        of_truth[row] = shares[row, label]
         for other in range(shares.shape[1]):
             squares += weights[row] * (shares[row, other] - (other == label)) ** 2
-    return own, squares
+    return of_truth, squares
 
 
 def _columns(predictor: Predictor, block: Block, weights: Floats) -> Floats:
@@ -121,10 +121,10 @@ def _columns(predictor: Predictor, block: Block, weights: Floats) -> Floats:
     offsets = predictor.offset(block)
     order, starts = sort_by_group(block.labels, np.arange(len(code)), len(code))
     for word, start, end in zip(code, starts[:-1], starts[1:], strict=True):
-        own = np.flatnonzero(word)
-        coef = np.ascontiguousarray(predictor.coef[:, own])
-        for tile in tiles(block, predictor.design, order[start:end], outputs=len(own)):
+        columns = np.flatnonzero(word)
+        coef = np.ascontiguousarray(predictor.coef[:, columns])
+        for tile in tiles(block, predictor.design, order[start:end], outputs=len(columns)):
             offset = 0 if offsets is None else offsets[tile.rows, None]
-            right = weights[tile.rows] @ ((tile.times(coef) + intercept[own] + offset > 0) == (word[own] > 0))
-            outcomes[own] += np.column_stack([weights[tile.rows].sum() - right, right])
+            right = weights[tile.rows] @ ((tile.times(coef) + intercept[columns] + offset > 0) == (word[columns] > 0))
+            outcomes[columns] += np.column_stack([weights[tile.rows].sum() - right, right])
     return outcomes

@@ -28,8 +28,8 @@ class _Sums:
 
     def __add__(self, other: Self) -> Self:
         def merged(name: str) -> Any:
-            own = getattr(self, name)
-            return own if own is None or name == "focus" else own + getattr(other, name)
+            value = getattr(self, name)
+            return value if value is None or name == "focus" else value + getattr(other, name)
 
         return type(self)(*(merged(field.name) for field in fields(self)))
 

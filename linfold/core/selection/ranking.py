@@ -53,12 +53,12 @@ class Curve(NamedTuple):
         """
         weight, hits = np.diff(self.true + self.false, prepend=0), np.diff(self.true, prepend=0)
         tenths = np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, self.values)
-        sums = [np.bincount(tenths, own, CALIBRATION_BINS) for own in (weight, weight * self.values, hits)]
+        sums = [np.bincount(tenths, values, CALIBRATION_BINS) for values in (weight, weight * self.values, hits)]
         bins = [np.zeros(3)]
         for tenth in np.transpose(sums)[::-1]:
             bins += [tenth] if bins[-1][0] >= least else [bins.pop() + tenth]
-        total, stated, seen = np.transpose([own for own in bins if own[0] > 0])
-        return stated / total, seen / total
+        total, stated, observed = np.transpose([sums for sums in bins if sums[0] > 0])
+        return stated / total, observed / total
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,8 +108,8 @@ class BinnedRanking:
     def __add__(self, other: BinnedRanking) -> BinnedRanking:
         lowest, highest = np.minimum(self.ranges, other.ranges)[:, 0], np.maximum(self.ranges, other.ranges)[:, 1]
         merged = BinnedRanking(np.column_stack([lowest, highest]), np.zeros(self.weights.shape))
-        for own in (self, other):
-            _rebin(own.ranges, own.weights, merged.ranges, merged.weights)
+        for ranking in (self, other):
+            _rebin(ranking.ranges, ranking.weights, merged.ranges, merged.weights)
         return merged
 
     def curve(self, column: int) -> Curve:
@@ -167,7 +167,7 @@ def _rebin(ranges: Ints, counts: Floats, wider: Ints, into: Floats) -> None:
         fine = _shift(ranges[column, 0], ranges[column, 1], bins)
         coarse = _shift(wider[column, 0], wider[column, 1], bins)
         first = ranges[column, 0] >> fine
-        for own in range((ranges[column, 1] >> fine) - first + 1):
-            merged = ((first + own) >> (coarse - fine)) - (wider[column, 0] >> coarse)
-            into[column, merged, 0] += counts[column, own, 0]
-            into[column, merged, 1] += counts[column, own, 1]
+        for cell in range((ranges[column, 1] >> fine) - first + 1):
+            merged = ((first + cell) >> (coarse - fine)) - (wider[column, 0] >> coarse)
+            into[column, merged, 0] += counts[column, cell, 0]
+            into[column, merged, 1] += counts[column, cell, 1]

@@ -96,7 +96,7 @@ def _score_requests(
 def _pieces(block: Block, parts: tuple[int, ...], step: int) -> Iterator[Block]:
     """The rows of these parts that have weight, `step` at a time."""
     part = np.zeros(len(block), np.int32) if block.part is None else block.part
-    chosen = reduce(or_, (part == own for own in parts))
+    chosen = reduce(or_, (part == wanted for wanted in parts))
     if block.weight is not None:
         chosen &= block.weight > 0
     if chosen.all():

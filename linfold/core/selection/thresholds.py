@@ -42,7 +42,9 @@ def tuned_thresholds(rows: Rows, validators: Sequence[Sequence[Predictor]], metr
     found = score_requests(rows, [ScoreRequest(key, *pair) for pair, key in distinct.items()], pooled=pooled)
     scores = ([found[distinct[pair]] for pair in pairs if distinct[pair] in found] for pairs in tuning)
     questions = len(validators[0][0].intercept)
-    return [_best_thresholds(reduce(add, own), metric) if own else np.full(questions, 0.5) for own in scores]
+    return [
+        _best_thresholds(reduce(add, tuned_on), metric) if tuned_on else np.full(questions, 0.5) for tuned_on in scores
+    ]
 
 
 def _best_thresholds(scores: ClassScores, metric: str) -> Floats:

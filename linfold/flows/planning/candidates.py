@@ -55,17 +55,17 @@ class Candidate:
     def alone(self, job: Job) -> Job:
         """The job that fits only this candidate."""
         others = {name: Job.model_fields[name].default for name in _REQUIREMENTS if not applies(name, job, self)}
-        own = {
+        chosen = {
             name: (value,)
             for name in ("model", "multiclass", "resample", "alpha")
             if (value := getattr(self, name)) is not None
         }
         if self.classifies and self.spec.target == "either":  # alone, it would take numeric labels for quantities
-            own.setdefault("multiclass", ("native",))
+            chosen.setdefault("multiclass", ("native",))
         # Without its role, such a column would become a feature.
         if job.features is None and (unused := [getattr(job, role) for role in self.ignored(job)]):
             others["drop"] = (*(job.drop or ()), *unused)
-        return job.model_copy(update=others | own | {"metric": None, "refit": False})
+        return job.model_copy(update=others | chosen | {"metric": None, "refit": False})
 
 
 def candidates_of(job: Job, targets: Sequence[TargetColumn]) -> list[Candidate]:

@@ -130,7 +130,7 @@ def _task(model: Model) -> object:
 def _held_out_scores(metrics: Metrics) -> Metrics:
     """Of a run's metrics, the scores on the best kind of rows that it has."""
     pairs = [(key.partition("_"), value) for key, value in metrics.items()]
-    return {name: value for part in ("train", "cv", "test") for (own, _, name), value in pairs if own == part}
+    return {name: value for part in ("train", "cv", "test") for (prefix, _, name), value in pairs if prefix == part}
 
 
 def _is_far_worse(metric: str, scores: Jackknife, recorded: Metrics) -> bool:

@@ -104,9 +104,9 @@ def of_fit(scored: ScoredFit[Candidate]) -> Entry:
 
 def confusions(scores: Mapping[str, Scores], design: DesignInfo) -> dict[str, str]:
     return {
-        f"confusion_{part}.csv": _by_class(design, ("true / predicted", *design.classes), own.confusion)
-        for part, own in scores.items()
-        if isinstance(own, ClassScores) and own.confusion is not None
+        f"confusion_{part}.csv": _by_class(design, ("true / predicted", *design.classes), scored.confusion)
+        for part, scored in scores.items()
+        if isinstance(scored, ClassScores) and scored.confusion is not None
     }
 
 

@@ -53,8 +53,8 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
 def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
     """The slots, with a column's base level before the first of its others; and those base levels."""
     spans = zip(predictor.design.level_slots, predictor.design.base_slots(predictor.feature_mean), strict=True)
-    base_of = {slot: base for own, base in spans for slot in shown.tolist() if own.start <= slot < own.stop}
-    slots = dict.fromkeys(own for slot in shown.tolist() for own in (base_of.get(slot, slot), slot))
+    base_of = {slot: base for span, base in spans for slot in shown.tolist() if span.start <= slot < span.stop}
+    slots = dict.fromkeys(listed for slot in shown.tolist() for listed in (base_of.get(slot, slot), slot))
     return np.array(list(slots), np.int64), list(base_of.values())
 
 
@@ -82,7 +82,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
     effects /= np.nanmax(np.abs(effects), initial=0) or 1
     columns: dict[str, list[str]] = {
         "term": [*(name(design.slot_names[slot]) for slot in shown), "(intercept)"],
-        "effect of one standard deviation": [*(_effect(*own) for own in effects.T), ""],
+        "effect of one standard deviation": [*(_effect(*effect) for effect in effects.T), ""],
         "coefficient": list(map(number, coef)),
     }
     if inference is not None:
@@ -92,7 +92,7 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
         with np.errstate(over="ignore"):
             # Without an intercept, intervals are of each level's own odds or rate, and the values must match them.
             values = values if inference is None else np.exp(coef)
-            columns[title] = [number(own, 5) for own in values]
+            columns[title] = [number(value, 5) for value in values]
             if inference is not None:
                 columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
         if bases and (values[:-1][np.isin(shown, bases)] == 1).all():

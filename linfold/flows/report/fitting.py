@@ -24,14 +24,14 @@ def balance_cards(fit: Fit) -> Iterator[Html]:
     counts = (
         {"rows": rebalanced.before} if method == "none" else {"before": rebalanced.before, "after": rebalanced.after}
     )
-    most, by_size = max(own.max() for own in counts.values()), np.argsort(rebalanced.before, kind="stable")
+    most, by_size = max(sizes.max() for sizes in counts.values()), np.argsort(rebalanced.before, kind="stable")
     shown = np.union1d(by_size[: SHOWN_CLASSES // 2], by_size[-SHOWN_CLASSES // 2 :])
     inks = (GREY, BLUE)[-len(counts) :]
     body = [
         (
             name(classes[index]),
-            joined(bar(own[index] / most, ink) for own, ink in zip(counts.values(), inks, strict=True)),
-            *(own[index] for own in counts.values()),
+            joined(bar(sizes[index] / most, ink) for sizes, ink in zip(counts.values(), inks, strict=True)),
+            *(sizes[index] for sizes in counts.values()),
         )
         for index in shown
     ]
@@ -97,8 +97,8 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
     ]
     caption = "Each column is one binary fit: blue classes against orange ones."
     part = next((part for part in PARTS if part in scores), "")
-    if isinstance(own := scores.get(part), ClassScores) and own.column_accuracy is not None:
-        errors: Floats = 1 - own.column_accuracy[:CODE_COLUMNS]
+    if isinstance(scored := scores.get(part), ClassScores) and scored.column_accuracy is not None:
+        errors: Floats = 1 - scored.column_accuracy[:CODE_COLUMNS]
         body.append((name("(errors)"), _strip({GREY: errors / (errors.max() or 1)})))
         caption += f" Grey bars are its errors on {PARTS[part]}, up to {errors.max():.1%}."
     caption += part_of(len(code), len(predictor.code), "classes")
@@ -110,8 +110,8 @@ def code_cards(predictor: Predictor, scores: Mapping[str, Scores]) -> Iterator[H
 def _strip(heights: Mapping[str, Array]) -> Html:
     """A row of bars in each colour."""
     bars = (
-        tag("path", d="".join(f"M{at} 1v-{own[at]:.2g}h.9V1z" for at in np.flatnonzero(own)), fill=ink)
-        for ink, own in heights.items()
+        tag("path", d="".join(f"M{at} 1v-{row[at]:.2g}h.9V1z" for at in np.flatnonzero(row)), fill=ink)
+        for ink, row in heights.items()
     )
     width = max(map(len, heights.values()))
     return tag("svg", *bars, viewBox=f"0 0 {width} 1", preserveAspectRatio="none", class_="strip")

@@ -69,8 +69,8 @@ def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
     groups = [group for group in groups if group[0].sum() >= FEWEST_ROWS]
     heights = [np.histogram(shares[rows], edges)[0] / max(rows.sum(), 1) for rows, _, _ in groups]
     chart = Chart(axis, Axis("share of the group", 0, 1.05 * np.max(heights, initial=0.01)))
-    for (_, ink, label), own in zip(groups, heights, strict=True):
-        chart.line(axis.at(edges).repeat(2), np.r_[0, own.repeat(2), 0], ink, label)
+    for (_, ink, label), height in zip(groups, heights, strict=True):
+        chart.line(axis.at(edges).repeat(2), np.r_[0, height.repeat(2), 0], ink, label)
     return chart
 
 
@@ -80,7 +80,7 @@ def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -
     rows += part_of(1, len(targets), f"targets, {targets[0]}")
     weights = np.ones(len(sample)) if sample.weight is None else sample.weight
     bands = np.array_split(np.argsort(fitted), min(BANDS, max(len(sample) // BANDS, 1)))
-    centres, means = np.transpose([np.average([fitted[own], actual[own]], 1, weights[own]) for own in bands])
+    centres, means = np.transpose([np.average([fitted[band], actual[band]], 1, weights[band]) for band in bands])
 
     across, up = extent(fitted), np.r_[extent(actual - fitted), 0]
     chart = Chart(Axis.around("predicted", across), Axis.around("actual − predicted", up))
@@ -107,7 +107,7 @@ def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups:
 
 def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
     titles = "first discriminant", "second discriminant"
-    axes = [Axis.around(title, extent(own)) for title, own in zip(titles, coordinates.T, strict=False)]
+    axes = [Axis.around(title, extent(values)) for title, values in zip(titles, coordinates.T, strict=False)]
     if len(axes) == 1:
         chart = _histogram(axes[0], coordinates[:, 0], groups)
     else:
@@ -117,9 +117,9 @@ def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
 
 def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
     x, y = sample.dense[:, 0], sample.dense[:, 1]
-    axes = [Axis.around(column.name, extent(own)) for column, own in zip(encoder.numbers, (x, y), strict=True)]
+    axes = [Axis.around(column.name, extent(values)) for column, values in zip(encoder.numbers, (x, y), strict=True)]
     grid = np.meshgrid(*(axis.at((np.arange(n) + 0.5) / n) for axis, n in zip(axes, GRID, strict=True)))
-    cells = _block_at(np.column_stack([own.ravel() for own in grid]), encoder)
+    cells = _block_at(np.column_stack([values.ravel() for values in grid]), encoder)
     decided, chart = predictor.predict(cells, probabilities=False).value.reshape(GRID[::-1]), Chart(*axes)
     if isinstance(predictor.rule, Anomaly):
         chart.region(decided, ORANGE)

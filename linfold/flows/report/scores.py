@@ -23,17 +23,17 @@ CALIBRATION_ROWS = 10
 
 def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[Html]:
     part = next((part for part in PARTS if part in scores), "")
-    if not isinstance(own := scores.get(part), ClassScores):
+    if not isinstance(scored := scores.get(part), ClassScores):
         return
-    rows = f"{own.rows:,} {PARTS[part]}"
-    if own.confusion is not None:
-        yield _confusion(own.confusion, predictor.design.classes, rows)
+    rows = f"{scored.rows:,} {PARTS[part]}"
+    if scored.confusion is not None:
+        yield _confusion(scored.confusion, predictor.design.classes, rows)
     elif isinstance(predictor.rule, Anomaly):
-        yield _confusion(own.outcomes[0], ("normal", "anomaly"), rows)
+        yield _confusion(scored.outcomes[0], ("normal", "anomaly"), rows)
     else:
-        yield _labels(own, predictor.design, rows)
-    if curves := own.ranked():
-        yield from _curves(curves, CALIBRATION_ROWS * own.weight / own.rows, predictor, rows)
+        yield _labels(scored, predictor.design, rows)
+    if curves := scored.ranked():
+        yield from _curves(curves, CALIBRATION_ROWS * scored.weight / scored.rows, predictor, rows)
 
 
 def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Html:

@@ -107,8 +107,8 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
     test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
     if job.save:
         _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
-    for own in filter(None, (table, test)):
-        require_visible(own)
+    for opened in filter(None, (table, test)):
+        require_visible(opened)
     # A NaN that only the fit came upon would change the profile of every file.
     found = infer_schema(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
     candidates = candidates_of(job, found.targets)

@@ -55,8 +55,8 @@ def only_new_files(
     if not is_old.any():
         return dataset, rows, signatures, None
     names = sorted(source.name for source in new)
-    own = ("train", "cv") if run.job.test else signatures
-    signatures = signatures | {part: digest([signatures[part], names]) for part in own}
+    changed = ("train", "cv") if run.job.test else signatures
+    signatures = signatures | {part: digest([signatures[part], names]) for part in changed}
     scored = rows.picking(np.pad(~is_old, (0, len(rows.cell_counts) - len(is_old)), constant_values=True))
     return dataset, scored, signatures, tuple(sorted(source.location for source in new))
 
