@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# linfold also runs on later versions, but glum, which the tests compare with, has no build for them yet.
+PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 

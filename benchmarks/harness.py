@@ -48,7 +48,7 @@ class Contest:
     tolerance: float = 2e-6
     distance: Callable[[Any, Any], float] = relative_error
 
-    def against(self, peer: Peer) -> "Contest":
+    def against(self, peer: Peer) -> Contest:
         return replace(self, peers=[*self.peers, peer])
 
 

@@ -80,6 +80,6 @@ def spark_peer(path, classify: bool, target: float) -> Peer:
 
     try:
         _spark()  # starting Java is not part of the time
-    except (ImportError, RuntimeError):
+    except ImportError, RuntimeError:
         return Peer("Spark (needs pyspark and Java)", [partial(__import__, "pyspark.absent")])
     return Peer("Spark", ladder(run, 1e-13), target)

@@ -1,5 +1,5 @@
 # One image for every service but PostgreSQL, so that the driver and the workers have the same versions.
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-bookworm
 
 RUN --mount=type=bind,target=/source,rw \
     pip install --no-cache-dir --constraint /source/constraints.txt '/source[postgres,s3,zarr]'

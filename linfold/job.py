@@ -6,15 +6,13 @@ import warnings
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
 from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
 from linfold.credentials import conceal
 from linfold.errors import InputError
-
-T = TypeVar("T")
 
 # The name it "shadows" is ABCMeta.register, which a job has no use for.
 warnings.filterwarnings("ignore", 'Field name "register" in "Job"')
@@ -61,7 +59,7 @@ def as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-Several = Annotated[tuple[T, ...], BeforeValidator(split_commas)]
+type Several[T] = Annotated[tuple[T, ...], BeforeValidator(split_commas)]
 Names = Several[str]
 Label = Annotated[str, BeforeValidator(as_label)]
 Location = Annotated[str, BeforeValidator(as_text), PlainSerializer(conceal, when_used="json")]

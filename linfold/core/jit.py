@@ -6,15 +6,13 @@ from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, register_jitable
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -63,29 +61,29 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _compiled(function: F, **options: Any) -> F:
+def _compiled[F: Callable[..., Any]](function: F, **options: Any) -> F:
     dispatcher = numba.njit(**_OPTIONS, **options)(function)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
         dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
 
 
-def strict_kernel(function: F) -> F:
+def strict_kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile with IEEE arithmetic exactly as written."""
     return _compiled(function)
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile with fused multiply-adds and reordered sums, which vectorise. NaN and infinity survive."""
     return _compiled(function, fastmath={"contract", "reassoc", "nsz"})
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     """Compile a scalar helper into its callers' loops, keeping the order of its operations."""
     return _compiled(function, fastmath={"contract"}, forceinline=True)
 
 
-def elementwise(function: F) -> F:
+def elementwise[F: Callable[..., Any]](function: F) -> F:
     """Leave a formula as it is for NumPy's arrays, and let kernels apply it to scalars."""
     return cast(F, register_jitable(error_model="numpy", forceinline=True)(function))
 

@@ -7,7 +7,6 @@ Each candidate is fitted on every fold at every penalty of its path, and has its
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -20,12 +19,11 @@ from linfold.core.training import Fit, fit_all
 from linfold.core.types import Floats
 from linfold.errors import InputError, LinfoldError
 
-C = TypeVar("C")
 """Whatever the caller knows a candidate by."""
 
 
 @dataclass(frozen=True)
-class ScoredFit(Generic[C]):
+class ScoredFit[C]:
     candidate: C
     fit: Fit
     scores: Mapping[str, Scores]
@@ -47,7 +45,7 @@ class ScoredFit(Generic[C]):
         return self.fit.with_original_columns(overview.columns if overview and is_whole else None)
 
 
-class Search(Generic[C]):
+class Search[C]:
     """Call `resample`, then `fit`. A candidate that fails moves to `failures`, until none is left."""
 
     def __init__(self, rows: Rows, recipes: Mapping[C, Recipe]) -> None:

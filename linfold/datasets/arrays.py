@@ -1,7 +1,5 @@
 """NumPy, SciPy and Dask arrays as rows. Arrays in memory are viewed, not copied."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """From parsed values to a block. Training and prediction share this path."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

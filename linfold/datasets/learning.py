@@ -1,7 +1,5 @@
 """What an encoder learns from the training rows: levels, pools, means and the positive labels."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

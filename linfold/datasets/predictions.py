@@ -1,7 +1,5 @@
 """A model's predictions for a table: one row out for each row in, in order and in bounded memory."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections import Counter
@@ -10,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,8 +28,6 @@ from linfold.datasets.prepare import header_notes, unseen_notes
 from linfold.datasets.schema.parser import Parser
 from linfold.errors import InputError
 from linfold.wording import counted, listed
-
-T = TypeVar("T")
 
 HELD_CELLS = 1 << 21
 """Of output for each thread, about 40 MB as text. A piece that cannot be cut may have twice as many."""
@@ -190,7 +186,7 @@ def write_predictions(
     return Written(rows, dict(unseen), tuple(notes))
 
 
-def _in_order(predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:
+def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:
     """Pieces whose output fits in memory are predicted side by side. Any other streams here."""
     held_rows = HELD_CELLS // len(predict.schema)
     size = min(table.partition_bytes, held_rows * min(source.row_bytes for source in table.sources))

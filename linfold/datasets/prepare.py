@@ -1,7 +1,5 @@
 """From a profiled table to rows that a model can be fitted to or scored on."""
 
-from __future__ import annotations
-
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence

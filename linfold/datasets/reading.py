@@ -1,7 +1,5 @@
 """`linfold.read`: files and the roles of their columns, as one value that estimators take."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, fields
 from typing import Any

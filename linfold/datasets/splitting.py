@@ -1,7 +1,5 @@
 """Gives each row its class and its part of the split, and counts the cells without reading where it can."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

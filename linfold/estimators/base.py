@@ -1,13 +1,11 @@
 """What all estimators share: fitting a recipe, predicting, standard errors and saving."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from scipy.sparse import issparse
@@ -56,10 +54,8 @@ from linfold.estimators.running import RowsGoneError, without_rows
 if TYPE_CHECKING:
     import pandas as pd
 
-T = TypeVar("T")
 
-
-def with_data(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
+def with_data[T](inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     """Run `work` on the rows; again, if it meets missing values that a table's metadata hid."""
     y = None if target == "none" else inputs.y
     if y is None and target != "none" and not is_reading(inputs.X):

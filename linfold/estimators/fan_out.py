@@ -1,7 +1,5 @@
 """Many binary fits of one linear base, in shared passes: a code's columns, several labels or an ensemble."""
 
-from __future__ import annotations
-
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial

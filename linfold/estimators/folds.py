@@ -1,7 +1,5 @@
 """scikit-learn's `cv` and `scoring`, in terms of the parts that all fits of a pass share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,7 +1,5 @@
 """Whatever `fit` and `predict` are given, as rows."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

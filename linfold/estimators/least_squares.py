@@ -4,8 +4,6 @@ Parameters that only steer scikit-learn's solvers (`tol`, `max_iter`, `solver`, 
 accepted and have no effect, since the answer is solved exactly from the moments.
 """
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self

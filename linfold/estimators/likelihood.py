@@ -1,7 +1,5 @@
 """Logistic regression and generalised linear models, solved to the full-data optimum."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Integral

@@ -1,7 +1,5 @@
 """All that least squares and scatter models need to remember of their rows, for `partial_fit`."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import NoReturn

@@ -1,7 +1,5 @@
 """Models of class means and scatter matrices: discriminant analysis and Mahalanobis anomaly detection."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial

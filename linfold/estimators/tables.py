@@ -1,10 +1,8 @@
 """Data frames and `linfold.read(...)`, whose columns are matched by name and whose text becomes levels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -38,10 +36,8 @@ from linfold.estimators.inputs import (
     is_table,
 )
 
-T = TypeVar("T")
 
-
-def with_table(inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
+def with_table[T](inputs: Inputs, target: Target, work: Callable[[Data], T]) -> T:
     if isinstance(inputs.X, Reading):
         if not (inputs.y is inputs.weight is inputs.offset is None):
             raise InputError("With linfold.read, name the target, weight and offset columns there; pass no others.")

@@ -45,7 +45,7 @@ def predict(location: str, job: Job, out: str, keep: tuple[str, ...], project: b
         return write_predictions(model, table_for(model, job), out, keep, project)
 
 
-def load(location: str | Path) -> "TrainedModel":
+def load(location: str | Path) -> TrainedModel:
     """The model in a file that `--save` wrote, or behind an MLflow URI such as `models:/name@champion`."""
     with Keywords(paths=[str(location)]).in_errors():
         return TrainedModel(open_model(location))

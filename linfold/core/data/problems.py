@@ -1,7 +1,5 @@
 """The table of fits that share a pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,11 +1,8 @@
 """Lazy, re-readable blocks, with what is known about them without reading."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +13,6 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.storage.cache import FileSpan, SummaryCache
 from linfold.core.types import Ints, Mask
-
-S = TypeVar("S")
 
 SMALLEST_PARTITION_BYTES = 1 << 20
 PARTITIONS_PER_THREAD = 4
@@ -71,7 +66,7 @@ class Rows:
         """(parts, classes) rows in each cell."""
         return self.cell_counts.sum(axis=0)  # type: ignore[no-any-return]
 
-    def fold(self, summarize: Callable[[Block], S], purpose: str) -> S:
+    def fold[S](self, summarize: Callable[[Block], S], purpose: str) -> S:
         """One pass: the sum of the summaries of all blocks that have rows."""
         self.cache.full_passes.append(purpose)
         partitions = [partition.then(partial(filter, len)) for partition in self.partitions]

@@ -1,7 +1,5 @@
 """A bounded random sample of the rows, the same for any partitioning."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

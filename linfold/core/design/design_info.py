@@ -1,7 +1,5 @@
 """The ordered terms of a model, and the slots of the design matrix that each one fills."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property

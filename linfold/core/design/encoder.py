@@ -1,7 +1,5 @@
 """All that a model knows about its data: how to read the columns, and which terms to compute from them."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """A small closed tree over numeric columns. It is stored as data, and nothing in it is ever executed as code."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple

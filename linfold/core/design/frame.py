@@ -1,7 +1,5 @@
 """The parsed columns that terms are computed from."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field

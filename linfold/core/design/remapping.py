@@ -1,7 +1,5 @@
 """Carries moments over to a design that has learned new levels, columns or fills."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps partitions that are costly to read: in memory, then on scratch disk, or on a cluster's workers."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import tempfile
@@ -12,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import call, methodcaller
 from threading import Lock, RLock
-from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import IO, Any, ClassVar, Protocol
 from uuid import uuid4
 
 import numpy as np
@@ -35,10 +33,7 @@ class Sized(Protocol):
     def nbytes(self) -> int: ...
 
 
-T = TypeVar("T", bound=Sized)
-
-
-def cache(partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
+def cache[T: Sized](partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     """The same partitions, read from their source once. The space is freed with the last reference.
 
     Locally the first pass fills the cache as it goes. On a cluster Dask holds each partition with its
@@ -58,7 +53,7 @@ def _exhaust(items: Iterable[object]) -> None:
     deque(items, maxlen=0)
 
 
-def keep(items: Iterable[T]) -> list[Partition[T]]:
+def keep[T: Sized](items: Iterable[T]) -> list[Partition[T]]:
     """A partition for each of the items that the driver makes, cached before the next one is made."""
     if cluster() is not None:
         room = _Room.on_workers()
@@ -67,7 +62,7 @@ def keep(items: Iterable[T]) -> list[Partition[T]]:
     return [Partition(partial(map, call, [store.put(item)]), in_memory=True) for item in items]
 
 
-def _hold(partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
+def _hold[T: Sized](partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
     """The partitions of a bundle are held as one value, so that later passes find them on one worker."""
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
     groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, FEWEST_QUICK_TASKS) for bundle in tasks]
@@ -98,7 +93,7 @@ class _Room:
         return _Room.here() if has_limits() else _Room(np.inf, None)
 
 
-class _Held(Generic[T]):
+class _Held[T: Sized]:
     """Some partitions on a worker. Dask places and spills them by their size."""
 
     stores: ClassVar[weakref.WeakValueDictionary[_Room, _Store]] = weakref.WeakValueDictionary()
@@ -130,7 +125,7 @@ class _Held(Generic[T]):
 sizeof.register(_Held, lambda held: sum(nbytes for entries in held.entries for nbytes, _ in entries))
 
 
-class _Loader(Generic[T]):
+class _Loader[T: Sized]:
     def __init__(self, partitions: Sequence[Partition[T]], room: _Room) -> None:
         self.reads = [partition.read for partition in partitions]
         self.room = room
@@ -139,11 +134,11 @@ class _Loader(Generic[T]):
         return _Held((_lazily(read, inputs) for read in self.reads), self.room)
 
 
-def _lazily(read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Iterator[T]:
+def _lazily[T: Sized](read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Iterator[T]:
     yield from read(*inputs)
 
 
-class _Kept(Generic[T]):
+class _Kept[T: Sized]:
     """Reads through to the source until one reading has run to the end."""
 
     def __init__(self, source: Partition[T], store: _Store) -> None:
@@ -185,7 +180,7 @@ class _Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Store, (self.room,)
 
-    def put(self, item: T) -> Callable[[], T]:
+    def put[T](self, item: T) -> Callable[[], T]:
         def fetch() -> T:
             return item
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, takewhile
 from threading import Event
-from typing import Any, Generic, TypeVar
+from typing import Any
 from uuid import uuid4
 
 import dask
@@ -26,16 +26,13 @@ from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, one_blas_thread, parallelism, reuse_freed_memory
 from linfold.errors import InputError
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 # A worker would log each of our tasks that fails, with any cell that the error quotes. The driver raises the first.
 logging.getLogger("distributed.worker").addFilter(
     lambda record: not (str(record.msg).startswith("Compute Failed") and os.path.dirname(__file__) in str(record.args))
 )
 
 
-def fold(
+def fold[T, R](
     partitions: Sequence[Partition[T]], summarize: Callable[[T], R], purpose: str | None, local: bool = False
 ) -> R:
     """The sum of `summarize` over every item, merged in a fixed tree so that rounding is reproducible.
@@ -48,12 +45,12 @@ def fold(
     return total  # type: ignore[no-any-return]
 
 
-def each(partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None) -> list[R]:
+def each[T, R](partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None) -> list[R]:
     """`consume(items)` for each partition, in order. The results must be small."""
     return _run(partitions, partial(_as_list, consume), purpose, local=False) or []
 
 
-def stream(partitions: Sequence[Partition[T]], purpose: str | None) -> Iterator[T]:
+def stream[T](partitions: Sequence[Partition[T]], purpose: str | None) -> Iterator[T]:
     """Every item, in order, on the driver. Holds the items of one wave of partitions at a time."""
     report = begin_pass(purpose, len(partitions))
     wave = parallelism()
@@ -63,11 +60,11 @@ def stream(partitions: Sequence[Partition[T]], purpose: str | None) -> Iterator[
         report(min(start + wave, len(partitions)))
 
 
-def _summarize_all(summarize: Callable[[T], Any], items: Iterable[T]) -> Any:
+def _summarize_all[T](summarize: Callable[[T], Any], items: Iterable[T]) -> Any:
     return _add_all(map(summarize, items))
 
 
-def _as_list(consume: Callable[[Iterable[T]], R], items: Iterable[T]) -> list[R]:
+def _as_list[T, R](consume: Callable[[Iterable[T]], R], items: Iterable[T]) -> list[R]:
     return [consume(items)]
 
 
@@ -80,7 +77,7 @@ def _add_all(summaries: Iterable[Any]) -> Any:
     return total
 
 
-def _run(
+def _run[T](
     partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], Any], purpose: str | None, local: bool
 ) -> Any:
     report = begin_pass(purpose, len(partitions))
@@ -103,7 +100,7 @@ def _run(
     return total
 
 
-def _tree(partitions: Sequence[Partition[T]], work: "_Work[T]", is_remote: bool) -> tuple[dict[Any, Any], Any]:
+def _tree[T](partitions: Sequence[Partition[T]], work: _Work[T], is_remote: bool) -> tuple[dict[Any, Any], Any]:
     """A Dask graph that consumes each partition and merges neighbours, and the key of its root."""
     token = uuid4().hex
     graph = input_graph(partitions)
@@ -130,7 +127,7 @@ def _tree(partitions: Sequence[Partition[T]], work: "_Work[T]", is_remote: bool)
     return graph, level[0]
 
 
-def input_graph(partitions: Sequence[Partition[T]]) -> dict[Any, Any]:
+def input_graph[T](partitions: Sequence[Partition[T]]) -> dict[Any, Any]:
     """The tasks that compute the partitions' delayed inputs."""
     inputs: list[Delayed] = [value for partition in partitions for value in partition.inputs]
     graphs = {id(value.dask): value.dask for value in inputs}  # chunks of one collection share a graph
@@ -147,7 +144,7 @@ class _Watch:
 
 
 @dataclass(frozen=True, eq=False)
-class _Work(Generic[T]):
+class _Work[T]:
     consume: Callable[[Iterable[T]], Any]
     watch: _Watch | None
 

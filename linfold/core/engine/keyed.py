@@ -1,14 +1,9 @@
 """Summaries made of other summaries."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
-
-K = TypeVar("K")
-S = TypeVar("S")
+from typing import Any
 
 
-class Keyed(dict[K, S]):
+class Keyed[K, S](dict[K, S]):
     """A summary for each key. A block has only the keys that it has rows for."""
 
     def __add__(self, other: Keyed[K, Any]) -> Keyed[K, S]:

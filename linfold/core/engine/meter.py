@@ -1,7 +1,5 @@
 """Counts passes over the data and reports their progress."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar

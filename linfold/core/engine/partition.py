@@ -1,18 +1,13 @@
 """The unit of work: a recipe for reading some of the data, again and again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
-U = TypeVar("U")
+from typing import Any
 
 
 @dataclass(frozen=True, eq=False)
-class Partition(Generic[T]):
+class Partition[T]:
     """`read(*inputs)` yields this partition's items one at a time, in the task that consumes them."""
 
     read: Callable[..., Iterable[T]]
@@ -24,29 +19,31 @@ class Partition(Generic[T]):
     """Reading it takes a few milliseconds, as when most of a file's columns are left out."""
 
     @staticmethod
-    def of(*items: U) -> Partition[U]:
+    def of[U](*items: U) -> Partition[U]:
         return Partition(partial(iter, items), in_memory=True)
 
     @staticmethod
-    def joined(partitions: Sequence[Partition[U]]) -> Partition[U]:
+    def joined[U](partitions: Sequence[Partition[U]]) -> Partition[U]:
         """One partition that reads several in turn."""
         reads = tuple((partition.read, len(partition.inputs)) for partition in partitions)
         inputs = tuple(value for partition in partitions for value in partition.inputs)
         return Partition(partial(_in_turn, reads), inputs, all(partition.in_memory for partition in partitions))
 
-    def then(self, step: Callable[[Iterable[T]], Iterable[U]]) -> Partition[U]:
+    def then[U](self, step: Callable[[Iterable[T]], Iterable[U]]) -> Partition[U]:
         """Pass the stream of items through `step`, which may carry state from one item to the next."""
         return replace(self, read=partial(_chain, self.read, step))  # type: ignore[arg-type, return-value]
 
-    def map(self, function: Callable[[T], U]) -> Partition[U]:
+    def map[U](self, function: Callable[[T], U]) -> Partition[U]:
         return self.then(partial(map, function))
 
 
-def _in_turn(reads: Sequence[tuple[Callable[..., Iterable[T]], int]], *inputs: Any) -> Iterator[T]:
+def _in_turn[T](reads: Sequence[tuple[Callable[..., Iterable[T]], int]], *inputs: Any) -> Iterator[T]:
     for read, count in reads:
         yield from read(*inputs[:count])
         inputs = inputs[count:]
 
 
-def _chain(read: Callable[..., Iterable[T]], step: Callable[[Iterable[T]], Iterable[U]], *inputs: Any) -> Iterable[U]:
+def _chain[T, U](
+    read: Callable[..., Iterable[T]], step: Callable[[Iterable[T]], Iterable[U]], *inputs: Any
+) -> Iterable[U]:
     return step(read(*inputs))

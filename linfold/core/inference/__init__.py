@@ -5,8 +5,6 @@ sandwich. Least squares needs no further pass; the rest take one, and a few more
 offsets or ill-conditioned columns.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 

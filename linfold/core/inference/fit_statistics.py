@@ -1,7 +1,5 @@
 """Deviance, dispersion and log-likelihood, and the pass that sums them along with the information."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 

@@ -1,7 +1,5 @@
 """Wald tests and confidence intervals."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import numpy as np

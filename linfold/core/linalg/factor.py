@@ -1,7 +1,5 @@
 """Rank-revealing factorisations of a Gram matrix. Rank is decided here and nowhere else."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """A cache-sized piece of the design matrix, and the three products that every algorithm is made of."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache

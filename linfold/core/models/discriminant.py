@@ -3,8 +3,6 @@
 The covariance is the maximum-likelihood one: scatter over total weight. One pass; memory is width² per pool.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A problem's Hessian, or as much of it as memory allows, and the Newton step that it gives."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple

@@ -3,8 +3,6 @@
 It reports convergence only where that is certain. Otherwise it stops, and `Newton` finishes the fit.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, replace
 from math import inf, isfinite, log

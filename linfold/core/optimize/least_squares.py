@@ -7,8 +7,6 @@ back from residuals in double-double. Where the Gram matrix is too poor even for
 replaces its factor first.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from operator import itemgetter

@@ -5,8 +5,6 @@ optimum, and where that is in doubt Newton's method finishes. Memory is width² 
 a few columns of the Hessian and its diagonal.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice

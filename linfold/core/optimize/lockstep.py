@@ -4,14 +4,12 @@ A solver is a generator: it yields the point where it needs derivatives, and is 
 the data to itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from math import inf
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,8 +44,7 @@ class Evaluation(NamedTuple):
     grams: Grams | None
 
 
-T = TypeVar("T")
-Passes = Generator[Query, Evaluation, T]
+type Passes[T] = Generator[Query, Evaluation, T]
 
 
 class Point(NamedTuple):

@@ -8,8 +8,6 @@
 - a mean that could reach the end of its range is kept inside by a logarithmic barrier, which then shrinks away.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf, isfinite, sqrt

@@ -1,7 +1,5 @@
 """One problem at one penalty: which coefficients are free, and what they cost."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

@@ -1,7 +1,5 @@
 """What solvers are asked, and what they answer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property

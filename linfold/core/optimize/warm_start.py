@@ -3,8 +3,6 @@
 The first pass checks the rows, measures the columns and draws the samples. A start affects only the speed.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

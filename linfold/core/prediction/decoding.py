@@ -1,7 +1,5 @@
 """From the margins of a code's columns to classes and their probabilities."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The fitted value and its file: a NumPy .npz archive of plain arrays and one JSON document. No pickle."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +58,7 @@ class Model:
             version, encoding, rule, about = map(values.pop, ("version", "encoder", "rule", "about"))
         except OSError as error:
             raise InputError(f"Cannot read the model {path}: {error.strerror}.") from None
-        except (BadZipFile, KeyError, ValueError, AttributeError):
+        except BadZipFile, KeyError, ValueError, AttributeError:
             raise InputError(f"{path} is not a linfold model, or is damaged: give a file written by --save.") from None
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has model format {version}, which needs a newer linfold.")

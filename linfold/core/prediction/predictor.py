@@ -1,7 +1,5 @@
 """Coefficients and a decision rule: the one prediction path."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 

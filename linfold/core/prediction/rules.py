@@ -1,7 +1,5 @@
 """Decision rules: how a model's linear predictors become predictions."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple

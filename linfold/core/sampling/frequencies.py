@@ -3,8 +3,6 @@
 A weight that is not whole is shared by the next whole number of copies, so rows of weight up to 1 are one copy each.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial

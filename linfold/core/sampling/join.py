@@ -1,7 +1,5 @@
 """Neighbours across all of a class, however large: a chunk of queries at a time is folded over every chunk."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial

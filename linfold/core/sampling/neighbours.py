@@ -5,8 +5,6 @@ screened by one single-precision matrix product; every pair within its rounding 
 distance is then measured in double precision. Ties go to the earlier row.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Decides how much weight each class should have in every training set, and by which means it gets it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 

@@ -5,8 +5,6 @@ counts as its copies, as a seed and as a neighbour, its own included.
 Rows are made only when they are read, and depend on the seed alone, not on the partitioning.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial

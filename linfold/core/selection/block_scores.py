@@ -1,7 +1,5 @@
 """How one model's predictions for one block compare with its targets."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

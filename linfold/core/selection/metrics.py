@@ -1,7 +1,5 @@
 """Summaries of how well predictions match targets. Metrics over several classes or targets are macro-averaged."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self

@@ -1,7 +1,5 @@
 """How probabilities order the rows: what ROC curves, average precision and tuned thresholds need."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """One pass scores any number of models on the training, validation and test rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce

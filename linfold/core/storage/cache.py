@@ -1,7 +1,5 @@
 """Summaries kept on disk, so that a later run need not read the rows for them again."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +8,7 @@ from functools import partial, reduce
 from hashlib import sha256
 from operator import add
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 from zipfile import BadZipFile
 
 from linfold.core import engine
@@ -18,8 +16,6 @@ from linfold.core.engine import Partition
 from linfold.core.engine.keyed import Keyed
 from linfold.core.storage.migrations import summary_from_version_1
 from linfold.core.storage.records import Record, read_record, write_record
-
-S = TypeVar("S")
 
 FORMAT_VERSION = 2
 
@@ -42,7 +38,7 @@ class FileSpan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Codec(Generic[S]):
+class Codec[S]:
     """How one kind of summary is stored."""
 
     kind: str
@@ -101,7 +97,7 @@ class SummaryCache:
     def has(self, kind: str, file: FileSpan) -> bool:
         return (path := self._path(kind, file.identity, True)) is not None and path.exists()
 
-    def summaries(
+    def summaries[S](
         self, codec: Codec[S], files: Sequence[FileSpan], partitions: Sequence[Partition[S]], at_once: int = 1000
     ) -> Iterator[tuple[int, S]]:
         """The sum over each file's partitions, with the index of its first: those that were kept, then the rest."""
@@ -122,7 +118,7 @@ class SummaryCache:
                     self.save(codec.kind, file.identity, codec.pack(found[start]))
                 yield start, found[start]
 
-    def fold(self, codec: Codec[S], files: Sequence[FileSpan], partitions: Sequence[Partition[S]]) -> S:
+    def fold[S](self, codec: Codec[S], files: Sequence[FileSpan], partitions: Sequence[Partition[S]]) -> S:
         """The sum over all the partitions, in their order."""
         return reduce(add, (summary for _, summary in sorted(self.summaries(codec, files, partitions))))
 
@@ -137,7 +133,7 @@ class SummaryCache:
         return path
 
 
-def _tagged(number: int, summary: S) -> Keyed[int, S]:
+def _tagged[S](number: int, summary: S) -> Keyed[int, S]:
     return Keyed({number: summary})
 
 

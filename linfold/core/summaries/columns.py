@@ -1,7 +1,5 @@
 """Means and variances of the design's columns, and what they imply for its coefficients."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

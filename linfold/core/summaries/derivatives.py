@@ -1,7 +1,5 @@
 """The loss, gradient and Hessian of many problems, from one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum

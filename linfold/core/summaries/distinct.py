@@ -1,7 +1,5 @@
 """Counts a column's distinct values in bounded space."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

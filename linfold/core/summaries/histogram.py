@@ -1,7 +1,5 @@
 """The distribution of a numeric column, in bounded space, for its quantiles."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 import numpy as np

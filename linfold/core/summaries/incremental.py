@@ -1,12 +1,10 @@
 """Gets each problem's totals the cheapest way: from earlier runs, from one pass, or from as few as memory allows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import astuple
 from functools import cache, partial, reduce
 from operator import add
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +19,6 @@ from linfold.core.storage.cache import Codec
 from linfold.core.storage.records import Record
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import CellMoments, PoolMoments, Pools, Totals, cell_moments
-
-S = TypeVar("S")
 
 MOST_KEPT_BYTES = 64 << 20
 """Past this, writing a pass's result down would slow every run for the sake of the few that are killed."""
@@ -56,7 +52,7 @@ def files_at_once(rows: Rows) -> int:
     return engine.summary_budget() // (8 * rows.split.folds * rows.design.strata * size**2)
 
 
-def fold_by_file(rows: Rows, summarize: Callable[[Block], S], empty: S, codec: Codec[S], *key: object) -> S:
+def fold_by_file[S](rows: Rows, summarize: Callable[[Block], S], empty: S, codec: Codec[S], *key: object) -> S:
     """A sum over the training rows that reads only new files. `key` is all that it depends on but the rows."""
     partitions = [partition.then(partial(_summed, summarize, empty)) for partition in rows.partitions]
     files = [file.keyed(rows.lineage, *key) for file in rows.files]
@@ -87,11 +83,11 @@ def moments_by_file(rows: Rows) -> CellMoments:
     return fold_by_file(rows, partial(cell_moments, design, rows.split.folds), Keyed(), Codec("moments", pack, unpack))
 
 
-def _summed(summarize: Callable[[Block], S], empty: S, blocks: Iterable[Block]) -> Iterator[S]:
+def _summed[S](summarize: Callable[[Block], S], empty: S, blocks: Iterable[Block]) -> Iterator[S]:
     yield reduce(add, (summarize(block) for block in blocks if len(block)), empty)
 
 
-def _itself(summary: S) -> S:
+def _itself[S](summary: S) -> S:
     return summary
 
 

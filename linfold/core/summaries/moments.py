@@ -1,7 +1,5 @@
 """Weights, means and centred scatter: all that least squares and LDA need from the rows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import log

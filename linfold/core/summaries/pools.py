@@ -1,7 +1,5 @@
 """One pass, many models: every problem's moments from the moments of a few pools of rows."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise

@@ -3,8 +3,6 @@
 A double-double is an unevaluated sum of two floats. It carries about 32 digits on every processor.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

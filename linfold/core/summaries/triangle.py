@@ -1,7 +1,5 @@
 """Tall-skinny QR: a square root of the Gram matrix that never squares the condition number."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Assembles solved problems into predictors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Lays a recipe out as a table of problems: training sets × ensemble members × code columns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Fits recipes, sharing passes and summaries among those that can."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

@@ -3,8 +3,6 @@
 Numbers are judged by their name first, since years and the settings of an experiment count up as row numbers do.
 """
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

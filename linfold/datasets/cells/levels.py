@@ -1,7 +1,5 @@
 """Reads a column's cells as levels, whether its source holds types or only text."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Sequence

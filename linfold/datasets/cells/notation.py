@@ -1,7 +1,5 @@
 """How text writes numbers: the decimal mark, the groups of thousands, and a sign or unit beside them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 

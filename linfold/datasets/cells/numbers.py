@@ -1,7 +1,5 @@
 """Reads a column's cells as numbers, whether its source holds types or only text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from contextlib import suppress

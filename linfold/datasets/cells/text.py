@@ -1,7 +1,5 @@
 """What all readers of cells share: tidying and matching text, and the spellings of a missing value."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from string import ascii_lowercase
 

@@ -1,7 +1,5 @@
 """Reads a column's cells as dates, times of day or durations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Opens a file, here or on a server, unchanged or not at all, and puts its failures down to their true cause."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io
@@ -17,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
 from pathlib import PurePosixPath
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -25,8 +23,6 @@ from fsspec.implementations.local import LocalFileSystem
 
 from linfold.credentials import MASK, conceal
 from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
-
-T = TypeVar("T")
 
 REQUEST_THREADS = 16
 RETRY_SECONDS = (0.25, 1.0, 2.0)
@@ -141,7 +137,7 @@ def info_of(system: Any, path: str) -> dict[str, Any]:
     return _asked(partial(system.info, path)) if is_web(path) else system.info(path)  # type: ignore[no-any-return]
 
 
-def _asked(request: Callable[[], T], tries: int = 0) -> T:
+def _asked[T](request: Callable[[], T], tries: int = 0) -> T:
     """A web server's answer, asking again while its failure may pass. fsspec calls every failure a missing file."""
     try:
         return request()
@@ -181,7 +177,7 @@ def explained(location: str, secrets: Sequence[str], is_remote: bool) -> Iterato
     """Bad files become input errors. Faults of a disk or a server may be retried. Neither shows credentials."""
     try:
         yield
-    except (LinfoldError, MemoryError):
+    except LinfoldError, MemoryError:
         raise
     except Exception as error:
         reason = conceal(" ".join(str(error).split()))

@@ -1,7 +1,5 @@
 """Refuses the files of lakehouse tables, whose folders keep the rows that were deleted or replaced."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

@@ -3,8 +3,6 @@
 X and y are separate collections, so that order is all that pairs a row with its label.
 """
 
-from __future__ import annotations
-
 import copy
 import re
 from collections import Counter

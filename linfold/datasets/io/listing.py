@@ -1,7 +1,5 @@
 """Finds the files that paths, folders, globs and URLs stand for, as a shell would."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

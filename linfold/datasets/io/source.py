@@ -1,12 +1,10 @@
 """What every format offers: named columns, read span by span in batches."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import pyarrow as pa
 from scipy.sparse import csr_array
@@ -18,8 +16,6 @@ from linfold.core.engine import Partition
 from linfold.core.types import Array
 from linfold.datasets.cells.notation import Notation
 from linfold.datasets.io.files import File
-
-T = TypeVar("T", pa.Table, pa.RecordBatch)
 
 PARTITION_BYTES = 4 * BLOCK_BYTES
 BOUNDED_BYTES = 2 * PARTITION_BYTES
@@ -168,7 +164,7 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     return pa.large_string() if pa.types.is_string_view(kind) else kind
 
 
-def without_views(rows: T) -> T:
+def without_views[T: (pa.Table, pa.RecordBatch)](rows: T) -> T:
     plain = plain_schema(rows.schema)
     return rows if plain == rows.schema else rows.cast(plain)
 

@@ -1,7 +1,5 @@
 """Writes synthetic data of any size, a block at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path

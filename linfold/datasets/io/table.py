@@ -1,7 +1,5 @@
 """A table is the rows of some files, or of a frame, with their columns matched by name."""
 
-from __future__ import annotations
-
 import difflib
 import os
 import re

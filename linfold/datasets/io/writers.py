@@ -1,7 +1,5 @@
 """Writes tables as CSV or Parquet, whole or not at all."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

@@ -1,10 +1,7 @@
 """Infers a table's schema: how each column is read, and the labels of its targets."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
 from unicodedata import normalize
 
 import pyarrow as pa
@@ -25,8 +22,6 @@ from linfold.datasets.schema.profile import Counts, LevelLimitError
 from linfold.datasets.schema.profiling import ProfiledTable, profile_table
 from linfold.datasets.schema.roles import Roles
 
-T = TypeVar("T")
-
 _ALL_DIFFER = MOST_LEVELS, MOST_LEVELS
 
 
@@ -41,7 +36,7 @@ class Schema:
     """For each column that was left out as an identifier: how many values it has, in how many rows."""
 
 
-def retrying(work: Callable[[bool], T]) -> T:
+def retrying[T](work: Callable[[bool], T]) -> T:
     """`work(thorough=False)`, and again with a thorough profile if it meets a NaN that no metadata showed."""
     try:
         return work(False)

@@ -1,7 +1,5 @@
 """What a column holds, as its type or its first rows show."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

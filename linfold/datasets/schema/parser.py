@@ -1,7 +1,5 @@
 """A batch's cells, read according to their roles. A run keeps these in place of the text it has parsed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -339,7 +337,7 @@ def _reading(batch: Batch, name: str) -> Iterator[None]:
         error = CellError(f"{batch.place(bad.row)}, column {name!r}: {shown} {bad.complaint}.")
         error.column, error.cell = name, value if isinstance(value, str) else None
         raise error from None
-    except (pa.ArrowNotImplementedError, pa.ArrowInvalid):
+    except pa.ArrowNotImplementedError, pa.ArrowInvalid:
         kind = batch[name].type
         raise InputError(
             f"{batch.location}, column {name!r}: its {kind} values cannot be used. Convert them."

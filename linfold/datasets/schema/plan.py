@@ -1,7 +1,5 @@
 """How each column is read: as its role says, and otherwise as its name, type and first rows suggest."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import comb

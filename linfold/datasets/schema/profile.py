@@ -1,7 +1,5 @@
 """A table's profile, as a summary: counts of rows, labels and levels."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, field, replace

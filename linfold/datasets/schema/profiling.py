@@ -1,7 +1,5 @@
 """The pass that profiles a table. For text it is also the one parse."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial

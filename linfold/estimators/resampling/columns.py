@@ -1,7 +1,5 @@
 """Turns a sampler's input into numbers and level codes, and synthetic rows back into the input's own kind."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any

@@ -3,8 +3,6 @@
 `fit_resample` answers in the kind that it was given: NumPy, SciPy, pandas, Polars, Arrow or, lazily, Dask.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace

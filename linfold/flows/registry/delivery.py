@@ -1,7 +1,5 @@
 """A finished model waits in the home, with all its records, until MLflow and its registry have taken it."""
 
-from __future__ import annotations
-
 import json
 import logging
 import shutil

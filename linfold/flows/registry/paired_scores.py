@@ -1,7 +1,5 @@
 """Two models' scores on the same rows, which neither trained on, and the noise in their difference."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce

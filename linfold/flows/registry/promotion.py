@@ -1,7 +1,5 @@
 """Whether a new model takes the champion's place: for a gain beyond noise, on data like that which it knew."""
 
-from __future__ import annotations
-
 import math
 import operator
 import re

@@ -1,7 +1,5 @@
 """Which rows a model trained on, known by their values, so that no copy, shuffle or append hides one."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable
 from dataclasses import dataclass

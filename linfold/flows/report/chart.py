@@ -3,8 +3,6 @@
 Where rows lie is drawn as smooth contours, in which no single row can be made out.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise

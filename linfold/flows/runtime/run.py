@@ -1,7 +1,5 @@
 """One flow run and its MLflow run: stages, notes, links and how both end."""
 
-from __future__ import annotations
-
 import json
 import logging
 import platform
@@ -9,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import httpx
 from prefect import flow, get_client, get_run_logger, task
@@ -35,9 +33,6 @@ from linfold.flows.tracking.recorder import guard, open_store
 from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, Entry, RunEnd, as_params
 from linfold.job import Job
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 UNSTORED: dict[str, Any] = {"persist_result": False, "result_serializer": "json"}
 """For flows and tasks. Prefect stores a failure even when it stores no results, by default as a pickle."""
 LISTED_VALUES = 20
@@ -48,7 +43,7 @@ _terminal = logging.getLogger("linfold")
 _progress = logging.getLogger("linfold.progress")
 
 
-def tracked(
+def tracked[R](
     command: str, job: Job, params: Mapping[str, Any], work: Callable[[Run], R], locations: Sequence[str] = ()
 ) -> R:
     """`work` as one Prefect flow run, recorded as one MLflow run.
@@ -83,7 +78,7 @@ def tracked(
     with prefect_server(), explaining():
         try:
             as_flow({name: _abridged(value) for name, value in params.items()}, return_state=True)
-        except (Abort, httpx.HTTPError):
+        except Abort, httpx.HTTPError:
             if not endings:
                 raise
             postpone(*endings[0])
@@ -157,7 +152,7 @@ class Run:
         texts = {name: "\n".join([*lines, ""]) for name, lines in files.items() if lines}
         return Entry(metrics={"passes": self.meter.passes, **timings}, files=texts)
 
-    def stage(self, name: str, work: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def stage[**P, R](self, name: str, work: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """`work` as a timed Prefect task. Tasks whose names share a first word share a timing."""
         results: list[R] = []
         errors: list[Exception] = []

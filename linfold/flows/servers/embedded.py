@@ -4,8 +4,6 @@ Three file locks, which the system releases however their holders end, are all t
 `start` admits one launcher, the server holds `alive` for life, and its users share `used`.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

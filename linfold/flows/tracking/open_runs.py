@@ -53,7 +53,7 @@ class OpenRuns:
                 with path.open("rb") as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     stored = json.loads(file.read() or "{}").get("ending")
-            except (BlockingIOError, FileNotFoundError):
+            except BlockingIOError, FileNotFoundError:
                 continue
             endings[path.name] = stored and RunEnd(**stored | {"entry": Entry(**stored["entry"])})
         return endings

@@ -5,8 +5,6 @@ outlives its parent: when the line closes, however the parent ended, it marks th
 and their flow runs as crashed.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 import subprocess
@@ -84,7 +82,7 @@ class _Recorder:
                 answered = None
                 while answered != ticket:  # an interrupted call leaves its answer on the line
                     answered, answer = self.line.recv()
-            except (EOFError, ConnectionError):
+            except EOFError, ConnectionError:
                 raise LinfoldError(f"MLflow's process has ended. See {home() / 'mlflow.log'}.") from None
         if isinstance(answer, LinfoldError):
             raise answer

@@ -1,7 +1,5 @@
 """What goes to the store and comes back, as plain values."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields

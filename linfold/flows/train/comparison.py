@@ -1,7 +1,5 @@
 """The stages from loading to scoring, for every candidate of a job."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The training flow: compare the candidates, then publish the winner, first to disk and then to MLflow."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -134,7 +132,7 @@ def _deliver(run: Run, delivery: Delivery, comparison: Comparison) -> tuple[Publ
         kept = run.until_ended.enter_context(delivery.kept())
         remedy = f" The model is kept at {kept}. Finish the run with `linfold publish {run.id}`."
         run.unlogged = Entry()
-    except (OSError, LinfoldError):  # --save and MLflow may have room
+    except OSError, LinfoldError:  # --save and MLflow may have room
         run.note(f"Cannot keep the model in {home()}. Check that its disk has room.")
         remedy = ""
     if run.job.save:

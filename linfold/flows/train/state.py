@@ -1,7 +1,5 @@
 """What a job keeps between runs: the work of one that did not end, and with --incremental each file's summaries."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil

@@ -1,7 +1,5 @@
 """What every kind of term provides."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass

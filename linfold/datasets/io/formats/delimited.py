@@ -1,7 +1,5 @@
 """CSV and its relatives. Arrow splits the fields, which stay text until their column's role is known."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import unicodedata

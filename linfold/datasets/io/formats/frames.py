@@ -1,7 +1,5 @@
 """pandas, Polars and Arrow tables, viewed in place, and Dask data frames, computed once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -124,7 +122,7 @@ def _to_array(values: Any) -> Any:
         return pa.array(values, from_pandas=True)
     except pa.ArrowNotImplementedError:
         raise InputError(f"A column holds {values.dtype} values. Turn them into real numbers or text.") from None
-    except (pa.ArrowInvalid, pa.ArrowTypeError):  # Python objects of several types, such as 1.5 and "?"
+    except pa.ArrowInvalid, pa.ArrowTypeError:  # Python objects of several types, such as 1.5 and "?"
         from pandas import isna
 
         return pa.array([None if isna(value) is True else str(value) for value in values], pa.string())

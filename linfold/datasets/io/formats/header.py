@@ -1,7 +1,5 @@
 """Finds a text table's header, the row that names the columns we want, and how its numbers are written."""
 
-from __future__ import annotations
-
 import csv
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """Arrow IPC (Feather) files, by record batch, and IPC streams, which can only be read from the start."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """JSON Lines: one object a line. The columns are the keys of the first records."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """LIBSVM text: a label, then `index:value` for each feature that is not zero."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Cuts a text file into runs of whole records, which any worker can find and read on its own."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re

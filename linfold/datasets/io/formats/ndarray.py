@@ -1,7 +1,5 @@
 """.npy files and Zarr arrays, read by range. Their columns are x0, x1, ...; labels come from another array."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

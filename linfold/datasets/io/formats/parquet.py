@@ -1,7 +1,5 @@
 """Parquet, by row group. A huge row group is streamed a page at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from math import ceil
