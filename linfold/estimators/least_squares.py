@@ -63,7 +63,7 @@ class LinearRegression(_LeastSquares):
             raise AttributeError("singular_ is not computed for designs too wide for a Gram matrix.")
         gram, _ = NormalEquations.of(running.moments, design, self.fit_intercept).system()
         squares = np.linalg.eigvalsh(gram[np.ix_(design.is_shown, design.is_shown)])[::-1]
-        return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))  # type: ignore[no-any-return]
+        return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))
 
 
 @dataclass(eq=False, repr=False)

@@ -126,7 +126,7 @@ class LinearDiscriminantAnalysis(ClassNamePrefixFeaturesOutMixin, TransformerMix
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
         design = data.rows.design
-        most = min(len(design.classes) - 1, design.is_shown.sum())
+        most = min(len(design.classes) - 1, int(design.is_shown.sum()))
         if inputs is not None and (self.n_components or 0) > most:
             raise InputError(f"n_components cannot be larger than min(n_features, n_classes - 1), which is {most}.")
         super()._adopt(data, fit, passes, inputs)

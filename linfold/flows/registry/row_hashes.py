@@ -115,7 +115,7 @@ class RowHasher:
     def __call__(self, block: Block) -> Keys:
         keys = mix(self.numbers, _bits(block.dense[:, self.slots]))
         keys[:, list(self.flags)] *= block.dense[:, list(self.flags.values())] == 0
-        hashes: Keys = keys.sum(axis=1)
+        hashes: Keys = keys.sum(axis=1, dtype=np.uint64)
         if block.codes is not None:
             for level_keys, codes in zip(self.levels, block.codes.T, strict=True):
                 hashes += level_keys[codes]

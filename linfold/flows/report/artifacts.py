@@ -85,7 +85,8 @@ def of_fit(scored: ScoredFit[Candidate]) -> Entry:
         counts = zip(design.classes, rebalanced.before, rebalanced.after, strict=True)
         files["classes.csv"] = as_csv(("class", "training_rows", "after_resampling"), counts)
     if (path := fit.path) is not None:
-        curves = {"alpha": path.alphas, "train_loss": path.train_loss, "validation_loss": path.validation_loss}
+        curves: dict[str, Array] = {"alpha": path.alphas}
+        curves |= {"train_loss": path.train_loss, "validation_loss": path.validation_loss}
         metrics["chosen_alpha"] = fit.alpha
         series |= {f"path_{name}": values.tolist() for name, values in curves.items()}
         curves["nonzero_terms"] = path.coef[:, fit.predictor.has_coefficient].any(axis=2).sum(axis=1)

@@ -120,7 +120,7 @@ def _facts(job: Job, dataset: Dataset, scored: ScoredFit[Candidate] | None = Non
     }
     if scored is not None:
         predictor, threshold = scored.fit.predictor, scored.fit.threshold
-        facts["terms"] = number(predictor.has_coefficient.sum())
+        facts["terms"] = number(int(predictor.has_coefficient.sum()))
         if len(classes := predictor.design.classes) == 2 and scored.candidate.classifies:
             facts["positive class"] = str(classes[predictor.design.positive])
         if isinstance(threshold, float):

@@ -67,7 +67,7 @@ def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
     """Each group's outline has the same area, however rare the group."""
     shares, edges = axis.share(values), np.linspace(0, 1, HISTOGRAM_BINS + 1)
     groups = [group for group in groups if group[0].sum() >= FEWEST_ROWS]
-    heights = [np.histogram(shares[rows], edges)[0] / max(rows.sum(), 1) for rows, _, _ in groups]
+    heights = [np.histogram(shares[rows], edges)[0] / max(int(rows.sum()), 1) for rows, _, _ in groups]
     chart = Chart(axis, Axis("share of the group", 0, 1.05 * np.max(heights, initial=0.01)))
     for (_, ink, label), height in zip(groups, heights, strict=True):
         chart.line(axis.at(edges).repeat(2), np.r_[0, height.repeat(2), 0], ink, label)
