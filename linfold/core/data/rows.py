@@ -64,7 +64,7 @@ class Rows:
     @property
     def counts(self) -> Ints:
         """(parts, classes) rows in each cell."""
-        return self.cell_counts.sum(axis=0)  # type: ignore[no-any-return]
+        return self.cell_counts.sum(axis=0)
 
     def fold[S](self, summarize: Callable[[Block], S], purpose: str) -> S:
         """One pass: the sum of the summaries of all blocks that have rows."""

@@ -43,4 +43,4 @@ def _sampled_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints
 
 def rates_for(rows: Rows, size: int) -> Floats:
     """Rates that take about `size` rows, evenly."""
-    return np.full(rows.counts.shape, min(size / max(rows.counts.sum(), 1), 1.0))
+    return np.full(rows.counts.shape, min(size / max(int(rows.counts.sum()), 1), 1.0))

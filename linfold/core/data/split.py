@@ -54,7 +54,7 @@ class Split:
         Each file gives each class's share to every part to within one row, and adding a file, or rows at
         the end of one, moves no other row.
         """
-        names = self._label_keys if self.labels else np.arange(max((classes.max(initial=0), *self.unsplit)) + 1)
+        names = self._label_keys if self.labels else np.arange(max([int(classes.max(initial=0)), *self.unsplit]) + 1)
         keys, picks = mix(key_of("split", self.seed, source), names), np.full(len(names), self._tested.numerator)
         picks[list(self.unsplit)] = 0
         return _assign_parts(

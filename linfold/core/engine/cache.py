@@ -180,7 +180,7 @@ class _Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Store, (self.room,)
 
-    def put[T](self, item: T) -> Callable[[], T]:
+    def put[T: Sized](self, item: T) -> Callable[[], T]:
         def fetch() -> T:
             return item
 

@@ -58,7 +58,7 @@ class Softmax:
         return pairs.reshape(len(weight), -1)
 
     def fit_intercept_only(self, mean: Floats) -> Floats:
-        return np.log(mean) - np.log(mean).mean()  # type: ignore[no-any-return]
+        return np.log(mean) - np.log(mean).mean()
 
     def check(self, block: Block, design: DesignInfo) -> None:
         """Class codes are in range by construction."""

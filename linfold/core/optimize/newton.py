@@ -360,7 +360,7 @@ def solve_on_working_sets(progress: Progress, null: Floats, solve: Callable[[Pro
     most = WIDEST_HESSIAN // objective.outputs - 1
 
     def by_column(values: Floats) -> Floats:
-        return np.abs(values).reshape(objective.outputs, -1)[:, 1:].max(axis=0)  # type: ignore[no-any-return]
+        return np.abs(values).reshape(objective.outputs, -1)[:, 1:].max(axis=0)
 
     # The descent's point suggests the columns, but its many stray coefficients would make a slow start.
     size, theta = by_column(progress.theta * objective.spread), null

@@ -74,7 +74,7 @@ class Decoder:
     @cached_property
     def _meetings(self) -> Floats:
         plus, minus = self.code > 0, self.code < 0
-        return (plus @ minus.sum(axis=0) + minus @ plus.sum(axis=0)) / (len(self.code) - 1)  # type: ignore[no-any-return]
+        return (plus @ minus.sum(axis=0) + minus @ plus.sum(axis=0)) / (len(self.code) - 1)
 
     def _summed(self, margins: Floats, kind: int) -> Floats:
         sums = np.empty((len(margins), len(self.code)))

@@ -101,7 +101,7 @@ def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recip
     added = np.array([_goal(*sizes, recipe.rebalance) for sizes in zip(before, copies, strict=True)]) - copies
     if (added < 0).any():
         raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
-    made = np.minimum(added, max(MOST_SYNTHETIC, rows.counts.sum())) if rows.is_weighted else added
+    made = np.minimum(added, max(MOST_SYNTHETIC, int(rows.counts.sum()))) if rows.is_weighted else added
     each = _ratio(added * _ratio(before, copies), made)
     extended, notes, columns = synthesize(rows, found, sets, made, each, recipe.rebalance, recipe.seed)
     own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.design.strata)

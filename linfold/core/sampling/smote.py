@@ -242,7 +242,7 @@ def _on_border(everyone: Chunks, metric: Metric, k: int, distinct: int, chunk: B
         labels, counts = np.c_[chunk.labels, labels], np.c_[copies_of(chunk) - 1, copies_of(rows)[places]]
         labels = _first_copies(np.take_along_axis(labels, order, 1), np.take_along_axis(counts, order, 1), k)
     strangers = np.sum(labels != chunk.labels[:, None], axis=1)
-    return (strangers >= k / 2) & (strangers < k)  # type: ignore[no-any-return]
+    return (strangers >= k / 2) & (strangers < k)
 
 
 def _synthetic_blocks(

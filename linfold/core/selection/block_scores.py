@@ -47,7 +47,8 @@ def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], prob
     truth, shares = block.target > 0, prediction.probabilities
     scores = _label_scores(truth, prediction.value > 0, weights, ranking.of(shares, truth, weights))
     log_loss = _log_loss(np.where(truth, shares, 1 - shares)).mean(axis=1)
-    return replace(scores, log_loss=weights @ log_loss, brier=weights @ np.mean((shares - truth) ** 2, axis=1))
+    brier = np.mean((shares - truth) ** 2, axis=1)
+    return replace(scores, log_loss=float(weights @ log_loss), brier=float(weights @ brier))
 
 
 def _deviance(predictor: Predictor, rule: Regression, block: Block, mean: Floats) -> Floats:

@@ -38,14 +38,14 @@ class Residuals:
 
     @property
     def squares(self) -> Floats:
-        return self.sums[:, -1].sum(axis=1)  # type: ignore[no-any-return]
+        return self.sums[:, -1].sum(axis=1)
 
     def centred(self, mean: Floats) -> Floats:
         """(targets, 1 + width): Σ w r, then Σ w r (x − mean), rounded only at the end."""
         sums = self.sums[:, :-1].copy()
         for target_sums in sums:
             _subtract_multiples(target_sums, mean)
-        return sums.sum(axis=2)  # type: ignore[no-any-return]
+        return sums.sum(axis=2)
 
 
 @strict_kernel

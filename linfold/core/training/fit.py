@@ -32,7 +32,7 @@ class Path:
 
     @property
     def validation_loss(self) -> Floats:
-        return self.fold_losses.mean(axis=0)  # type: ignore[no-any-return]
+        return self.fold_losses.mean(axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,7 +160,7 @@ def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Pr
     recipe, design, (_, members, per_fit) = plan.recipe, plan.rebalanced.rows.design, plan.request.shape
     coef = _coefficients(plan, solution, training_set, at)
     totals = solution.totals[training_set * members * per_fit :][:per_fit]
-    trained = np.max([total.class_weight for total in totals], axis=0)
+    trained = np.array([total.class_weight for total in totals]).max(axis=0)
     columns = _original_columns(plan, totals, training_set)
     rule: Rule
     if plan.has_classes:

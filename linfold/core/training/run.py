@@ -64,7 +64,7 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
     recipe = replace(
         recipe, penalty=replace(recipe.penalty, alphas=(fitted.alpha,)), threshold=None if tuned else recipe.threshold
     )
-    cell_counts = rows.cell_counts.sum(axis=1, keepdims=True) * [[1], [0]]
+    cell_counts = np.pad(rows.cell_counts.sum(axis=1, keepdims=True), ((0, 0), (0, 1), (0, 0)))
     rows = replace(rows.map(partial(replace, part=None), "refit"), cell_counts=cell_counts, split=Split())
     whole = train(rows, recipe)
     if tuned:
