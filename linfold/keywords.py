@@ -39,7 +39,7 @@ _PHRASES = {
 
 @dataclass(frozen=True)
 class Keywords:
-    """Any `--some-option` becomes `some_option=`. Users' own text, which messages quote, is left as it is."""
+    """Any `--some-option` becomes `some_option=`. Users' paths text, which messages quote, is left as it is."""
 
     phrases: Mapping[str, str] = field(default_factory=dict)
     """What this caller says otherwise, such as `C=` for `--alpha`."""
@@ -50,11 +50,11 @@ class Keywords:
         if "--" not in message:
             return message
         phrases = _PHRASES | dict(self.phrases)
-        own = [re.escape(path) for path in sorted(self.paths, key=len, reverse=True) if path and path in message]
+        paths = [re.escape(path) for path in sorted(self.paths, key=len, reverse=True) if path and path in message]
         known = "|".join(map(re.escape, sorted(phrases, key=len, reverse=True)))
         values = "|".join(rf"(?<=--{name} )(?:{words})" for name, words in _WORDS.items())
         pattern = (
-            rf"{'|'.join([*own, _QUOTED])}|(?<![^\s(`])(?P<phrase>{known})(?![\w-]|\.\d)"
+            rf"{'|'.join([*paths, _QUOTED])}|(?<![^\s(`])(?P<phrase>{known})(?![\w-]|\.\d)"
             rf"|{_FLAG}(?: (?:(?P<number>{_NUMBER})|(?P<word>{values}))(?![\w-]))?"
         )
 
@@ -71,5 +71,5 @@ class Keywords:
         try:
             yield
         except LinfoldError as error:
-            error.args = tuple(self(own) if isinstance(own, str) else own for own in error.args)
+            error.args = tuple(self(arg) if isinstance(arg, str) else arg for arg in error.args)
             raise

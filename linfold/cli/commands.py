@@ -95,13 +95,11 @@ def _ui(**options: Any) -> Outcome:
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     with suppress(KeyboardInterrupt), pages(**options) as served:
-        mlflow, prefect = (
-            f"  (its login is in {path})" if path else "" for path in (served.mlflow_login, served.prefect_login)
-        )
-        display.say(f"MLflow   {served.mlflow}{mlflow}\nPrefect  {served.prefect}{prefect}\nCtrl-C closes them.")
+        lines = (f"{name:<9}{url}" + f"  (its login is in {at})" * bool(at) for name, (url, at) in served.items())
+        display.say("\n".join([*lines, "Ctrl-C closes them."]))
         if sys.stderr.isatty():
-            webbrowser.open(served.prefect)
-            webbrowser.open(served.mlflow)
+            for url, _ in reversed(served.values()):
+                webbrowser.open(url)
         signal.pause()
     return "Closed.", display.say
 
@@ -113,13 +111,5 @@ def _stop() -> Outcome:
     return "Stopped the Prefect server." if was_running else "No server is running.", display.say
 
 
-_COMMANDS: dict[str, Callable[..., Outcome]] = {
-    "train": _train,
-    "evaluate": _evaluate,
-    "predict": _predict,
-    "compare": _compare,
-    "schedule": _schedule,
-    "publish": _publish,
-    "ui": _ui,
-    "stop": _stop,
-}
+_RUNNERS: tuple[Callable[..., Outcome], ...] = (_train, _evaluate, _predict, _compare, _schedule, _publish, _ui, _stop)
+_COMMANDS = {runner.__name__.removeprefix("_"): runner for runner in _RUNNERS}

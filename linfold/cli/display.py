@@ -9,7 +9,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Table as TextTable
 
 from linfold.credentials import conceal
 from linfold.flows.results import EvaluationResult, Leaderboard, Published, Tracked, TrainingResult, by_part
@@ -138,7 +138,7 @@ def _list(facts: dict[str, str]) -> None:
 def _table(header: Sequence[str], rows: Iterable[Row]) -> None:
     if not (rows := list(rows)):
         return
-    table = Table(box=None, pad_edge=False)
+    table = TextTable(box=None, pad_edge=False)
     for title, cell in zip(header, rows[0], strict=True):
         table.add_column(title, justify="left" if isinstance(cell, str) else "right", overflow="fold")
     for row in rows:

@@ -11,6 +11,7 @@ from linfold import __version__
 from linfold.errors import InputError
 from linfold.job import EVALUATING, GROUPS, PREDICTING, RESOURCES, Job, flag
 
+_DATA_HELP = Job.model_fields["data"].description
 _REPEATED = ("ordinal", "require", "test")
 
 
@@ -59,12 +60,9 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         description = f"{summary[0].upper()}{summary[1:]}."
         return commands.add_parser(name, help=summary, description=description, usage=f"%(prog)s {usage}")
 
-    train = command(
-        "train",
-        "fit a model, or compare several, as one tracked run",
-        "DATA... --target COLUMN [options]\n       %(prog)s --job FILE [options]",
-    )
-    _add_data(train, "*")
+    usage = "DATA... --target COLUMN [options]\n       %(prog)s --job FILE [options]"
+    train = command("train", "fit a model, or compare several, as one tracked run", usage)
+    train.add_argument("data", nargs="*", metavar="DATA", help=_DATA_HELP)
     train.add_argument("--job", metavar="FILE", help="a TOML file of these options; the command line wins")
     _add_job_options(train, Job.model_fields.keys() - {"data"})
 
@@ -128,13 +126,9 @@ def _add_scheduling(parser: ArgumentParser) -> None:
     scoring.add_argument("--keep", metavar="A,B", help="columns to copy to the predictions")
 
 
-def _add_data(parser: ArgumentParser, count: str) -> None:
-    parser.add_argument("data", nargs=count, metavar="DATA", help=Job.model_fields["data"].description)
-
-
 def _add_model_and_data(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a file written by --save, or an MLflow model URI")
-    _add_data(parser, "+")
+    parser.add_argument("data", nargs="+", metavar="DATA", help=_DATA_HELP)
 
 
 def _add_job_options(parser: ArgumentParser, names: Collection[str]) -> None:

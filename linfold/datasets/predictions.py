@@ -137,20 +137,13 @@ def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
     return [piece.batches.map(_Features(model, table)) for piece in table.scan(model.encoder.inputs)]
 
 
-def predict_table(
-    model: Model, table: Table, keep: Sequence[str] = (), project: bool = False
-) -> list[Partition[pa.RecordBatch]]:
-    predict = _Predict(model, table, keep, project)
-    return [piece.batches.then(predict).map(_columns) for piece in predict.pieces(table)]
-
-
 def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: bool = False) -> Any:
     """A pandas frame, which has the index of `frame` if that is one. `frame` may also be a `Table`."""
     table = frame if isinstance(frame, Table) else frame_table(frame)
     predict = _Predict(model, table, keep, project)
     predicted = list(_in_order(predict, table, lambda part: part))
     warn_of_unseen(sum((part.unseen for part in predicted), Counter[str]()))
-    results = pa.Table.from_batches(map(_columns, predicted), predict.schema).to_pandas()
+    results = pa.Table.from_batches([part.columns for part in predicted], predict.schema).to_pandas()
     return results.set_axis(frame.index) if isinstance(frame, type(results)) else results
 
 
@@ -202,10 +195,6 @@ def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted],
                 yield from map(finish, predict(now[0].read_here()))
             done += len(now)
             report(done)
-
-
-def _columns(predicted: _Predicted) -> pa.RecordBatch:
-    return predicted.columns
 
 
 def _rendered(render: Callable[[pa.RecordBatch], tuple[Any, int]], predicted: _Predicted) -> _Predicted:

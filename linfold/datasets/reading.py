@@ -2,14 +2,19 @@
 
 import os
 from dataclasses import dataclass, fields
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
-from linfold.core.design.encoder import ReadOptions
+from linfold.core.design.encoder import MissingRule, ReadOptions
 from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.schema.roles import Roles
+from linfold.errors import InputError
 from linfold.keywords import Keywords
+from linfold.wording import listed
 
 _LISTS = ("target", "features", "drop", "categorical", "columns", "na_values")
+_LEAST = {"degree": 1, "min_level_count": 1, "max_levels": 1, "skip_rows": 0}
+_CHOICES = {"missing": get_args(MissingRule), "decimal": (".", ",")}
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ def _read(data: Any, target_file: str | os.PathLike[str] | None, options: dict[s
     given = {name: value for name, value in options.items() if value is not None}
     for name in given.keys() & _LISTS:
         given[name] = tuple(map(str, [given[name]] if isinstance(given[name], str | int | float) else given[name]))
+    for name, value in given.items():
+        _check(name, value)
     text = ReadOptions(**{name: given.pop(name) for name in given.keys() & ReadOptions.model_fields})
     if unknown := given.keys() - {field.name for field in fields(Roles)}:
         raise TypeError(f"read() got an unexpected keyword argument {min(unknown)!r}")
@@ -51,3 +58,12 @@ def _read(data: Any, target_file: str | os.PathLike[str] | None, options: dict[s
     roles = Roles(**{"target": table.target, **given})
     table.require(roles.reserved)
     return Reading(table, roles)
+
+
+def _check(name: str, value: Any) -> None:
+    if name in _LEAST and not (isinstance(value, Real) and float(value).is_integer() and float(value) >= _LEAST[name]):
+        raise InputError(f"{name} cannot be {value!r}. Give a whole number from {_LEAST[name]}.")
+    if name in _CHOICES and value not in _CHOICES[name]:
+        raise InputError(f"{name} cannot be {value!r}. Give one of {listed(_CHOICES[name])}.")
+    if name in ("delimiter", "quote", "encoding", "sheet") and not isinstance(value, str):
+        raise InputError(f"{name} cannot be {value!r}. Give text.")

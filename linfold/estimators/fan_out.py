@@ -50,14 +50,13 @@ class _FanOut(Classifier):
                 f"{type(self).__name__} fits all its models in shared passes, so its estimator must be one of "
                 f"{', '.join(BASES)}, not {kind.__name__}. scikit-learn's class of the same name takes any."
             )
-        own, defaults = BASES[kind.__name__](), kind().get_params()
-        changed = {
-            name: value for name, value in base.get_params().items() if not np.array_equal(value, defaults[name])
-        }
-        if not isinstance(own, LogisticRegression):
+        ours, defaults = BASES[kind.__name__](), kind().get_params()
+        given = base.get_params()
+        changed = {name: value for name, value in given.items() if not np.array_equal(value, defaults[name])}
+        if not isinstance(ours, LogisticRegression):
             changed.pop("class_weight", None)
-        check_parameters(own.set_params(**changed))
-        return own
+        check_parameters(ours.set_params(**changed))
+        return ours
 
     def _has_probabilities(self) -> bool:
         return self.estimator is None or hasattr(self.estimator, "predict_proba")
@@ -92,7 +91,7 @@ class _FanOut(Classifier):
 
     def _assigned_coefficients(self) -> tuple[Any, Any] | None:
         if members := vars(self).get("estimators_"):
-            return np.vstack([own.coef_ for own in members]), np.hstack([own.intercept_ for own in members])
+            return np.vstack([member.coef_ for member in members]), np.hstack([member.intercept_ for member in members])
         return super()._assigned_coefficients()
 
     @cached_property
@@ -142,7 +141,7 @@ def _votes(predictor: Predictor, block: Block) -> Floats:
     scores, classes = outputs.decisions(predictor, block), len(predictor.design.classes)
     if classes == 2:
         return (scores > 0) + scores / (3 * (np.abs(scores) + 1))  # type: ignore[no-any-return]
-    # A score is minus the contests lost, less a half for each pair that leaves the class out, plus the tie-break.
+    # A score is minus the pairwise votes lost, less a half for each pair that leaves the class out, plus the tie-break.
     scores += classes - 1 + (classes - 1) * (classes - 2) / 4
     votes = np.rint(scores)
     return votes + (scores - votes) * (TIE_BREAK / 3)

@@ -112,8 +112,8 @@ def _as_split(rows: Rows, cv: Any) -> Rows:
                 "rows or all earlier ones: use an integer, KFold, StratifiedKFold or TimeSeriesSplit."
             )
     ends = np.cumsum(sizes)[:-1]
-    counts = [np.bincount(own, minlength=split.parts * strata) for own in np.split(part * strata + labels, ends)]
-    partitions = (p.then(partial(_by_list, own)) for p, own in zip(rows.partitions, np.split(part, ends), strict=True))
+    counts = [np.bincount(cells, minlength=split.parts * strata) for cells in np.split(part * strata + labels, ends)]
+    partitions = (p.then(partial(_by_list, ids)) for p, ids in zip(rows.partitions, np.split(part, ends), strict=True))
     cell_counts = np.reshape(counts, (-1, split.parts, strata))
     return replace(rows, partitions=tuple(partitions), cell_counts=cell_counts, split=split)
 

@@ -97,7 +97,7 @@ def array_data(inputs: Inputs, target: Target, names: tuple[str, ...] | None) ->
         y = as_array(y) if is_lazy(y) else np.asarray(y)
     rows, classes = array_rows(inputs.X, y, inputs.weight, inputs.offset, target.startswith("class") and is_flat)
     if names is not None:
-        targets = tuple(free_name(own, names) for own in given or rows.design.targets)
+        targets = tuple(free_name(name, names) for name in given or rows.design.targets)
         rows = replace(rows, design=replace(rows.design, terms=number_terms(names), targets=targets))
     encoder = Encoder.plain(rows.design)
     if target == "classes" and not is_flat:

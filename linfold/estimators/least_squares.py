@@ -183,9 +183,8 @@ class RidgeCV(_Validated):
     def _train(self, data: Data, inputs: Inputs) -> Fit:
         penalty = Penalty(as_path(np.atleast_1d(self.alphas)), per_weight=True)
         scoring = self.scoring or ("neg_mean_squared_error" if self.cv is None else "r2")
-        fits, scores = cross_validate(
-            data.rows, self.cv, [Recipe("linear", penalty, bool(self.fit_intercept))], scoring
-        )
+        recipe = Recipe("linear", penalty, bool(self.fit_intercept))
+        fits, scores = cross_validate(data.rows, self.cv, [recipe], scoring)
         best, _ = best_on_paths(scores)
         fit = fits[0] if best == fits[0].solution.best else refit(data.rows, fits[0].at_penalty(best))
         self.alpha_, self.best_score_ = fit.alpha, float(scores[:, best].mean())

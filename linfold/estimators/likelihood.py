@@ -168,10 +168,10 @@ class LogisticRegressionCV(_Logistic):
         self.coefs_paths_: Any = paths.swapaxes(1, 2)
         if self.use_legacy_attributes:
             assert data.classes is not None
-            classes, own = data.classes[-paths.shape[3] :], 0 if self.l1_ratios is None else slice(None)
+            classes, ratios = data.classes[-paths.shape[3] :], 0 if self.l1_ratios is None else slice(None)
             self.C_, self.l1_ratio_ = np.full(len(classes), C), np.full(len(classes), ratio)
-            self.scores_ = dict.fromkeys(classes, scores[:, :, own])
-            self.coefs_paths_ = {label: paths[:, :, own, index] for index, label in enumerate(classes)}
+            self.scores_ = dict.fromkeys(classes, scores[:, :, ratios])
+            self.coefs_paths_ = {label: paths[:, :, ratios, index] for index, label in enumerate(classes)}
 
 
 def class_weights(class_weight: Any, data: Data) -> tuple[float, ...] | None:

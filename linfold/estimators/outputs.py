@@ -1,6 +1,6 @@
 """Applies a fitted model to rows: in parallel for data in memory, and lazily for lazy data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,14 +25,22 @@ def apply(features: Features, function: Callable[[Block], Array], keywords: Keyw
     if features.lengths is None:
         pieces = engine.each(features.partitions, consume, "predict") or [function(_NO_ROWS)]
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    example = function(_NO_ROWS)
+    chunks = delayed_each(features.partitions, consume)
+    return joined_lazily(chunks, example, example.shape[1:], features.lengths)
+
+
+def joined_lazily(chunks: list[Any], example: Any, tail: tuple[int, ...], lengths: Sequence[float] = ()) -> Any:
+    """A Dask frame, series or array of delayed chunks like `example`, whose shape past the rows is `tail`."""
+    if hasattr(example, "iloc"):
+        import dask.dataframe
+
+        return dask.dataframe.from_delayed(chunks, meta=example)
     import dask.array
 
-    example = function(_NO_ROWS)
-    chunks = [
-        dask.array.from_delayed(chunk, (length, *example.shape[1:]), meta=example)
-        for chunk, length in zip(delayed_each(features.partitions, consume), features.lengths, strict=True)
-    ]
-    return dask.array.concatenate(chunks or [example])
+    sized = zip(chunks, lengths or [np.nan] * len(chunks), strict=True)
+    arrays = [dask.array.from_delayed(chunk, (size, *tail), meta=example) for chunk, size in sized]
+    return dask.array.concatenate(arrays or [example])
 
 
 def delayed_each(partitions: Iterable[Partition[Block]], consume: Callable[[Iterable[Block]], Any]) -> list[Any]:

@@ -83,9 +83,9 @@ RULES: dict[str, Constraint] = {
 
 def check_parameters(estimator: Any) -> None:
     """A class's `_choices` lists those of parameters that differ between classes, such as `solver`."""
-    own = getattr(estimator, "_choices", {})
+    choices = getattr(estimator, "_choices", {})
     for name, value in estimator.get_params(deep=False).items():
-        allows, words = _one_of(*own[name]) if name in own else RULES.get(name, (lambda _: True, ""))
+        allows, words = _one_of(*choices[name]) if name in choices else RULES.get(name, (lambda _: True, ""))
         if not allows(value):
             raise InputError(f"The {name!r} parameter of {type(estimator).__name__} is {value!r}: it must be {words}.")
 

@@ -72,26 +72,25 @@ class RunningMoments:
         if totals is not None:
             return RunningMoments.of(data, totals.moments)
         size = (design.strata, design.width + (0 if design.classes else len(design.targets)))
-        return RunningMoments.of(
-            data, Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2))
-        )
+        empty = Moments(np.zeros(size[0]), np.zeros(size), np.zeros(size), np.zeros(size[1:] * 2))
+        return RunningMoments.of(data, empty)
 
     def __add__(self, other: RunningMoments) -> RunningMoments:
         """Either may have classes and levels that the other lacks."""
         first, second = self.data, other.data
         classes = None if first.classes is None or second.classes is None else np.union1d(first.classes, second.classes)
         encoder = _united(first, second.encoder, classes)
-        (moments, counts), (more, added) = (own._widened(encoder, classes) for own in (self, other))
+        (moments, counts), (more, added) = (one._widened(encoder, classes) for one in (self, other))
         rows = _unreadable(encoder, encoder.design, counts + added)
         return RunningMoments(replace(first, rows=rows, encoder=encoder, classes=classes), moments + more)
 
     def _widened(self, encoder: Encoder, classes: Array | None) -> tuple[Moments, Ints]:
         design = encoder.design
-        own = self.data.rows
+        rows = self.data.rows
         moved = self.moments.mapped(Remapping.between(self.data.encoder.design, design).matrix)
         groups = [0] if classes is None or self.data.classes is None else np.searchsorted(classes, self.data.classes)
         counts = np.zeros(design.strata, np.int64)
-        counts[groups] = own.counts[0]
+        counts[groups] = rows.counts[0]
         return Moments.combine([moved], [1], np.array(groups), design.strata), counts
 
     def solve(self, recipe: Recipe) -> Fit:
@@ -118,7 +117,7 @@ def _with_levels_of(encoder: Encoder, other: Encoder) -> Encoder:
 
 def _united(data: Data, second: Encoder, classes: Array | None) -> Encoder:
     first = data.encoder
-    if any(own.fills or any(term.pooled for term in own.design.categorical) for own in (first, second)):
+    if any(one.fills or any(term.pooled for term in one.design.categorical) for one in (first, second)):
         raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
     if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")

@@ -52,14 +52,16 @@ def with_table[T](inputs: Inputs, target: Target, work: Callable[[Data], T]) -> 
         if dataset.counts["dropped"] and not isinstance(inputs.X, Reading):
             raise InputError(f"y contains NaN or no value in {dataset.counts['dropped']} rows: drop those rows.")
         encoder = dataset.encoder.changed(positive=1, targets=() if target == "none" else dataset.encoder.targets)
-        own = _typed(encoder.design) if classes is None else classes
+        labels = _typed(encoder.design) if classes is None else classes
         if classes is not None:
             (labelled,) = Encoder.plain(with_classes(encoder.design, classes)).targets
             encoder = encoder.changed(targets=(labelled,))
         features = set(encoder.features)
         columns = tuple(name for name in table.columns if name in features)
         is_flat = len(roles.target) == 1 and (inputs.y is None or inputs.y.ndim == 1)
-        return work(Data(replace(dataset.rows, design=encoder.design), encoder, own, columns, is_flat, dataset.notes))
+        return work(
+            Data(replace(dataset.rows, design=encoder.design), encoder, labels, columns, is_flat, dataset.notes)
+        )
 
     return retrying(prepared)
 
@@ -81,9 +83,9 @@ def _as_table(inputs: Inputs, target: Target) -> tuple[Table, Roles, Array | Non
     extra: dict[str, Any] = {}
 
     def add(name: object, values: Any) -> str:
-        own = free_name(name, [*features, *extra])
-        extra[own] = values if is_lazy(inputs.X) else computed(values)
-        return own
+        column = free_name(name, [*features, *extra])
+        extra[column] = values if is_lazy(inputs.X) else computed(values)
+        return column
 
     if y is None:
         targets = []

@@ -1,6 +1,7 @@
 """Ranks the past runs of an experiment."""
 
 from dataclasses import replace
+from typing import Any
 
 from linfold.errors import InputError
 from linfold.flows.results import Leaderboard, Ranked
@@ -9,11 +10,8 @@ from linfold.flows.tracking.records import METRIC_TAG, PARENT_TAG, ROWS_TAG, as_
 from linfold.job import RUNNING, Job
 
 _PARTS = ("test", "cv", "train")
-_INCIDENTAL = {
-    name
-    for name, field in Job.model_fields.items()
-    if isinstance(field.json_schema_extra, dict) and field.json_schema_extra["group"] == RUNNING
-}
+_DESCRIBED: dict[str, Any] = {name: field.json_schema_extra for name, field in Job.model_fields.items()}
+_INCIDENTAL = {name for name, described in _DESCRIBED.items() if described["group"] == RUNNING}
 _DEFAULTS = as_params(Job.model_construct().options())
 
 
@@ -40,14 +38,9 @@ def leaderboard(experiment: str = Job.model_fields["experiment"].default, metric
     options = {option for run in scored for option in run.params} - _INCIDENTAL
     differing = sorted(option for option in options if len({run.params.get(option) for run in scored}) > 1)
     rows = ROWS_TAG.format(part)
-    ranked = [
-        Ranked(
-            run.run_id,
-            run.name,
-            run.metrics[key],
-            {option: run.params.get(option, "") for option in differing},
-            run.tags.get(rows) == scored[0].tags.get(rows),
-        )
-        for run in scored
-    ]
+    ranked = []
+    for run in scored:
+        params = {option: run.params.get(option, "") for option in differing}
+        same_rows = run.tags.get(rows) == scored[0].tags.get(rows)
+        ranked.append(Ranked(run.run_id, run.name, run.metrics[key], params, same_rows))
     return Leaderboard(experiment, key, ranked, len(runs) - len(scored))

@@ -8,9 +8,8 @@ from linfold.core.selection.scoring import Overview, score, tested
 from linfold.core.storage.cache import digest
 from linfold.core.summaries.columns import ColumnStats
 from linfold.datasets.prepare import Dataset, labelled_rows
-from linfold.flows import report
 from linfold.flows.predict import open_model, table_for
-from linfold.flows.report import artifacts
+from linfold.flows.report import artifacts, runs
 from linfold.flows.results import Drift, EvaluationResult
 from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
@@ -22,9 +21,8 @@ def evaluate(location: str, run: Run) -> EvaluationResult:
     assert overview.columns is not None
     drifts = drift(model, overview.columns)
     table = artifacts.as_csv(("feature", "shift", "spread"), ((d.feature, d.shift, d.spread) for d in drifts))
-    run.log(
-        Entry(metrics={"largest_drift": max((abs(d.shift) for d in drifts), default=0)}, files={"drift.csv": table})
-    )
+    largest = max((abs(one.shift) for one in drifts), default=0)
+    run.log(Entry(metrics={"largest_drift": largest}, files={"drift.csv": table}))
     result = EvaluationResult(
         run_id=run.id,
         flow_run_id=run.flow_run_id,
@@ -35,7 +33,7 @@ def evaluate(location: str, run: Run) -> EvaluationResult:
         seconds=run.seconds,
         notes=run.notes,
     )
-    report.attach(run, report.of_evaluation(run.job, result, model, dataset, scores, overview))
+    runs.attach(run, runs.of_evaluation(run.job, result, model, dataset, scores, overview))
     return result
 
 
@@ -66,14 +64,10 @@ def drift(model: Model, columns: ColumnStats) -> list[Drift]:
     change = mean - model.predictor.feature_mean
     deviation = np.sqrt(model.predictor.feature_variance)
     scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units
-    drifts = [
-        Drift(
-            design.slot_names[slot],
-            float(change[slot] / scale[slot]),
-            float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None,
-        )
-        for slot in (*range(len(design.dense)), *range(design.width - design.sparse, design.width))
-    ]
+    drifts = []
+    for slot in (*range(len(design.dense)), *range(design.width - design.sparse, design.width)):
+        spread = float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None
+        drifts.append(Drift(design.slot_names[slot], float(change[slot] / scale[slot]), spread))
     for column, slots in zip(design.categorical, design.level_slots, strict=True):
         drifts.append(Drift(column.name, float(np.abs(change[slots]).sum() / 2), None))
     return sorted(drifts, key=lambda one: -abs(one.shift))

@@ -1,24 +1,35 @@
-"""The folder that holds the embedded servers' state."""
+"""The folder that holds the embedded servers' state, and the processes that work in it."""
 
 import fcntl
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import DEVNULL, Popen
+from typing import IO, Any
 from urllib.request import getproxies
 
 from linfold.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+MLFLOW_UI_PORT = 4300
 
 
-def home() -> Path:
+def home(subfolder: str = "") -> Path:
     folder = Path(os.environ.get("LINFOLD_HOME") or "~/.linfold").expanduser().absolute()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (folder / subfolder).mkdir(exist_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot create {folder}: {error.strerror}. Set LINFOLD_HOME elsewhere.") from None
-    return folder
+        raise InputError(f"Cannot create {folder / subfolder}: {error.strerror}. Set LINFOLD_HOME elsewhere.") from None
+    return folder / subfolder
+
+
+def start_module(module: str, *arguments: object, log: IO[str], **settings: Any) -> Popen[bytes]:
+    """In a session of its own: Ctrl-C must not reach it, or the interrupted run is never marked."""
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return Popen(command, stdin=DEVNULL, stdout=log, stderr=log, start_new_session=True, **settings)
 
 
 @contextmanager

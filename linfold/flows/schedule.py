@@ -78,15 +78,13 @@ def _routine(job: Job, options: dict[str, Any]) -> Routine:
         )
     if "out" in paths:
         format_of(paths["out"])
-    given = options | {
-        name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if ":/" not in path
-    }
+    absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if ":/" not in path}
     if len(job.model_dump_json()) > MOST_JOB_BYTES:
         raise InputError(
             f"Prefect stores a scheduled job of up to {MOST_JOB_BYTES // 1000} kB. Name its files by a folder or glob."
         )
     try:
-        return Routine.model_validate({"job": job} | given)
+        return Routine.model_validate({"job": job} | options | absolute)
     except ValidationError as error:
         raise InputError(explain(error, options)) from None
 

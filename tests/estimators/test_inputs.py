@@ -298,3 +298,13 @@ def test_a_fitted_model_holds_no_cache(data, close, tmp_path):
     gc.collect()
     assert _Store.resident <= before
     close(model.summary()["std_err"], sm.Logit(data.two == "yes", sm.add_constant(data.X)).fit(disp=0).bse, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("degree", 0), ("missing", "dorp"), ("max_levels", 1.5), ("skip_rows", -1), ("delimiter", 3)]
+)
+def test_read_refuses_the_values_that_a_job_does(name, value):
+    with pytest.raises(lf.InputError, match=f"{name} cannot be {value!r}"):
+        lf.read(pd.DataFrame({"x": [1.0], "y": [2.0]}), "y", **{name: value})
+    with pytest.raises(lf.InputError, match="cannot be"):
+        lf.Job.of({"data": "rows.csv", name: value})

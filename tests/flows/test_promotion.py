@@ -10,7 +10,7 @@ import linfold
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.errors import InputError
-from linfold.flows.registry.paired_scores import Jackknife, RowIds
+from linfold.flows.registry.promotion import Jackknife, RowIds
 from linfold.flows.tracking.recorder import _Recorder
 
 

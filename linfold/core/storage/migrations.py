@@ -42,3 +42,14 @@ def summary_from_version_1(kind: str, record: Record) -> Record:
     if "encoder" in record:
         record["design"] = _encoder(json.loads(record["encoder"])).design.as_json()
     return record | ({"row_sums": np.full((len(record["groups"]), 2), np.nan)} if kind == "moments" else {})
+
+
+def row_hashes_from_version_1(record: Record) -> Record:
+    """It kept the lowest 2²⁰, of values by their position. A hash cannot be undone, so new rows are hashed alike."""
+    hashes = record["hashes"]
+    return {"hashes": hashes, "limit": hashes[-1] if len(hashes) == 1 << 20 else 2**64 - 1, "by_position": True}
+
+
+def delivery_from_version_1(document: Record) -> Record:
+    """It had no child runs, and knew neither its flow run nor the conditions and files of its promotion."""
+    return {"flow_run_id": None, "children": [], "unmet": [], "files": None} | document

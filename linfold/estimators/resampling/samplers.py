@@ -26,10 +26,19 @@ from linfold.datasets.io.lazy import check_paired, chunks_like, computed, delaye
 from linfold.errors import InputError
 from linfold.estimators.inputs import as_matrix, as_target, is_reading
 from linfold.estimators.messages import keywords_for
-from linfold.estimators.outputs import delayed_each
+from linfold.estimators.outputs import delayed_each, joined_lazily
 from linfold.estimators.parameters import check_parameters, seed_of
-from linfold.estimators.resampling.columns import Columns, categorical_positions
-from linfold.estimators.resampling.pieces import as_given, joined, joined_lazily, labels_like, no_labels, plain, take
+from linfold.estimators.resampling.containers import (
+    SmoteColumns,
+    as_dask_frame,
+    as_given,
+    categorical_positions,
+    joined,
+    labels_like,
+    no_labels,
+    plain,
+    take,
+)
 from linfold.estimators.resampling.strategy import rows_wanted, targeted
 
 
@@ -57,8 +66,6 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
     def _accept(self, X: Any, y: Any) -> tuple[Any, Any]:
         check_parameters(self)
         if is_reading(X):
-            from linfold.estimators.resampling.files import as_dask_frame
-
             X, y = as_dask_frame(X, y)
         if y is None:
             raise InputError("A sampler requires y to be passed, but the target y is None.")
@@ -118,11 +125,11 @@ class _RandomSampler(_Sampler):
             times, labels = np.hstack(engine.each(partitions, count, None))
             self.sample_indices_ = self._in_order(times, labels)
             return take(X, self.sample_indices_), take(y, self.sample_indices_)
-        picks = [delayed(_repeated)(own) for own in delayed_each(partitions, count)]
+        picks = [delayed(_repeated)(taken) for taken in delayed_each(partitions, count)]
         labels = chunks_like("y", y, tuple(rows.cell_counts.sum(axis=(1, 2)).tolist()))
         example = no_labels(y, classes)
-        new_X = [delayed(take)(chunk, own) for chunk, own in zip(chunks, picks, strict=True)]
-        new_y = [delayed(labels_like)(example, chunk[own]) for chunk, own in zip(labels, picks, strict=True)]
+        new_X = [delayed(take)(chunk, pick) for chunk, pick in zip(chunks, picks, strict=True)]
+        new_y = [delayed(labels_like)(example, chunk[pick]) for chunk, pick in zip(labels, picks, strict=True)]
         return joined_lazily(new_X, X._meta, X.shape[1:]), joined_lazily(new_y, example, ())
 
     def _in_order(self, times: Ints, labels: Ints) -> Ints:
@@ -182,7 +189,7 @@ class SMOTE(_Sampler):
         categorical = self._categorical(X)
         is_plain = not categorical and not hasattr(X, "iloc")
         X = as_matrix(X) if is_plain else X
-        columns = Columns.of(X, categorical)
+        columns = SmoteColumns.of(X, categorical)
         rows, classes = array_rows(X if is_plain else _numbers(X, columns), y, None, None, as_classes=True)
         assert classes is not None
         if not is_plain:
@@ -191,7 +198,7 @@ class SMOTE(_Sampler):
         for note in rebalanced.notes:
             warnings.warn(note, UserWarning, stacklevel=3)
         made = rebalanced.rows.partitions[len(rows.partitions) :]
-        # Synthetic rows come class by class, so the census gives their labels.
+        # Synthetic rows come class by class, so the cell counts give their labels.
         counts = rebalanced.rows.cell_counts[len(rows.partitions) :].sum(axis=1)
         example = no_labels(y, classes)
         if not is_lazy(X):
@@ -200,12 +207,12 @@ class SMOTE(_Sampler):
         lengths = tuple(rows.cell_counts.sum(axis=(1, 2)).tolist())
         sizes = (*lengths, *counts.sum(axis=1).tolist())
         chunks = [delayed(columns.cast)(chunk) for chunk in delayed_rows(X)] + delayed_each(made, columns.restore)
-        labels = chunks_like("y", y, lengths) + [delayed(np.repeat)(classes, own) for own in counts]
+        labels = chunks_like("y", y, lengths) + [delayed(np.repeat)(classes, count) for count in counts]
         new_y = [delayed(labels_like)(example, chunk) for chunk in labels]
         return joined_lazily(chunks, columns.example, X.shape[1:], sizes), joined_lazily(new_y, example, (), sizes)
 
 
-def _numbers(X: Any, columns: Columns) -> Any:
+def _numbers(X: Any, columns: SmoteColumns) -> Any:
     if not is_lazy(X):
         return columns.to_numbers(X)
     chunks, lengths = row_chunks(X)

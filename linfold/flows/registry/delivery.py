@@ -12,6 +12,7 @@ from typing import Any
 
 from linfold.core.data.rows import Rows
 from linfold.core.prediction.model import Model
+from linfold.core.storage.migrations import delivery_from_version_1
 from linfold.errors import InputError, LinfoldError
 from linfold.flows.home import home, locked
 from linfold.flows.registry.promotion import Challenger, decide_promotion
@@ -19,13 +20,13 @@ from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
 from linfold.flows.report import artifacts
 from linfold.flows.results import CandidateResult, Promotion, Published, Registration
 from linfold.flows.runtime.cluster import resources, watching
-from linfold.flows.tracking.postponed import FinalState, has_postponed, postpone
+from linfold.flows.tracking.open_runs import FinalState, has_postponed, postpone
 from linfold.flows.tracking.recorder import open_store
 from linfold.flows.tracking.records import ERROR_TAG, MODEL_FILE, Entry, RunEnd, as_params
 from linfold.job import Job
 
 FORMAT_VERSION = 2
-"""Version 1 has no child runs, and knows neither its flow run nor the conditions of its promotion."""
+_WAITING = "unpublished"
 _DOCUMENT = "delivery.json"
 _CHALLENGER_FILE = "challenger.model"
 
@@ -93,11 +94,11 @@ class Delivery:
     @contextmanager
     def kept(self) -> Iterator[Path]:
         """Store it, whole or not at all, and give the model's file. It stays unless the block succeeds."""
-        draft = Path(tempfile.mkdtemp(prefix=".", dir=_waiting()))
+        draft = Path(tempfile.mkdtemp(prefix=".", dir=home(_WAITING)))
         with locked(draft):
             try:
                 self._write(draft)
-                folder = draft.rename(_waiting() / self.run_id)
+                folder = draft.rename(home(_WAITING) / self.run_id)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
             yield folder / MODEL_FILE
@@ -126,19 +127,21 @@ class Delivery:
         document = json.loads((folder / _DOCUMENT).read_text())
         if document["version"] > FORMAT_VERSION:
             raise InputError(f"{folder} needs a newer linfold. Publish it with the one that wrote it.")
+        if document["version"] == 1:
+            document = delivery_from_version_1(document)
         challenger = None
         if metric := document.get("metric"):
-            trained_on, files = RowHashes.from_bytes((folder / ROW_HASHES_FILE).read_bytes()), document.get("files")
-            unmet, files = tuple(document.get("unmet", ())), None if files is None else tuple(files)
+            trained_on, files = RowHashes.from_bytes((folder / ROW_HASHES_FILE).read_bytes()), document["files"]
+            unmet, files = tuple(document["unmet"]), None if files is None else tuple(files)
             challenger = Challenger(Model.load(folder / _CHALLENGER_FILE), trained_on, metric, unmet, files)
         children = []
-        for number, child in enumerate(document.get("children", ())):
+        for number, child in enumerate(document["children"]):
             path = folder / f"child-{number}" / MODEL_FILE
             model = Model.load(path) if path.exists() else None
             children.append(ChildRun(child["name"], _read_entry(path.parent, child["entry"]), model))
         job, entry = Job.of(document["job"]), _read_entry(folder, document["entry"])
         model = Model.load(folder / MODEL_FILE)
-        return Delivery(folder.name, document.get("flow_run_id"), job, model, entry, challenger, children)
+        return Delivery(folder.name, document["flow_run_id"], job, model, entry, challenger, children)
 
 
 def _write_run(folder: Path, entry: Entry, model: Model | None) -> dict[str, Any]:
@@ -177,7 +180,7 @@ def final_state(registration: Registration | None) -> FinalState:
 def waiting_runs() -> list[str]:
     """Oldest first, without those that a process is delivering. The drafts of killed processes are removed."""
     times = {}
-    for folder in _waiting().iterdir():
+    for folder in home(_WAITING).iterdir():
         with suppress(OSError), locked(folder, wait=False):
             if not folder.name.startswith("."):
                 times[folder.name] = (folder / _DOCUMENT).stat().st_mtime
@@ -194,19 +197,18 @@ def publish_kept(run_ids: Sequence[str] = (), **running: Any) -> list[Published]
     waiting = waiting_runs()
     for run_id in run_ids:
         if run_id not in waiting:
-            raise InputError(
-                f"No model of run {run_id} waits in {_waiting()}. Waiting: {', '.join(waiting) or 'none'}."
-            )
+            others = ", ".join(waiting) or "none"
+            raise InputError(f"No model of run {run_id} waits in {home(_WAITING)}. Waiting: {others}.")
     open_store().end_abandoned_runs()
     published, errors = [], []
     for run_id in (run_id for run_id in waiting if run_id in run_ids or not run_ids):
         with ExitStack() as stack:
             try:
-                stack.enter_context(locked(_waiting() / run_id))
+                stack.enter_context(locked(home(_WAITING) / run_id))
             except FileNotFoundError:  # another process has published it
                 continue
             try:
-                published.append(_finish(_waiting() / run_id, running))
+                published.append(_finish(home(_WAITING) / run_id, running))
             except LinfoldError as error:
                 errors.append(error)
     _tell_prefect()
@@ -241,8 +243,3 @@ def _tell_prefect() -> None:
 
         with suppress(LinfoldError), prefect_server(), explaining(), get_client(sync_client=True) as client:
             end_postponed(client)
-
-
-def _waiting() -> Path:
-    (folder := home() / "unpublished").mkdir(exist_ok=True)
-    return folder

@@ -13,6 +13,7 @@ from linfold.core.design.encoder import Encoder
 from linfold.core.design.terms import Missing
 from linfold.core.random import Keys, key_of, mix
 from linfold.core.storage.cache import Codec
+from linfold.core.storage.migrations import row_hashes_from_version_1
 from linfold.core.storage.records import Record
 from linfold.core.summaries.incremental import fold_by_file
 from linfold.core.types import Array, Label, Mask
@@ -35,7 +36,8 @@ class RowHashes:
 
     hashes: Keys
     limit: int = _LARGEST
-    version: int = FORMAT_VERSION
+    by_position: bool = False
+    """The hashes are of the values as they are encoded, and not by the names of their columns and levels."""
 
     @staticmethod
     def of(dataset: Dataset) -> RowHashes:
@@ -44,9 +46,7 @@ class RowHashes:
         limit = min(2 * KEPT * _LARGEST // max(dataset.counts["train"], 1), _LARGEST)
         summarize = partial(_hashes_in, hasher, rows.split.test, limit)
         if rows.files:
-            return fold_by_file(
-                rows, summarize, RowHashes(np.empty(0, np.uint64)), Codec(PURPOSE, _pack, _unpack), hasher.key
-            )
+            return fold_by_file(rows, summarize, RowHashes(np.empty(0, np.uint64)), _CODEC, hasher.key)
         return rows.fold(summarize, PURPOSE)
 
     def __add__(self, other: RowHashes) -> RowHashes:
@@ -54,7 +54,7 @@ class RowHashes:
 
     def finder(self, encoder: Encoder) -> Callable[[Block], Mask]:
         """Finds the rows that are certainly new, in blocks of the model's `encoder`."""
-        return partial(self._lacks, RowHasher(encoder) if self.version > 1 else _hashes_by_position)
+        return partial(self._lacks, _hashes_by_position if self.by_position else RowHasher(encoder))
 
     def _lacks(self, hasher: Callable[[Block], Keys], block: Block) -> Mask:
         hashes = hasher(block)
@@ -62,26 +62,22 @@ class RowHashes:
         return np.asarray(is_absent & (hashes <= np.uint64(self.limit)))
 
     def to_bytes(self) -> bytes:
-        np.savez(buffer := io.BytesIO(), version=self.version, hashes=self.hashes, limit=np.uint64(self.limit))
+        np.savez(buffer := io.BytesIO(), version=FORMAT_VERSION, hashes=self.hashes, limit=np.uint64(self.limit))
         return buffer.getvalue()
 
     @staticmethod
     def from_bytes(content: bytes) -> RowHashes:
-        stored = np.load(io.BytesIO(content))
-        version, hashes = int(stored["version"]), stored["hashes"]
-        if version > FORMAT_VERSION:
+        stored = dict(np.load(io.BytesIO(content)))
+        if stored["version"] > FORMAT_VERSION:
             raise InputError(f"Its {ROW_HASHES_FILE} needs a newer linfold.")
-        if version == 1:
-            return RowHashes(hashes, int(hashes[-1]) if len(hashes) == 1 << 20 else _LARGEST, version)
-        return RowHashes(hashes, int(stored["limit"]))
-
-
-def _pack(row_hashes: RowHashes) -> Record:
-    return {"hashes": row_hashes.hashes, "limit": row_hashes.limit}
+        return _unpack(row_hashes_from_version_1(stored) if stored["version"] == 1 else stored)
 
 
 def _unpack(record: Record) -> RowHashes:
-    return RowHashes(record["hashes"], record["limit"])
+    return RowHashes(record["hashes"], int(record["limit"]), record.get("by_position", False))
+
+
+_CODEC = Codec[RowHashes](PURPOSE, lambda kept: {"hashes": kept.hashes, "limit": kept.limit}, _unpack)
 
 
 def _hashes_in(hasher: RowHasher, test_part: int, limit: int, block: Block) -> RowHashes:
@@ -132,7 +128,6 @@ def _label_keys(column: str, labels: tuple[Label | None, ...]) -> Keys:
 
 
 def _hashes_by_position(block: Block) -> Keys:
-    """Those of format version 1, of the values as they are encoded."""
     hashes = np.zeros(len(block), np.uint64)
     for name in ("dense", "codes", "labels", "target"):
         if (values := getattr(block, name)) is not None:

@@ -12,20 +12,19 @@ import tomli_w
 
 from linfold import __version__
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.inference import Inference, coefficient_table
+from linfold.core.inference import Inference
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
 from linfold.core.search import ScoredFit
 from linfold.core.selection.metrics import ClassScores, Scores
-from linfold.core.training import Fit
 from linfold.core.types import Array
 from linfold.datasets.io.table import Table
 from linfold.datasets.predictions import prediction_schema
 from linfold.datasets.prepare import Dataset
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.planning.recipes import split_of
-from linfold.flows.report.coefficients import predictor_names, ratios
+from linfold.flows.report.model_cards import predictor_names, ratios
 from linfold.flows.results import CandidateResult
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.job import Job
@@ -85,8 +84,8 @@ def of_fit(scored: ScoredFit[Candidate]) -> Entry:
         counts = zip(design.classes, rebalanced.before, rebalanced.after, strict=True)
         files["classes.csv"] = as_csv(("class", "training_rows", "after_resampling"), counts)
     if (path := fit.path) is not None:
-        curves: dict[str, Array] = {"alpha": path.alphas}
-        curves |= {"train_loss": path.train_loss, "validation_loss": path.validation_loss}
+        curves: dict[str, Array]
+        curves = {"alpha": path.alphas, "train_loss": path.train_loss, "validation_loss": path.validation_loss}
         metrics["chosen_alpha"] = fit.alpha
         series |= {f"path_{name}": values.tolist() for name, values in curves.items()}
         curves["nonzero_terms"] = path.coef[:, fit.predictor.has_coefficient].any(axis=2).sum(axis=1)
@@ -113,10 +112,6 @@ def confusions(scores: Mapping[str, Scores], design: DesignInfo) -> dict[str, st
 
 def _by_class(design: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
     return as_csv(header, ((label, *row) for label, row in zip(design.classes, matrix.tolist(), strict=True)))
-
-
-def inference_of(fit: Fit, robust: bool) -> Inference | None:
-    return coefficient_table(fit, robust) if fit.has_inference else None
 
 
 def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
@@ -151,8 +146,11 @@ def as_csv(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
 
 
 def _as_cell(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a name such as =1+1 as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
+    """An apostrophe keeps a spreadsheet from running a name such as =1+1 as a formula.
+
+    It is stricter than the rule for predictions, where a label such as -1 must be read back as it was.
+    """
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
 def signature_of(model: Model) -> dict[str, str] | None:

@@ -9,10 +9,11 @@ from itertools import pairwise
 
 import numpy as np
 from contourpy import contour_generator
+from markupsafe import Markup
 from numpy.typing import ArrayLike
 
 from linfold.core.types import Floats, Mask
-from linfold.flows.report.markup import Html, joined, name, tag
+from linfold.flows.report.markup import name, tag
 
 WIDTH, HEIGHT = 360, 250
 LEFT, RIGHT, TOP, BOTTOM = 54, 348, 8, 212
@@ -93,7 +94,7 @@ def _scaled(values: ArrayLike, is_log: bool) -> Floats:
 class Chart:
     def __init__(self, x: Axis, y: Axis) -> None:
         self.x, self.y = x, y
-        self.marks: list[Html] = []
+        self.marks: list[Markup] = []
         self.legend: dict[str, str] = {}
 
     def line(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
@@ -122,9 +123,8 @@ class Chart:
         runs = zip(rows[::2].tolist(), columns[::2].tolist(), columns[1::2].tolist(), strict=True)
         outline = "".join(f"M{start} {row}H{end}v1H{start}z" for row, start, end in runs)
         scale = f"{(RIGHT - LEFT) / inside.shape[1]:.5f} 0 0 {(TOP - BOTTOM) / inside.shape[0]:.5f}"
-        self.marks.append(
-            tag("path", d=outline, fill=colour, class_="region", transform=f"matrix({scale} {LEFT} {BOTTOM})")
-        )
+        transform = f"matrix({scale} {LEFT} {BOTTOM})"
+        self.marks.append(tag("path", d=outline, fill=colour, class_="region", transform=transform))
 
     def _mark(self, style: str, outline: str, colour: str, label: str, fill: str = "") -> None:
         if outline.removeprefix("M"):
@@ -132,16 +132,14 @@ class Chart:
             self.marks.append(tag("path", hint, d=outline, stroke=colour, fill=fill, class_=style))
             self.legend |= {label: colour} if label else {}
 
-    def html(self) -> Html:
+    def html(self) -> Markup:
         window = {"x": LEFT - 2, "y": TOP - 2, "width": RIGHT - LEFT + 4, "height": BOTTOM - TOP + 4}
         clipped = tag("svg", *self.marks, viewBox=" ".join(map(str, window.values())), **window)
         svg = tag("svg", *self._frame(), clipped, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", class_="chart")
-        entries = [
-            tag("li", tag("i", style=f"background:{colour}"), name(label)) for label, colour in self.legend.items()
-        ]
-        return joined([svg, tag("ul", *entries[:LEGEND_ENTRIES], class_="legend")])
+        entries = [tag("li", tag("i", style=f"background:{ink}"), name(label)) for label, ink in self.legend.items()]
+        return Markup().join([svg, tag("ul", *entries[:LEGEND_ENTRIES], class_="legend")])
 
-    def _frame(self) -> list[Html]:
+    def _frame(self) -> list[Markup]:
         across = {LEFT + (RIGHT - LEFT) * float(self.x.share(at)): text for at, text in self.x.ticks().items()}
         up = {BOTTOM + (TOP - BOTTOM) * float(self.y.share(at)): text for at, text in self.y.ticks().items()}
         grid = "".join(f"M{x:.1f} {TOP}V{BOTTOM}" for x in across) + "".join(f"M{LEFT} {y:.1f}H{RIGHT}" for y in up)

@@ -2,28 +2,21 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
+
+from markupsafe import Markup, escape
 
 TALL_ROWS = 12
 _PUNCTUATION = re.compile(r"[!-/:-@\[-`{-~]")
 
 
-class Html(str):
-    """Markup, which is not escaped again."""
-
-
-def tag(name: str, *children: object, **attributes: object) -> Html:
+def tag(name: str, *children: str, **attributes: object) -> Markup:
     """Underscores in an attribute's name become hyphens, or vanish at its end, as in `class_`."""
     given = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items() if value
     )
-    return Html(f"<{name}{given}>{joined(children)}</{name}>")
-
-
-def joined(children: Iterable[object]) -> Html:
-    return Html("".join(child if isinstance(child, Html) else escape(str(child)) for child in children))
+    return Markup(f"<{name}{given}>{Markup().join(children)}</{name}>")
 
 
 def as_markdown(text: str) -> str:
@@ -38,9 +31,9 @@ def number(value: float | None, digits: int = 4) -> str:
     return (f"{round(value):,}" if is_whole else f"{value:#.{digits}g}".removesuffix(".")).replace("-", "−")
 
 
-def name(text: object) -> Html:
+def name(text: object) -> Markup:
     """A user's column or label. A long one is cut short, and shown whole under the pointer."""
-    return tag("span", text, class_="name", title=str(text))
+    return tag("span", str(text), class_="name", title=str(text))
 
 
 @dataclass(frozen=True)
@@ -50,7 +43,7 @@ class ReportTable:
     header: Sequence[str]
     rows: Sequence[Sequence[str | float | None]]
 
-    def html(self, style: str = "") -> Html:
+    def html(self, style: str = "") -> Markup:
         head = tag("tr", *(tag("th", title) for title in self.header))
         body = (tag("tr", *(tag("td", _shown(cell)) for cell in row)) for row in self.rows)
         return tag("table", tag("thead", head), tag("tbody", *body), class_=style)
@@ -68,18 +61,18 @@ def _shown(cell: str | float | None) -> str:
     return cell if isinstance(cell, str) else number(cell)
 
 
-def heat(text: str, strength: float, hint: str = "") -> Html:
+def heat(text: str, strength: float, hint: str = "") -> Markup:
     """A cell on blue for a strength up to 1, and on orange for one down to −1."""
     colour = "47,111,208" if strength >= 0 else "224,123,26"
     shade = f"background:rgba({colour},{0.62 * math.sqrt(abs(strength)):.2f})"
     return tag("span", text, class_="heat", style=shade, title=hint)
 
 
-def bar(share: float, colour: str) -> Html:
+def bar(share: float, colour: str) -> Markup:
     return tag("span", class_="bar", style=f"width:{100 * share:.1f}%;background:{colour}")
 
 
-def card(title: str, caption: str, body: Html, size: str = "") -> Html:
+def card(title: str, caption: str, body: Markup, size: str = "") -> Markup:
     """`size` is some of "wide", "tall" and "full"."""
     return tag("section", tag("h2", title), tag("p", caption), tag("div", body, class_="body"), class_=size)
 

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
 from linfold import __version__
-from linfold.flows.report.markup import Html, ReportTable, as_markdown, card, number, tag
-from linfold.flows.report.scores import PARTS
+from linfold.flows.report.markup import ReportTable, as_markdown, card, number, tag
+from linfold.flows.report.row_cards import PARTS
 from linfold.flows.results import Metrics, by_part
 from linfold.flows.tracking.records import Entry
 
@@ -13,11 +15,11 @@ FILE = "report.html"
 HEADLINE_METRICS = ("balanced_accuracy", "accuracy", "roc_auc", "f1", "r2", "rmse", "mae", "deviance", "flagged")
 HEADLINES = 4
 
-_HEAD = Html(
+_HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
 )
-_STYLE = Html("""
+_STYLE = Markup("""
 * { box-sizing: border-box }
 body { margin: 0; background: #f4f6f9; color: #1c2430; font: 14px/1.45 system-ui, sans-serif }
 header, main, footer { max-width: 1240px; margin: auto; padding: 0 20px }
@@ -90,7 +92,7 @@ class Report:
     facts: Mapping[str, str]
     metrics: Metrics
     notes: Sequence[str]
-    cards: Sequence[Html]
+    cards: Sequence[Markup]
     excerpts: Sequence[ReportTable] = ()
     """The tables that the summary repeats, beside the facts and scores."""
 
@@ -120,5 +122,5 @@ class Report:
         return {key.replace("_", " "): number(self.metrics[key]) for key in keys}
 
 
-def _definitions(values: Mapping[str, str]) -> Html:
+def _definitions(values: Mapping[str, str]) -> Markup:
     return tag("dl", *(tag("div", tag("dt", name), tag("dd", value)) for name, value in values.items()))

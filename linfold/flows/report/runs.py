@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from markupsafe import Markup
+
 from linfold.core.design.encoder import Encoder
 from linfold.core.inference import Inference
 from linfold.core.prediction.model import Model
@@ -15,12 +17,10 @@ from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.report.chart import BLUE
-from linfold.flows.report.coefficients import coefficient_cards
-from linfold.flows.report.fitting import balance_cards, code_cards, fitting_cards
-from linfold.flows.report.markup import Html, ReportTable, bar, card, name, number, part_of, tag
+from linfold.flows.report.markup import ReportTable, bar, card, name, number, part_of, tag
+from linfold.flows.report.model_cards import balance_cards, code_cards, coefficient_cards, fitting_cards
 from linfold.flows.report.page import FILE, Report
-from linfold.flows.report.sampled import sample_cards
-from linfold.flows.report.scores import score_cards
+from linfold.flows.report.row_cards import sample_cards, score_cards
 from linfold.flows.results import CandidateResult, Drift, EvaluationResult, TrainingResult
 from linfold.flows.runtime.run import Run
 from linfold.job import Job
@@ -28,17 +28,14 @@ from linfold.wording import listed
 
 SHOWN_DRIFTS = 12
 NAMED_SOURCES = 3
+_few = partial(listed, most=NAMED_SOURCES, spell=str)
 
 
 def attach(run: Run, report: Report) -> None:
     """The page goes to MLflow, and the summary to Prefect."""
     run.defer(report.entry())
     url = run.store.run_url(run.id, f"/artifacts/{FILE}")
-    link = f"[The whole report, in MLflow](<{url}>)"
-    run.summarize(f"{report.markdown()}\n\n{link}")
-
-
-_few = partial(listed, most=NAMED_SOURCES, spell=str)
+    run.summarize(f"{report.markdown()}\n\n[The whole report, in MLflow](<{url}>)")
 
 
 def of_training(
@@ -94,7 +91,7 @@ def of_evaluation(
 
 def _fit_cards(
     dataset: Dataset, scored: ScoredFit[Candidate], published: Predictor, inference: Inference | None
-) -> Iterator[Html]:
+) -> Iterator[Markup]:
     predictor = scored.fit.predictor
     yield from balance_cards(scored.fit)
     if scored.overview is not None:
@@ -134,7 +131,7 @@ def _candidate_table(candidates: Sequence[CandidateResult], metric: str) -> Repo
     return ReportTable(("candidate", *keys), rows)
 
 
-def _leaderboard(table: ReportTable, candidates: Sequence[CandidateResult]) -> Html:
+def _leaderboard(table: ReportTable, candidates: Sequence[CandidateResult]) -> Markup:
     scores = [one.metrics.get(table.header[1], 0) for one in candidates]
     largest = max(map(abs, scores)) or 1
     rows = [
@@ -146,7 +143,7 @@ def _leaderboard(table: ReportTable, candidates: Sequence[CandidateResult]) -> H
     return card("Leaderboard", caption, shown, table.size(4))
 
 
-def _drift(drifts: Sequence[Drift], total: int) -> Html:
+def _drift(drifts: Sequence[Drift], total: int) -> Markup:
     largest = max([1.0, *(abs(one.shift) for one in drifts)])
     rows = [(name(one.feature), bar(abs(one.shift) / largest, BLUE), one.shift, one.spread) for one in drifts]
     caption = (

@@ -35,7 +35,9 @@ def resources(job: Job) -> Iterator[None]:
             stack.enter_context(_client_of(job.scheduler))
         if client := engine.cluster():
             with watching():  # which ends by vetting the workers
-                _await_worker(client)
+                if not client.nthreads():
+                    logging.getLogger("linfold").info("Waiting for a Dask worker.")
+                    client.submit(int, pure=False).result()  # an adaptive cluster starts workers only for tasks
             if job.scratch:
                 _require_scratch(job.scratch)
         yield
@@ -121,12 +123,6 @@ def _ask_workers(question: Callable[..., Any], *arguments: Any) -> dict[str, Any
     return {address: answer for address, answer in answers.items() if not isinstance(answer, OSError)}
 
 
-def _await_worker(client: Any) -> None:
-    if not client.nthreads():
-        logging.getLogger("linfold").info("Waiting for a Dask worker.")
-        client.submit(int, pure=False).result()  # an adaptive cluster starts workers only for tasks
-
-
 def _start_workers(job: Job, stack: ExitStack) -> None:
     """Whoever reaches a scheduler or a worker can run code, so they admit only a certificate made for this run."""
     import dask.config
@@ -160,9 +156,8 @@ def _client_of(scheduler: str) -> Any:
         with ExitStack() as failing:
             # One that failed to connect would close when collected, which can deadlock the start of the next.
             failing.callback(client.__del__)
-            client.__init__(
-                **{"address" if is_address(scheduler) else "scheduler_file": scheduler}, timeout=CONNECT_SECONDS
-            )
+            place = {"address" if is_address(scheduler) else "scheduler_file": scheduler}
+            client.__init__(**place, timeout=CONNECT_SECONDS)
             failing.pop_all()
         return client
     except (ValueError, TypeError, RuntimeError, FatalCommClosedError) as error:

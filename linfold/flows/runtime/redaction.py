@@ -3,7 +3,7 @@
 import os
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -66,11 +66,6 @@ class Redactor:
         return quoted[0] if is_known else f"'{MASK}'"
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from _texts([*value, *value.values()])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    else:
-        yield str(value)
+def _texts(value: Any) -> list[str]:
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return [text for item in items for text in _texts(item)] if isinstance(items, list) else [str(value)]

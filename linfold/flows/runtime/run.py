@@ -6,8 +6,9 @@ import platform
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
 import httpx
 from prefect import flow, get_client, get_run_logger, task
@@ -28,8 +29,8 @@ from linfold.flows.runtime.cluster import resources, watching
 from linfold.flows.runtime.redaction import Redactor
 from linfold.flows.servers.connect import explaining, prefect_answers, prefect_server, stop_sending
 from linfold.flows.tracking.flow_runs import as_state, end_postponed
-from linfold.flows.tracking.postponed import FinalState, postpone
-from linfold.flows.tracking.recorder import guard, open_store
+from linfold.flows.tracking.open_runs import FinalState, postpone
+from linfold.flows.tracking.recorder import open_store
 from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, Entry, RunEnd, as_params
 from linfold.job import Job
 
@@ -52,6 +53,7 @@ def tracked[R](
     quotes the data, and a server that is lost meanwhile changes nothing about the outcome.
     """
     redactor, results = Redactor(job, locations), list[R]()
+    start = partial(Run, job, command, redactor)
     errors: list[Exception] = []
     endings: list[tuple[str, FinalState]] = []
 
@@ -71,9 +73,6 @@ def tracked[R](
             raise Abort  # which Prefect lets pass without calling its server
         return as_state(final)
 
-    def start() -> Run:
-        return Run(job, command, redactor)
-
     as_flow = flow(name=f"linfold-{command}", version=__version__, **UNSTORED)(perform)
     with prefect_server(), explaining():
         try:
@@ -83,7 +82,7 @@ def tracked[R](
                 raise
             postpone(*endings[0])
             _terminal.info("Prefect does not answer. The next run will tell it how this one ended.")
-        guard(endings[0][0], None)
+        open_store().guard(endings[0][0], None)
     if errors:
         raise errors[0]
     return results[0]
@@ -131,7 +130,7 @@ class Run:
             "mlflow.source.name": f"linfold {command}",
         }
         self._is_cut_off = False
-        guard(self.flow_run_id, _connection())
+        self.store.guard(self.flow_run_id, _connection())
         self.store.end_abandoned_runs()
         self.id = self.store.start_run(job.experiment, str(flow_run.name), self.tags)
 
@@ -213,8 +212,8 @@ class Run:
                 call()
 
     def _link(self) -> None:
-        context = cast(FlowRunContext, FlowRunContext.get())
-        assert context.flow_run is not None
+        context = FlowRunContext.get()
+        assert context is not None and context.flow_run is not None
         context.client.update_flow_run(context.flow_run.id, tags=[*context.flow_run.tags, f"mlflow:{self.id}"])
         create_link_artifact(self.store.run_url(self.id), f"MLflow run {self.id}", key="mlflow-run")
         with get_client(sync_client=True) as client:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import httpx
 from prefect import get_client, settings
@@ -27,21 +27,17 @@ def prefect_server() -> Iterator[EmbeddedServer | None]:
     with ExitStack() as stack:
         server = None
         if settings.get_current_settings().api.url:
-            with explaining(), get_client(sync_client=True) as client, _without_retries():
-                client.request("GET", "/health", timeout=_probe_seconds())
+            with explaining():
+                _probe("/health")
         else:
             server = EmbeddedServer.of_home()
             stack.enter_context(server.running())
-            stack.enter_context(
-                settings.temporary_settings(
-                    {
-                        "api.url": f"{server.url}/api",
-                        "api.auth_string": server.password_file.read_text(),
-                        "ui_url": server.url,
-                        "results.local_storage_path": server.folder / "storage",
-                    }
-                )
-            )
+            updates: dict[Any, Any] = {
+                "api.url": f"{server.url}/api",
+                "api.auth_string": server.password_file.read_text(),
+            }
+            updates |= {"ui_url": server.url, "results.local_storage_path": server.folder / "storage"}
+            stack.enter_context(settings.temporary_settings(updates))
         stack.callback(_finish_sending)
         yield server
 
@@ -64,19 +60,15 @@ def explaining() -> Iterator[None]:
 def prefect_answers() -> bool:
     """One request that needs the password. Prefect's own calls would each retry for a minute."""
     try:
-        with get_client(sync_client=True) as client, _without_retries():
-            client.request("GET", "/admin/version", timeout=_probe_seconds())
+        _probe("/admin/version")
     except httpx.HTTPError as error:
         return isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 404  # as from Prefect Cloud
     return True
 
 
-def _without_retries() -> Any:
-    return settings.temporary_settings({"client.max_retries": 0})
-
-
-def _probe_seconds() -> float:
-    return min(PROBE_SECONDS, settings.get_current_settings().api.request_timeout)
+def _probe(route: Literal["/health", "/admin/version"]) -> None:
+    with get_client(sync_client=True) as client, settings.temporary_settings({"client.max_retries": 0}):
+        client.request("GET", route, timeout=min(PROBE_SECONDS, settings.get_current_settings().api.request_timeout))
 
 
 def _finish_sending() -> None:

@@ -10,8 +10,6 @@ import os
 import secrets
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,11 +20,12 @@ from threading import Thread
 from typing import IO, Any
 
 from linfold.errors import LinfoldError
-from linfold.flows.home import LOOPBACK, home
+from linfold.flows.home import LOOPBACK, home, start_module
 
 FORMAT_VERSION = 1
 START_SECONDS = 180
 STOP_SECONDS = 10
+_LOG = "server.log"
 
 
 @dataclass(frozen=True)
@@ -98,18 +97,11 @@ class EmbeddedServer:
         password = f"linfold:{secrets.token_urlsafe(24)}"
         self.password_file.touch(mode=0o600)
         self.password_file.write_text(password)
-        with self._listen() as listener, self.lock("alive") as alive, self._log.open("w") as log:
+        with self._listen() as listener, self.lock("alive") as alive, (self.folder / _LOG).open("w") as log:
             port = listener.getsockname()[1]
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "linfold.flows.servers.daemon", str(listener.fileno())],
-                env=self._environment(port, password),
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[listener.fileno(), alive.fileno()],
-                start_new_session=True,  # Ctrl-C must not reach it, or the interrupted run is never marked
-            )
+            handles = listener.fileno(), alive.fileno()
+            settings = {"env": self._environment(port, password), "cwd": self.folder, "pass_fds": handles}
+            process = start_module("linfold.flows.servers.daemon", listener.fileno(), log=log, **settings)
             address = {"version": FORMAT_VERSION, "pid": process.pid, "port": port}
             (self.folder / "server.json").write_text(json.dumps(address))
         Thread(target=process.wait, daemon=True).start()
@@ -138,10 +130,6 @@ class EmbeddedServer:
             "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         }
 
-    @property
-    def _log(self) -> Path:
-        return self.folder / "server.log"
-
     def _await_health(self) -> None:
         """The request waits in the socket's backlog until the server answers, or dies."""
         connection = HTTPConnection(LOOPBACK, self._address()["port"], timeout=START_SECONDS)
@@ -149,6 +137,6 @@ class EmbeddedServer:
             connection.request("GET", "/api/health")
             connection.getresponse().read()
         except OSError as error:
-            raise LinfoldError(f"The Prefect server did not start ({error}). See {self._log}.") from None
+            raise LinfoldError(f"The Prefect server did not start ({error}). See {self.folder / _LOG}.") from None
         finally:
             connection.close()

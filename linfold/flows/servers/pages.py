@@ -4,43 +4,30 @@ import os
 import secrets
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from prefect.settings import get_current_settings
 
 from linfold.credentials import conceal
 from linfold.errors import InputError, LinfoldError
-from linfold.flows.home import LOOPBACK, home, tracking_uri
+from linfold.flows.home import LOOPBACK, MLFLOW_UI_PORT, home, start_module, tracking_uri
 from linfold.flows.servers.connect import prefect_server
 from linfold.flows.tracking.recorder import open_store
-from linfold.flows.tracking.records import MLFLOW_UI_PORT
-
-
-@dataclass(frozen=True)
-class Pages:
-    mlflow: str
-    prefect: str
-    mlflow_login: Path | None
-    prefect_login: Path | None
-    """The file that holds `user:password`, for a server that is ours."""
 
 
 @contextmanager
-def pages(port: int = MLFLOW_UI_PORT) -> Iterator[Pages]:
-    """Serves whichever of the two is embedded, and gives the addresses of both."""
+def pages(port: int = MLFLOW_UI_PORT) -> Iterator[dict[str, tuple[str, Path | None]]]:
+    """Serves whichever of the two is embedded. Gives each one's address and, if it is ours, the file of its login."""
     with ExitStack() as stack:
         mlflow, login = tracking_uri(), None
         if not mlflow.startswith("http"):
             mlflow = stack.enter_context(_mlflow_page(port, login := _login_file()))
         embedded = stack.enter_context(prefect_server())
         prefect = conceal(str(get_current_settings().ui_url))
-        yield Pages(conceal(mlflow), prefect, login, embedded.password_file if embedded else None)
+        yield {"MLflow": (conceal(mlflow), login), "Prefect": (prefect, embedded.password_file if embedded else None)}
 
 
 def _login_file() -> Path:
@@ -61,16 +48,9 @@ def _mlflow_page(port: int, login: Path) -> Iterator[str]:
     log, (user, password) = home() / "mlflow-ui.log", login.read_text().strip().split(":", 1)
     options = f"--host={LOOPBACK}", f"--port={port}", f"--artifacts={home() / 'mlartifacts'}"
     settings = {"BACKEND_STORE_URI": tracking_uri(), "TRACKING_USERNAME": user, "TRACKING_PASSWORD": password}
+    environment = os.environ | {f"MLFLOW_{name}": value for name, value in settings.items()}
     with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "linfold.flows.servers.mlflow_server", *options],
-            env=os.environ | {f"MLFLOW_{name}": value for name, value in settings.items()},
-            cwd=home(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
+        process = start_module("linfold.flows.servers.mlflow_server", *options, log=output, env=environment, cwd=home())
     try:
         while not _is_listening(port):
             if process.poll() is not None:

@@ -8,7 +8,7 @@ from prefect.client.schemas.filters import TaskRunFilter
 from prefect.client.schemas.objects import State, StateType
 from prefect.exceptions import ObjectNotFound
 
-from linfold.flows.tracking.postponed import FinalState, postponed
+from linfold.flows.tracking.open_runs import FinalState, postponed
 
 SCHEDULE_FLOW = "linfold-schedule"
 

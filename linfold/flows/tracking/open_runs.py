@@ -1,14 +1,14 @@
-"""The runs of a home that have not been ended, so that none stays RUNNING whatever became of its process.
+"""The runs that have not been ended, so that none stays RUNNING whatever became of its process.
 
-Each is a file named by its id. The owner holds a lock on it, which the system releases however the owner ends,
-so an unlocked file is a run that nobody will end. It is empty, or holds the ending that MLflow could not take.
+An ending that MLflow or Prefect could not take waits in the home for the next command that reaches it.
 """
 
 import fcntl
 import json
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from hashlib import sha256
-from typing import IO
+from typing import IO, Literal
 
 from linfold.core.storage.records import atomic_write
 from linfold.credentials import conceal
@@ -16,9 +16,15 @@ from linfold.flows.home import home
 from linfold.flows.tracking.records import Entry, RunEnd
 
 FORMAT_VERSION = 1
+_FLOW_RUNS = "open-flow-runs"
 
 
 class OpenRuns:
+    """Each MLflow run is a file named by its id: empty, or holding the ending that MLflow could not take.
+
+    The owner's lock on it is released however the owner ends, so an unlocked file is a run that nobody will end.
+    """
+
     def __init__(self, tracking_uri: str) -> None:
         self.folder = home() / "open-runs" / sha256(conceal(tracking_uri).encode()).hexdigest()[:16]
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -57,3 +63,35 @@ class OpenRuns:
                 continue
             endings[path.name] = stored and RunEnd(**stored | {"entry": Entry(**stored["entry"])})
         return endings
+
+
+@dataclass(frozen=True)
+class FinalState:
+    type: Literal["COMPLETED", "FAILED", "CRASHED"]
+    message: str | None = None
+    name: str | None = None
+    is_correction: bool = False
+    """It replaces a failure, once the run's model has been published after all."""
+
+
+KILLED = FinalState("CRASHED", "Its process was killed.")
+
+
+def postpone(flow_run_id: str, state: FinalState) -> None:
+    with atomic_write(home(_FLOW_RUNS) / flow_run_id) as draft:
+        draft.write_text(json.dumps({"version": FORMAT_VERSION, "state": asdict(state)}))
+
+
+def postponed() -> Iterator[tuple[str, FinalState]]:
+    """By flow run. Each is forgotten when the next is asked for."""
+    for path in home(_FLOW_RUNS).glob("[!.]*"):
+        try:
+            state = FinalState(**json.loads(path.read_text())["state"])
+        except FileNotFoundError:  # another run was quicker
+            continue
+        yield path.name, state
+        path.unlink(missing_ok=True)
+
+
+def has_postponed() -> bool:
+    return any(home(_FLOW_RUNS).glob("[!.]*"))

@@ -47,9 +47,8 @@ def _load_pyfunc(path: str) -> _Served:
 @cache
 def _leave_input_alone() -> None:
     pyfunc: Any = import_module("mlflow.pyfunc")
-    validate: Any
-    answer: Any
-    validate, answer = pyfunc._validate_prediction_input, scoring_server.invocations
+    validate: Any = pyfunc._validate_prediction_input
+    answer: Any = scoring_server.invocations
 
     def validated(data: Any, params: Any, input_schema: Any, params_schema: Any, flavor: Any = None) -> Any:
         if flavor == __name__:  # what is not a frame yet, such as a dictionary, MLflow makes one

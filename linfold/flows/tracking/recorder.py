@@ -7,7 +7,6 @@ and their flow runs as crashed.
 
 import gc
 import os
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from linfold.credentials import conceal
 from linfold.errors import LinfoldError, UnavailableError
-from linfold.flows.home import bypass_proxies_on_loopback, home, tracking_uri
+from linfold.flows.home import bypass_proxies_on_loopback, home, start_module, tracking_uri
 
 if TYPE_CHECKING:
     from linfold.flows.tracking.store import Store
@@ -43,14 +42,6 @@ def open_store() -> Store:
     return cast("Store", recorder)
 
 
-def guard(flow_run_id: str, connection: dict[str, Any] | None) -> None:
-    """Have a flow run marked if this process ends before it does. None lifts the guard.
-
-    `connection` holds the arguments of Prefect's client.
-    """
-    cast(_Recorder, open_store()).guard(flow_run_id, connection)
-
-
 class _Recorder:
     """Forwards method calls."""
 
@@ -58,15 +49,8 @@ class _Recorder:
         bypass_proxies_on_loopback()
         self.line, theirs = Pipe()
         with theirs, (home() / "mlflow.log").open("a") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                env=_MLFLOW_DEFAULTS | dict(os.environ),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            handle, environment = theirs.fileno(), _MLFLOW_DEFAULTS | dict(os.environ)
+            self.process = start_module(__name__, handle, log=log, env=environment, pass_fds=[handle])
         Thread(target=self.process.wait, daemon=True).start()
         self.tickets = count()
         self.turn = Lock()
@@ -99,7 +83,6 @@ def _serve(line: Connection) -> None:
     from linfold.flows.tracking.store import Store, is_outage
 
     store = Store(tracking_uri())
-    guarded: dict[str, dict[str, Any] | None] = {}
     with suppress(Exception):  # the first call meets the same error, and can report it
         store.open()
     gc.freeze()
@@ -108,7 +91,7 @@ def _serve(line: Connection) -> None:
         while True:
             ticket, method, args, kwargs = line.recv()
             try:
-                answer = (guarded.__setitem__ if method == "guard" else getattr(store, method))(*args, **kwargs)
+                answer = getattr(store, method)(*args, **kwargs)
             except LinfoldError as error:
                 answer = error
             except Exception as error:
@@ -116,7 +99,7 @@ def _serve(line: Connection) -> None:
                 reason = " ".join(str(error).partition("Response body:")[0].split())  # which may be a whole page
                 answer = kind(conceal(f"MLflow at {store.uri} {fault}: {reason}"))
             line.send((ticket, answer))
-    for flow_run_id, connection in guarded.items():
+    for flow_run_id, connection in store.guarded.items():
         if connection:
             _mark_crashed(flow_run_id, connection)
     with suppress(Exception):
@@ -128,7 +111,7 @@ def _mark_crashed(flow_run_id: str, connection: dict[str, Any]) -> None:
     from prefect.client.orchestration import SyncPrefectClient
 
     from linfold.flows.tracking.flow_runs import end_flow_run
-    from linfold.flows.tracking.postponed import KILLED, postpone
+    from linfold.flows.tracking.open_runs import KILLED, postpone
 
     try:
         with SyncPrefectClient(**connection) as client:

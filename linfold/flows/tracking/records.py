@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
 
-CHAMPION = "champion"
 PARENT_TAG = "mlflow.parentRunId"
 FLOW_RUN_TAG = "prefect.flow_run_id"
 ERROR_TAG = "linfold.error"
@@ -16,7 +15,6 @@ METRIC_TAG = "linfold.metric"
 ROWS_TAG = "linfold.{}_rows"
 """For train, cv and test: runs with the same value were scored on the same rows."""
 MODEL_FILE = "linfold.model"
-MLFLOW_UI_PORT = 4300
 
 
 @dataclass(frozen=True)

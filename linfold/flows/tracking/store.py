@@ -9,7 +9,9 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import mlflow
 import requests
@@ -24,21 +26,11 @@ from sqlalchemy.exc import OperationalError
 from linfold import __version__
 from linfold.credentials import conceal
 from linfold.errors import InputError
-from linfold.flows.home import LOOPBACK, home
-from linfold.flows.tracking.open_runs import OpenRuns
-from linfold.flows.tracking.postponed import KILLED, postpone
-from linfold.flows.tracking.records import (
-    CHAMPION,
-    ERROR_TAG,
-    FLOW_RUN_TAG,
-    MLFLOW_UI_PORT,
-    MODEL_FILE,
-    PARENT_TAG,
-    Entry,
-    PastRun,
-    RunEnd,
-)
+from linfold.flows.home import LOOPBACK, MLFLOW_UI_PORT, home
+from linfold.flows.tracking.open_runs import KILLED, OpenRuns, postpone
+from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, MODEL_FILE, PARENT_TAG, Entry, PastRun, RunEnd
 
+CHAMPION = "champion"
 LOADER = "linfold.flows.tracking.pyfunc"
 _OUTAGES = (requests.ConnectionError, requests.Timeout, requests.exceptions.RetryError, OperationalError)
 # MLflow keeps an answer's status, and the cause of a failed download, only in its message.
@@ -74,6 +66,7 @@ class Store:
         self.open_runs = OpenRuns(uri)
         self.experiment_ids: dict[str, str] = {}
         """By run, so that a link can be made while MLflow is down."""
+        self.guarded: dict[str, dict[str, Any] | None] = {}
         self.lock = FileLock(home() / "mlflow.lock")
         mlflow.set_tracking_uri(uri)
 
@@ -85,6 +78,10 @@ class Store:
     def open(self) -> None:
         """Connect now, creating the store if there is none."""
         self.client  # noqa: B018
+
+    def guard(self, flow_run_id: str, connection: dict[str, Any] | None) -> None:
+        """Have a flow run marked, by a Prefect client of these arguments, if its process ends first. None lifts it."""
+        self.guarded[flow_run_id] = connection
 
     def start_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
         run = self.client.create_run(self._experiment_id(experiment), tags=dict(tags), run_name=name)
@@ -131,17 +128,14 @@ class Store:
     def log(self, run_id: str, entry: Entry) -> None:
         now = int(1000 * time.time())
         series = {name: [value] for name, value in entry.metrics.items()} | dict(entry.series)
-        self.client.log_batch(
-            run_id,
-            [
-                Metric(name, value, now, step)
-                for name, values in series.items()
-                for step, value in enumerate(map(float, values))
-                if math.isfinite(value)  # MLflow would store infinity as the largest float
-            ],
-            [Param(*pair) for pair in entry.params.items()],
-            [RunTag(*pair) for pair in entry.tags.items()],
-        )
+        metrics = [
+            Metric(name, value, now, step)
+            for name, values in series.items()
+            for step, value in enumerate(map(float, values))
+            if math.isfinite(value)  # MLflow would store infinity as the largest float
+        ]
+        params, tags = starmap(Param, entry.params.items()), starmap(RunTag, entry.tags.items())
+        self.client.log_batch(run_id, metrics, list(params), list(tags))
         if entry.files:
             with tempfile.TemporaryDirectory() as folder:
                 entry.write_files(Path(folder))

@@ -25,8 +25,7 @@ from linfold.flows.report import artifacts
 from linfold.flows.runtime.cluster import require_visible
 from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG
-from linfold.flows.train.incremental import only_new_files, why_all_files
-from linfold.flows.train.state import JobState
+from linfold.flows.train.state import JobState, only_new_files, why_all_files
 from linfold.job import Job
 
 

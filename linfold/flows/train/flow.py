@@ -7,25 +7,24 @@ from functools import partial
 from prefect import get_run_logger
 
 from linfold.core.data.split import Split
+from linfold.core.inference import coefficient_table
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
 from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.schema.inference import retrying
 from linfold.errors import LinfoldError, UnpublishedError
-from linfold.flows import report
 from linfold.flows.home import home
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.registry.delivery import ChildRun, Delivery, final_state, promotion_entry, waiting_runs
 from linfold.flows.registry.promotion import Challenger, unmet
 from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
-from linfold.flows.report import artifacts
+from linfold.flows.report import artifacts, runs
 from linfold.flows.results import CandidateResult, Published, TrainingResult
 from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import ERROR_TAG, Entry, as_params
 from linfold.flows.train.comparison import Comparison, Loaded, compare_candidates
-from linfold.flows.train.incremental import noting_rereads
-from linfold.flows.train.state import state_of
+from linfold.flows.train.state import noting_rereads, state_of
 from linfold.wording import counted
 
 
@@ -44,15 +43,14 @@ def _child_runs(run: Run, comparison: Comparison) -> list[ChildRun]:
 
     def record(candidate: Candidate, outcome: ScoredFit[Candidate] | LinfoldError) -> None:
         job, dataset = candidate.alone(run.job), comparison.dataset
-        entry = Entry(as_params(job.options()), run.tags | comparison.tags) + artifacts.of_split(
-            job, [candidate], dataset
-        )
+        entry = Entry(as_params(job.options()), run.tags | comparison.tags)
+        entry += artifacts.of_split(job, [candidate], dataset)
         if isinstance(outcome, LinfoldError):
             reason = run.redactor.stored(outcome)
             children.append(ChildRun(candidate.name, entry + Entry(tags={ERROR_TAG: reason}), None))
             run.note(f"Candidate {candidate.name} failed: {reason}")
             raise outcome
-        entry += artifacts.of_fit(outcome) + report.of_candidate(job, dataset, outcome).entry()
+        entry += artifacts.of_fit(outcome) + runs.of_candidate(job, dataset, outcome).entry()
         children.append(ChildRun(candidate.name, entry, _model_of(dataset, outcome.with_original_columns(), None)))
 
     for scored in comparison.ranked:
@@ -69,23 +67,19 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
     run.note(*winner.notes)
     run.defer(Entry(tags=comparison.tags | {"linfold.model": winner.candidate.name}) + artifacts.of_fit(winner))
     with noting_rereads(run, comparison.loaded.state, comparison.new_files):
-        final, fit = (
-            _refit_on_all_rows(comparison.loaded, winner) if job.refit else (dataset, winner.with_original_columns())
-        )
+        final, fit = _refit(comparison.loaded, winner) if job.refit else (dataset, winner.with_original_columns())
         run.note(*fit.notes)
         if fit.failure:
             raise fit.failure
-        inference = artifacts.inference_of(fit, job.robust)
+        inference = coefficient_table(fit, job.robust) if fit.has_inference else None
         trained_on = RowHashes.of(final) if job.register else None
         challenger = _challenger(run, comparison, None if job.refit else trained_on) if job.promote else None
     if job.robust and inference is None:
         run.note(f"--robust does not apply to the winner, {winner.candidate.name}.")
     if waiting := waiting_runs():
         run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold publish`.")
-    run.defer(
-        artifacts.of_terms(fit.predictor, inference)
-        + Entry(files={ROW_HASHES_FILE: trained_on.to_bytes()} if trained_on else {})
-    )
+    run.defer(artifacts.of_terms(fit.predictor, inference))
+    run.defer(Entry(files={ROW_HASHES_FILE: trained_on.to_bytes()} if trained_on else {}))
     intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
     result = TrainingResult(
         run_id=run.id,
@@ -104,14 +98,13 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         seconds=run.seconds,
         notes=run.notes,
     )
-    page = report.of_training(job, result, dataset, winner, fit.predictor, inference)
+    page = runs.of_training(job, result, dataset, winner, fit.predictor, inference)
     model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
     entry = run.unlogged + run.closing_entry() + page.entry()
-    sent, candidates = _deliver(
-        run, Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children), comparison
-    )
+    delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
+    sent, candidates = _deliver(run, delivery, comparison)
     result = replace(result, model_uri=sent.model_uri, registration=sent.registration, candidates=candidates or None)
-    report.attach(run, report.with_outcome(page, replace(result, passes=run.meter.passes)))
+    runs.attach(run, runs.with_outcome(page, replace(result, passes=run.meter.passes)))
     return result
 
 
@@ -161,7 +154,7 @@ def _model_of(dataset: Dataset, fit: Fit, held_out: str | None) -> Model:
     return Model(dataset.encoder.changed(**dict.fromkeys(fit.recipe.ignored)), fit.predictor, about)
 
 
-def _refit_on_all_rows(loaded: Loaded, winner: ScoredFit[Candidate]) -> tuple[Dataset, Fit]:
+def _refit(loaded: Loaded, winner: ScoredFit[Candidate]) -> tuple[Dataset, Fit]:
     """The fit of a job without a hold-out, at the chosen penalty and threshold, and the rows as it encodes them.
 
     Levels, pools and fills are learned again, since test rows have levels and gaps of their own.

@@ -1,18 +1,31 @@
-"""Cards that show where rows lie. They draw densities of the scoring pass's sample, never a row of it."""
+"""The cards on how a model does on rows, from the scoring pass.
 
-from collections.abc import Iterator
+Scores cover every scored row. Charts of where rows lie draw densities of that pass's sample, never a row of it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from markupsafe import Markup
 
 from linfold.core.block import Block
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
 from linfold.core.design.frame import Frame
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
+from linfold.core.selection.metrics import ClassScores, Scores
+from linfold.core.selection.ranking import Curve
 from linfold.core.types import Floats, Mask
-from linfold.flows.report.chart import BLUE, FEWEST_ROWS, GREY, ORANGE, Axis, Chart, colour, extent
-from linfold.flows.report.markup import Html, card, part_of
+from linfold.flows.report.chart import BLUE, FEWEST_ROWS, GREY, ORANGE, PALETTE, Axis, Chart, colour, extent
+from linfold.flows.report.markup import ReportTable, card, heat, name, number, part_of
 
+PARTS = {"test": "test rows", "cv": "validation rows", "train": "training rows"}
+"""The most telling first."""
+MATRIX_CLASSES = 30
+NARROW_CLASSES = 5
+LISTED_MISTAKES = 12
+CALIBRATION_ROWS = 10
 GRID = (147, 102)
 """The cells of a decision boundary, across and up."""
 HISTOGRAM_BINS = 40
@@ -22,7 +35,77 @@ Groups = list[tuple[Mask, str, str]]
 """Each one's rows, colour and name."""
 
 
-def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Html]:
+def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[Markup]:
+    part = next((part for part in PARTS if part in scores), "")
+    if not isinstance(scored := scores.get(part), ClassScores):
+        return
+    rows = f"{scored.rows:,} {PARTS[part]}"
+    if scored.confusion is not None:
+        yield _confusion(scored.confusion, predictor.design.classes, rows)
+    elif isinstance(predictor.rule, Anomaly):
+        yield _confusion(scored.outcomes[0], ("normal", "anomaly"), rows)
+    else:
+        yield _labels(scored, predictor.design, rows)
+    if curves := scored.ranked():
+        yield from _curves(curves, CALIBRATION_ROWS * scored.weight / scored.rows, predictor, rows)
+
+
+def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Markup:
+    shares = weights / np.maximum(weights.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+    signed = np.where(np.eye(len(classes)), shares, -shares)
+    if len(classes) > MATRIX_CLASSES:
+        worst = np.unravel_index(np.argsort(-weights * (signed < 0), axis=None)[:LISTED_MISTAKES], weights.shape)
+        mistakes = [
+            (name(classes[t]), name(classes[p]), weights[t, p]) for t, p in np.transpose(worst) if signed[t, p] < 0
+        ]
+        table = ReportTable(("true", "predicted", "rows"), mistakes)
+        return card("Confusion matrix", f"The commonest mistakes on {rows}.", table.html())
+    body = [
+        (name(label), *(heat(number(n) if n else "", s, f"{abs(s):.1%}") for n, s in zip(row, tints, strict=True)))
+        for label, row, tints in zip(classes, weights.tolist(), signed.tolist(), strict=True)
+    ]
+    table = ReportTable(("", *map(name, classes)), body)
+    caption = f"On {rows}: true classes down, predicted across, shaded by share of the true class."
+    size = table.size(16) if len(classes) > NARROW_CLASSES else ""
+    return card("Confusion matrix", caption, table.html("matrix"), size)
+
+
+def _labels(scores: ClassScores, design: DesignInfo, rows: str) -> Markup:
+    body = [
+        (name(label), found, missed, alarms)
+        for label, ((_, alarms), (missed, found)) in zip(design.targets, scores.outcomes.tolist(), strict=True)
+    ]
+    table = ReportTable(("label", "found", "missed", "false alarms"), body[:MATRIX_CLASSES])
+    return card("Outcomes by label", f"On {rows}.{part_of(len(table.rows), len(body), 'labels')}", table.html())
+
+
+def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: str) -> Iterator[Markup]:
+    design, is_anomaly = predictor.design, isinstance(predictor.rule, Anomaly)
+    names = ("anomaly",) if is_anomaly else design.classes or design.targets
+    areas = {question: curve.roc_auc for question, curve in curves.items()}
+    weakest = sorted(sorted(areas, key=areas.__getitem__)[: len(PALETTE)])
+    roc = Chart(Axis("false positive rate"), Axis("true positive rate"))
+    precision = Chart(Axis("recall"), Axis("precision"))
+    calibration = Chart(Axis("stated probability"), Axis("observed share"))
+    roc.guide()
+    calibration.guide()
+    for question in weakest:
+        curve, label, ink = curves[question], str(names[question]), colour(question)
+        recall, fallout, exactness = curve.points()
+        roc.line(np.r_[0, fallout], np.r_[0, recall], ink, f"{label} ({areas[question]:.3f})")
+        steps = np.r_[0, recall.repeat(2)[:-1]], exactness.repeat(2)  # whose area is the average precision
+        precision.line(*steps, ink, f"{label} ({curve.average_precision:.3f})")
+        calibration.line(*(bins := curve.calibration(least)), ink, label)
+        calibration.points(*bins, ink)
+    scope = f"On {rows}"
+    shown = part_of(len(weakest), len(curves), "curves, those of least ROC area")
+    yield card("ROC curve", f"{scope}, with the area under each curve.{shown}", roc.html())
+    yield card("Precision and recall", f"{scope}, with the average precision.{shown}", precision.html())
+    if not is_anomaly:
+        yield card("Calibration", f"{scope}. The diagonal is ideal.{shown}", calibration.html())
+
+
+def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Predictor) -> Iterator[Markup]:
     if sample.weight is not None:
         sample = sample[sample.weight > 0]
     if len(sample) < FEWEST_ROWS:
@@ -74,7 +157,7 @@ def _histogram(axis: Axis, values: Floats, groups: Groups) -> Chart:
     return chart
 
 
-def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -> Iterator[Html]:
+def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -> Iterator[Markup]:
     assert sample.target is not None
     actual, fitted, targets = sample.target[:, 0], predictor.predict(sample).value[:, 0], predictor.design.targets
     rows += part_of(1, len(targets), f"targets, {targets[0]}")
@@ -93,7 +176,7 @@ def _residuals(sample: Block, predictor: Predictor, groups: Groups, rows: str) -
     yield card("Actual against predicted", f"The diagonal is ideal. {rows}", chart.html())
 
 
-def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
+def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Markup:
     assert sample.target is not None
     x, y = sample.dense[:, 0], sample.target[:, 0]
     ordered = np.sort(x)
@@ -105,7 +188,7 @@ def _fitted_curve(sample: Block, encoder: Encoder, predictor: Predictor, groups:
     return card("Fitted curve", rows, chart.html())
 
 
-def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
+def _projection(coordinates: Floats, groups: Groups, rows: str) -> Markup:
     titles = "first discriminant", "second discriminant"
     axes = [Axis.around(title, extent(values)) for title, values in zip(titles, coordinates.T, strict=False)]
     if len(axes) == 1:
@@ -115,7 +198,7 @@ def _projection(coordinates: Floats, groups: Groups, rows: str) -> Html:
     return card("LDA projection", f"The view that best parts the classes. {rows}", chart.html())
 
 
-def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Html:
+def _boundary(sample: Block, encoder: Encoder, predictor: Predictor, groups: Groups, rows: str) -> Markup:
     x, y = sample.dense[:, 0], sample.dense[:, 1]
     axes = [Axis.around(column.name, extent(values)) for column, values in zip(encoder.numbers, (x, y), strict=True)]
     grid = np.meshgrid(*(axis.at((np.arange(n) + 0.5) / n) for axis, n in zip(axes, GRID, strict=True)))
