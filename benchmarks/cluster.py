@@ -15,7 +15,7 @@ from distributed.comm.tcp import TCP
 import linfold
 from benchmarks.harness import measured, relative_error
 from linfold.core.engine import Meter
-from linfold.core.engine.bundles import FAN_IN
+from linfold.core.engine.execute import FAN_IN
 
 FITS = {
     "Least squares, 2M × 100": (linfold.LinearRegression, (2_000_000, 100)),

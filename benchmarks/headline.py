@@ -16,8 +16,7 @@ from benchmarks.harness import Contest, Peer, share_differing
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
-from linfold.core.sampling.join import Chunks, with_positions
-from linfold.core.sampling.neighbours import Metric
+from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
 
 TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
 
@@ -154,8 +153,8 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
 
     def ours():
         table = with_positions(Rows.of(Block(x), DesignInfo(number_terms(map(str, range(columns))))))
-        chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Metric(x.mean(axis=0), np.ones(columns), 1, ())
-        return np.vstack([chunks.nearest(chunk, metric, 5, own=index) for index, chunk in enumerate(chunks)])
+        chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Distance(x.mean(axis=0), np.ones(columns), 1, ())
+        return np.vstack([chunks.nearest(chunk, metric, 5, query_chunk=index) for index, chunk in enumerate(chunks)])
 
     def search(kind):
         return kind(n_neighbors=6).fit(x).kneighbors(x, return_distance=False)[:, 1:]

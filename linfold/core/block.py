@@ -12,11 +12,6 @@ from linfold.core.types import Array, Floats, Ints
 BLOCK_BYTES = 16 << 20
 """Sources aim for blocks of this size: large enough to hide Python's overhead, small beside any budget."""
 
-_ROW_FIELDS = (
-    *("dense", "codes", "sparse", "labels", "target", "weight", "offset", "exposure"),
-    *("part", "ordinal", "copies", "records"),
-)
-
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -53,7 +48,7 @@ class Block:
         return replace(self, **{name: pick(values, rows) for name, values in self._columns().items()})
 
     def _columns(self) -> dict[str, Any]:
-        return {name: values for name in _ROW_FIELDS if (values := getattr(self, name)) is not None}
+        return {name: values for name, values in vars(self).items() if values is not None and name != "source"}
 
     @property
     def nbytes(self) -> int:

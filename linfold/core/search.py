@@ -19,12 +19,11 @@ from linfold.core.training import Fit, fit_all
 from linfold.core.types import Floats
 from linfold.errors import InputError, LinfoldError
 
-"""Whatever the caller knows a candidate by."""
-
 
 @dataclass(frozen=True)
 class ScoredFit[C]:
     candidate: C
+    """Whatever the caller knows it by."""
     fit: Fit
     scores: Mapping[str, Scores]
     """By part: train, and cv and test where there are such rows."""

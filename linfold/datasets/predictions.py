@@ -81,7 +81,7 @@ def warn_of_unseen(columns: Iterable[str]) -> None:
 
 class _Predict:
     def __init__(self, model: Model, table: Table, keep: Sequence[str], project: bool) -> None:
-        if project and not model.predictor.can_project:
+        if project and model.predictor.projection is None:
             raise InputError("Only a native LDA model has discriminant coordinates. Leave out --project.")
         table.require([*model.encoder.inputs, *keep])
         self.model, self.project, self.features = model, project, _Features(model, table)

@@ -61,7 +61,7 @@ class LinearRegression(_LeastSquares):
         design, running = self._predictor.design, self._running
         if running.moments.scatter.ndim == 1:
             raise AttributeError("singular_ is not computed for designs too wide for a Gram matrix.")
-        gram, _ = NormalEquations.of(running.moments, design, self.fit_intercept).system()
+        gram, _ = NormalEquations.of(running.moments, design, self.fit_intercept).gram_and_cross
         squares = np.linalg.eigvalsh(gram[np.ix_(design.is_shown, design.is_shown)])[::-1]
         return np.sqrt(np.maximum(squares[: running.data.rows.counts.sum()], 0))
 

@@ -10,8 +10,7 @@ from linfold.core import engine
 from linfold.core.data.rows import Rows
 from linfold.core.data.split import Split
 from linfold.core.recipe import Rebalance, Recipe
-from linfold.core.sampling.join import Chunks, with_positions
-from linfold.core.sampling.neighbours import Metric
+from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.training import train
 from linfold.errors import InputError
@@ -48,7 +47,7 @@ def brute_force(x, k, codes=None, mismatch=0.0):
 
 def neighbours(rows, metric, k):
     chunks = Chunks.of(with_positions(rows), np.ones(rows.counts.shape, bool)).cached()
-    return np.vstack([chunks.nearest(chunk, metric, k, own=index).rows for index, chunk in enumerate(chunks)])
+    return np.vstack([chunks.nearest(chunk, metric, k, query_chunk=index).rows for index, chunk in enumerate(chunks)])
 
 
 POINTS = {
@@ -63,7 +62,7 @@ POINTS = {
 def test_neighbours_equal_brute_force(kind, memory):
     x = POINTS[kind]()
     with engine.limits(memory):
-        found = neighbours(rows_of(x, partition_rows=700), Metric(x.mean(0), np.ones(x.shape[1]), 1.0, ()), 5)
+        found = neighbours(rows_of(x, partition_rows=700), Distance(x.mean(0), np.ones(x.shape[1]), 1.0, ()), 5)
     assert (found == brute_force(x, 5)).all()
 
 
@@ -71,7 +70,7 @@ def test_neighbours_with_levels_equal_brute_force_on_real_rows(shared):
     data = pd.read_csv(shared / "real/freMTPL2freq.csv.gz", nrows=3000).drop(columns="IDpol")
     x = data.select_dtypes("number").to_numpy(float)
     rows = rows_of(x, levels=data.select_dtypes(exclude="number"))
-    metric = Metric(x.mean(0), np.ones(x.shape[1]), 2.5, tuple(len(c.levels) + 1 for c in rows.design.categorical))
+    metric = Distance(x.mean(0), np.ones(x.shape[1]), 2.5, tuple(len(c.levels) + 1 for c in rows.design.categorical))
     assert (neighbours(rows, metric, 8) == brute_force(x, 8, whole(rows).codes, 2.5)).all()
 
 

@@ -1,83 +1,157 @@
 """Every summary obeys the same laws: any cut of the rows, merged in any grouping, gives the whole."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import reduce
 from itertools import pairwise
 from operator import add
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.sparse import random_array
 
 from linfold.core.data.problems import Problems
+from linfold.core.data.sample import Sample
+from linfold.core.inference import fit_statistics
 from linfold.core.linalg.tile import symmetric
+from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.logistic import Logistic
-from linfold.core.sampling.neighbours import Leaves, Metric, search
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Anomaly, Classification, Regression
+from linfold.core.sampling.neighbours import Distance, Leaves, search
 from linfold.core.selection.ranking import BinnedRanking, ExactRanking
+from linfold.core.selection.scoring import score_block
+from linfold.core.summaries import distinct, histogram
 from linfold.core.summaries.derivatives import Differentiator, HessianPrecision, HessianStructure
+from linfold.core.summaries.distinct import Distinct
+from linfold.core.summaries.histogram import Histogram
 from linfold.core.summaries.moments import Moments
+from linfold.core.summaries.pools import Pools
 from linfold.core.summaries.residuals import Residuals
 from linfold.core.summaries.triangle import Triangle
 from tests.core.building import block_of, classification
 
-ROWS = 40
+ROWS, KEPT = 40, 8
 RANDOM = np.random.default_rng(0)
 X, Y = classification(ROWS, 3, classes=3)
 LEVELS = pd.DataFrame({"a": RANDOM.choice(list("pqr"), ROWS)})
 SPARSE = random_array((ROWS, 4), density=0.4, format="csr", rng=RANDOM)
-BLOCK, LAYOUT = block_of(X, np.sort(Y), classes=True, levels=LEVELS, sparse=SPARSE, weight=RANDOM.uniform(0.5, 2, ROWS))
+BLOCK, INFO = block_of(X, np.sort(Y), classes=True, levels=LEVELS, sparse=SPARSE, weight=RANDOM.uniform(0.5, 2, ROWS))
 DESIGN = np.hstack([X, np.eye(4)[BLOCK.codes[:, 0]], SPARSE.toarray()])
-COEF = RANDOM.normal(size=(1, 1 + LAYOUT.width))
-METRIC = Metric(np.zeros(7), np.ones(7), 1.0, (4,))
+COEF = RANDOM.normal(size=(1, 1 + INFO.width))
+CENTRE = np.zeros(INFO.width)
+PROBLEMS = Problems.single(np.ones((2, 3)), np.array([0, 1, 1]))
+METRIC = Distance(np.zeros(7), np.ones(7), 1.0, (4,))
 QUERIES = Leaves.of(replace(BLOCK, ordinal=np.arange(ROWS)), METRIC)
 
 
 def moments(block):
-    return Moments.of(block, LAYOUT, np.arange(len(block)), block.weight, block.labels, 3)
+    return Moments.of(block, INFO, np.arange(len(block)), block.weight, block.labels, 3)
 
 
 def derivatives(block):
-    problems = Problems.single(np.ones((2, 3)), np.array([0, 1, 1]))
-    structure = HessianStructure(LAYOUT, Logistic(), np.zeros(LAYOUT.width), 1 + LAYOUT.width, False)
-    return Differentiator(structure, problems, COEF[None], np.array([HessianPrecision.DOUBLE]))(block)
+    structure = HessianStructure(INFO, Logistic(), CENTRE, 1 + INFO.width, False, with_roots=True)
+    return Differentiator(structure, PROBLEMS, COEF[None], np.array([HessianPrecision.DOUBLE]))(block)
+
+
+def likelihood(block):
+    loss = GLMLoss("binomial", "logit")
+    return fit_statistics._sums(INFO, PROBLEMS, loss, COEF[0], CENTRE, 0.0, True, False, block)
 
 
 def ranking(kind):
     return lambda block: kind.of(1 / (1 + np.exp(block.dense[:, :1])), block.labels[:, None] > 0, block.weight)
 
 
+def scores(rule):
+    coef = np.random.default_rng(1).normal(size=(INFO.width, 1 if isinstance(rule, Regression) else 3))
+    predictor = Predictor(INFO, coef, coef[0], rule, CENTRE == 0, CENTRE, CENTRE)
+    return lambda block: score_block(predictor, replace(block, target=block.dense[:, :1]), ExactRanking, True)
+
+
+def metrics(summary):
+    return [summary.rows, *summary.metrics().values()]
+
+
+def sketch(values):
+    """Of a slice of an array, whose text does not start its buffer."""
+    return Distinct.of(pa.array(["skipped", *map(str, values)])[1:])
+
+
 # How to summarise a block, how to present the summary, and whether a block may be empty.
 SUMMARIES = {
-    "moments": (moments, lambda s: [s.weight, s.mean, s.scatter], True),
+    "moments": (moments, lambda s: [s.weight, s.mean, s.scatter, s.count, s.log_weight], True),
+    "keyed diagonal moments": (
+        Pools(Problems.single(np.ones((2, 3))), INFO, diagonal=True).summarize,
+        lambda s: [s[0, 0].weight, s[0, 0].mean, s[0, 0].scatter],
+        True,
+    ),
     "triangle": (
-        lambda b: Triangle.of(b, LAYOUT, b.weight, np.zeros(LAYOUT.width), b.weight[:, None]),
+        lambda b: Triangle.of(b, INFO, b.weight, CENTRE, b.weight[:, None]),
         lambda s: [s.upper.T @ s.upper],
         True,
     ),
-    "residuals": (lambda b: Residuals.of(b, LAYOUT, b.weight, b.dense[:, :1], COEF), lambda s: [s.sums.sum(2)], True),
-    "derivatives": (derivatives, lambda s: [s.loss, s.gradient, symmetric(s.hessian.columns)], True),
+    "residuals": (lambda b: Residuals.of(b, INFO, b.weight, b.dense[:, :1], COEF), lambda s: [s.sums.sum(2)], True),
+    "derivatives": (
+        derivatives,
+        lambda s: [s.loss, s.gradient, symmetric(s.hessian.columns), s.hessian.roots.mT @ s.hessian.roots],
+        True,
+    ),
+    "likelihood": (likelihood, lambda s: [symmetric(s.information.columns), symmetric(s.meat.columns), s.totals], True),
     "exact ranking": (ranking(ExactRanking), lambda s: s.curve(0), True),
     "binned ranking": (ranking(BinnedRanking), lambda s: s.curve(0), False),
+    "regression scores": (scores(Regression()), metrics, False),
+    "class scores": (scores(Classification(None)), metrics, False),
+    "flag scores": (scores(Anomaly(10.0)), metrics, False),
     "nearest": (
         lambda b: search(QUERIES, Leaves.of(replace(b, ordinal=b.records), METRIC), METRIC, 3),
         lambda s: [s.distances, s.rows],
         False,
     ),
+    "sample": (
+        lambda b: Sample.of(replace(b, ordinal=b.records), np.full((2, 3), 0.5)),
+        lambda s: [s.as_block().ordinal, s.as_block().dense],
+        True,
+    ),
+    "exact distinct": (lambda b: sketch(b.labels), lambda s: [s.hashes, s.rows], True),
+    "estimated distinct": (lambda b: sketch(b.records % 30), lambda s: [s.hashes, s.rows], True),
+    "exact histogram": (lambda b: Histogram.of(b.labels / 3), astuple, True),
+    "rounded histogram": (lambda b: Histogram.of(b.dense[:, 0] * 10.0 ** (3 * b.labels)), astuple, True),
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_sketches():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(distinct, "KEPT_HASHES", KEPT)
+        patch.setattr(histogram, "MOST_VALUES", KEPT)
+        yield
+
+
 @pytest.mark.parametrize("name", SUMMARIES)
+@settings(max_examples=20)
 @given(cuts=st.lists(st.integers(0, ROWS), max_size=6), pivot=st.integers(0, 6))
-def test_merging_pieces_gives_the_whole(name, cuts, pivot):
+def test_merging_pieces_in_any_grouping_gives_the_whole(name, cuts, pivot):
     summarize, present, takes_empty = SUMMARIES[name]
     bounds = [(a, b) for a, b in pairwise([0, *sorted(cuts), ROWS]) if takes_empty or b > a]
-    pieces = [summarize(BLOCK[a:b]) for a, b in bounds]
-    groups = [reduce(add, group) for group in (pieces[pivot:], pieces[:pivot]) if group]
-    for found, expected in zip(present(reduce(add, groups)), present(summarize(BLOCK)), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-11)
+    pieces, whole = [summarize(BLOCK[a:b]) for a, b in bounds], present(summarize(BLOCK))
+    halves = [reduce(add, half) for half in (pieces[:pivot], pieces[pivot:]) if half]
+    merges = [reduce(add, pieces), reduce(lambda later, piece: piece + later, pieces[::-1]), reduce(add, halves)]
+    if name != "sample":  # which keeps the order of its rows
+        merges.append(reduce(add, halves[::-1]))
+    for merged in merges:
+        for found, expected in zip(present(merged), whole, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-11)
+
+
+def test_sketches_are_exact_until_full_and_then_bounded():
+    assert sketch(["", "a", "ab", "a", ""]).count == 3
+    assert Histogram.of(np.array([0.3, -1, 0.3])).rows.tolist() == [1, 2]
+    assert len(sketch(range(ROWS)).hashes) == KEPT
+    assert len(Histogram.of(X[:, 0]).values) <= KEPT
 
 
 def test_moments_equal_the_expanded_design():

@@ -7,15 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from linfold import InputError
 from linfold.core.block import BLOCK_BYTES
 from linfold.core.data.split import Split
 from linfold.core.design.encoder import Encoder
-from linfold.core.summaries import histogram
-from linfold.core.summaries.histogram import Histogram
 from linfold.datasets.io.table import open_for, open_table
 from linfold.datasets.learning import find_label
 from linfold.datasets.prepare import labelled_rows
@@ -210,16 +206,6 @@ def test_the_latest_rows_are_held_out(write, cut_into, spelling):
     frame = PEOPLE.assign(at=pd.date_range("2026-01-01", periods=60)[order])
     data = frame if spelling is None else write(frame.to_csv(index=False, date_format=spelling))
     assert load(data, split=Split(0.25, cv=2, by_time=True), time="at").block.part.tolist() == list(order // 15)
-
-
-@given(st.lists(st.lists(st.floats(-1e6, 1e6), max_size=20), min_size=1, max_size=4))
-def test_a_histogram_does_not_depend_on_partitions(parts):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(histogram, "MOST_VALUES", 8)
-        merged = sum((Histogram.of(np.array(part)) for part in parts), Histogram())
-        whole = Histogram.of(np.concatenate(parts))
-    assert (merged.values.tolist(), merged.rows.tolist()) == (whole.values.tolist(), whole.rows.tolist())
-    assert len(whole.values) <= 8
 
 
 def test_separate_test_data_is_encoded_like_the_training_data():

@@ -6,12 +6,9 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import linfold
 from linfold.core.data.split import Split
-from linfold.core.summaries import distinct
 from linfold.core.summaries.distinct import Distinct
 from linfold.datasets.cells import identifiers
 from linfold.datasets.prepare import level_notes, prepare
@@ -180,18 +177,6 @@ def test_a_run_lists_its_levels_and_suggests_a_group():
     assert "--group patient" in notes(Split(0.2))
     assert "--group ward" not in notes(Split(0.2))
     assert notes(Split(0.2), group="patient") == "Levels: 'ward' 4."
-
-
-@given(st.lists(st.lists(st.text("abc", max_size=3), max_size=20), min_size=1, max_size=4))
-def test_a_count_of_distinct_values_does_not_depend_on_partitions(parts):
-    def sketch(cells):
-        return Distinct.of(pa.array(["skipped", *cells], pa.string())[1:])
-
-    cells = [cell for part in parts for cell in part]
-    assert sum(map(sketch, parts), Distinct()).count == len(set(cells))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(distinct, "KEPT_HASHES", 4)
-        assert sum(map(sketch, parts), Distinct()).hashes.tolist() == sketch(cells).hashes.tolist()
 
 
 def test_many_distinct_values_are_counted_closely():

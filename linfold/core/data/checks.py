@@ -56,13 +56,8 @@ def check_features(block: Block, design: DesignInfo, computed: Array) -> None:
     if block.sparse is not None:
         entries = block.sparse.tocoo()
         for at in np.flatnonzero(~(np.abs(entries.data, dtype=np.float64) < 1e150))[:1]:
-            raise _complaint(
-                block,
-                design.slot_names[design.level_starts[-1] + entries.col[at]],
-                entries.row[at],
-                entries.data[at],
-                remedy,
-            )
+            name = design.slot_names[design.level_starts[-1] + entries.col[at]]
+            raise _complaint(block, name, entries.row[at], entries.data[at], remedy)
     raise InputError("The values are too large to compute with: rescale the largest columns.")
 
 

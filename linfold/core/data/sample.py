@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from linfold.core.block import Block
-from linfold.core.data.rows import Rows
 from linfold.core.jit import kernel
 from linfold.core.random import Keys, key_of, mix, uniform
 from linfold.core.types import Floats, Ints
@@ -39,8 +38,3 @@ def _sampled_rows(cells: Ints, ordinal: Ints, keys: Keys, rates: Floats) -> Ints
         rows[count] = row
         count += int(uniform(keys[cell], ordinal[row]) < rates[cell])
     return rows[:count]
-
-
-def rates_for(rows: Rows, size: int) -> Floats:
-    """Rates that take about `size` rows, evenly."""
-    return np.full(rows.counts.shape, min(size / max(int(rows.counts.sum()), 1), 1.0))

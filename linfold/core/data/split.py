@@ -57,9 +57,8 @@ class Split:
         names = self._label_keys if self.labels else np.arange(max([int(classes.max(initial=0)), *self.unsplit]) + 1)
         keys, picks = mix(key_of("split", self.seed, source), names), np.full(len(names), self._tested.numerator)
         picks[list(self.unsplit)] = 0
-        return _assign_parts(
-            classes.astype(np.int32, copy=False), ordinal, keys, picks, self._tested.denominator, self.folds
-        )
+        classes = classes.astype(np.int32, copy=False)
+        return _assign_parts(classes, ordinal, keys, picks, self._tested.denominator, self.folds)
 
     @cached_property
     def _tested(self) -> Fraction:
@@ -90,18 +89,15 @@ class Split:
 
     def by_group(self, groups: Keys) -> Ints:
         """Parts from a 64-bit hash of each row's group, so that a group is never split."""
-        return self._between(self.time_quantiles, uniform(key_of("group", self.seed), groups))
+        return self.by_cuts(self.time_quantiles, uniform(key_of("group", self.seed), groups))
 
     @property
     def time_quantiles(self) -> Floats:
         """The share of the rows that lies before each boundary between parts."""
         return np.arange(1, self.folds + 1) / self.folds * (1 - self.test_size)
 
-    def by_cuts(self, cuts: Floats, times: Floats) -> Ints:
-        """Parts from each row's time, given the times at `time_quantiles`. Equal times stay together."""
-        return self._between(cuts, times)
-
-    def _between(self, cuts: Floats, values: Floats) -> Ints:
+    def by_cuts(self, cuts: Floats, values: Floats) -> Ints:
+        """Parts from each row's value, such as its time, given those at `time_quantiles`. Ties stay together."""
         return np.searchsorted(cuts if self.test_size else cuts[:-1], values).astype(np.int32)
 
 

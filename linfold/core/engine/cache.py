@@ -18,8 +18,7 @@ from dask.base import compute, persist
 from dask.delayed import delayed
 from dask.sizeof import sizeof
 
-from linfold.core.engine.bundles import FEWEST_QUICK_TASKS, bundles
-from linfold.core.engine.execute import each
+from linfold.core.engine.execute import FEWEST_QUICK_TASKS, bundles, each
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
 from linfold.errors import InputError, ScratchError
@@ -45,12 +44,8 @@ def cache[T: Sized](partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     kept = {p: _Kept(p, store) for p in partitions if not p.in_memory}
     # In one graph, or each partition would compute again what they share, such as a join.
     if computed := [Partition(cached.fill, p.inputs) for p, cached in kept.items() if p.inputs]:
-        each(computed, _exhaust, None)
+        each(computed, partial(deque, maxlen=0), None)
     return [Partition(kept[p], in_memory=True) if p in kept else p for p in partitions]
-
-
-def _exhaust(items: Iterable[object]) -> None:
-    deque(items, maxlen=0)
 
 
 def keep[T: Sized](items: Iterable[T]) -> list[Partition[T]]:
@@ -66,7 +61,8 @@ def _hold[T: Sized](partitions: Sequence[Partition[T]], room: _Room) -> list[Par
     """The partitions of a bundle are held as one value, so that later passes find them on one worker."""
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
     groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, FEWEST_QUICK_TASKS) for bundle in tasks]
-    loaders = (delayed(_Loader(group, room), name=f"hold-{uuid4().hex}")(*group[0].inputs) for group in groups)
+    loads = [(partial(_load, [p.read for p in group], room), group[0].inputs) for group in groups]
+    loaders = (delayed(load, name=f"hold-{uuid4().hex}")(*inputs) for load, inputs in loads)
     held = {
         partition: Partition(methodcaller("read", place), (value,), in_memory=True)
         for group, value in zip(groups, persist(*loaders), strict=True)
@@ -125,13 +121,8 @@ class _Held[T: Sized]:
 sizeof.register(_Held, lambda held: sum(nbytes for entries in held.entries for nbytes, _ in entries))
 
 
-class _Loader[T: Sized]:
-    def __init__(self, partitions: Sequence[Partition[T]], room: _Room) -> None:
-        self.reads = [partition.read for partition in partitions]
-        self.room = room
-
-    def __call__(self, *inputs: Any) -> _Held[T]:
-        return _Held((_lazily(read, inputs) for read in self.reads), self.room)
+def _load[T: Sized](reads: Sequence[Callable[..., Iterable[T]]], room: _Room, *inputs: Any) -> _Held[T]:
+    return _Held((_lazily(read, inputs) for read in reads), room)
 
 
 def _lazily[T: Sized](read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Iterator[T]:
@@ -214,9 +205,9 @@ class _Store:
             ) from None
         return start, data.nbytes
 
-    def _load(self, skeleton: bytes, partition_counts: list[tuple[int, int]]) -> Any:
-        buffers = [np.empty(size, np.uint8) for _, size in partition_counts]
-        for buffer, (start, _) in zip(buffers, partition_counts, strict=True):
+    def _load(self, skeleton: bytes, spans: list[tuple[int, int]]) -> Any:
+        buffers = [np.empty(size, np.uint8) for _, size in spans]
+        for buffer, (start, _) in zip(buffers, spans, strict=True):
             assert self.file is not None
             os.preadv(self.file.fileno(), [buffer.data], start)
         return pickle.loads(skeleton, buffers=buffers)

@@ -17,10 +17,8 @@ from uuid import uuid4
 import dask
 import dask.threaded
 from dask.base import get_scheduler
-from dask.delayed import Delayed
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from linfold.core.engine.bundles import FAN_IN, FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS, bundles
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import cluster, one_blas_thread, parallelism, reuse_freed_memory
@@ -30,6 +28,10 @@ from linfold.errors import InputError
 logging.getLogger("distributed.worker").addFilter(
     lambda record: not (str(record.msg).startswith("Compute Failed") and os.path.dirname(__file__) in str(record.args))
 )
+FAN_IN = 4
+"""How many neighbours are merged at once. A bundle is one such merge, so bundling changes no rounding."""
+FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS = 4, 16
+"""For each thread. Threads end a task or two apart, which matters more where tasks are slow."""
 
 
 def fold[T, R](
@@ -103,7 +105,9 @@ def _run[T](
 def _tree[T](partitions: Sequence[Partition[T]], work: _Work[T], is_remote: bool) -> tuple[dict[Any, Any], Any]:
     """A Dask graph that consumes each partition and merges neighbours, and the key of its root."""
     token = uuid4().hex
-    graph = input_graph(partitions)
+    # The tasks that compute the partitions' delayed inputs. Chunks of one collection share a graph.
+    graphs = {id(value.dask): value.dask for partition in partitions for value in partition.inputs}
+    graph = {key: task for tasks in graphs.values() for key, task in tasks.items()}
     shared = f"work-{token}"
     graph[shared] = DataNode(shared, work)
 
@@ -125,13 +129,6 @@ def _tree[T](partitions: Sequence[Partition[T]], work: _Work[T], is_remote: bool
     while len(level) > 1:
         level = [merged(level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
     return graph, level[0]
-
-
-def input_graph[T](partitions: Sequence[Partition[T]]) -> dict[Any, Any]:
-    """The tasks that compute the partitions' delayed inputs."""
-    inputs: list[Delayed] = [value for partition in partitions for value in partition.inputs]
-    graphs = {id(value.dask): value.dask for value in inputs}  # chunks of one collection share a graph
-    return {key: task for graph in graphs.values() for key, task in graph.items()}
 
 
 @dataclass
@@ -165,3 +162,20 @@ class _Work[T]:
         if not watch.stopped.is_set():
             watch.report(next(watch.finished))
         return result
+
+
+def bundles(partitions: Sequence[Partition[Any]], tasks_per_thread: int | None) -> list[list[range]]:
+    """For each group of neighbours, its tasks: one for all, if that moves no data and leaves enough tasks.
+
+    A cluster's scheduler can take longer over a task than a worker over a partition.
+    Without a number of `tasks_per_thread`, nothing is bundled.
+    """
+    indices = range(len(partitions))
+    threads_fed = len(indices) // (FAN_IN * tasks_per_thread) if tasks_per_thread else 0
+    are_plenty = threads_fed > 0 and threads_fed >= parallelism()
+
+    def tasks(group: range) -> list[range]:
+        needs = {tuple(value.key for value in partitions[index].inputs) for index in group}
+        return [group] if are_plenty and len(needs) == 1 else [range(index, index + 1) for index in group]
+
+    return [tasks(indices[start : start + FAN_IN]) for start in indices[::FAN_IN]]

@@ -107,10 +107,8 @@ class Factor:
             combination[np.abs(combination) < ALIAS_TOLERANCE] = 0  # rounding, which raw units could magnify
             if self.condition > 1 / GRAM_RANK_TOLERANCE:  # what was zeroed had its counterpart in what was kept
                 for multiples, column in zip(combination.T, self.upper[:, self.rank :].T, strict=True):
-                    if not multiples.all():
-                        multiples[multiples != 0] = np.linalg.lstsq(self._triangle[:, multiples != 0], column, rcond=0)[
-                            0
-                        ]
+                    if not (kept := multiples != 0).all():
+                        multiples[kept] = np.linalg.lstsq(self._triangle[:, kept], column, rcond=0)[0]
             space[self.order] = np.vstack([-combination, np.eye(dependent)]) / self.norms[:, None]
         return space
 

@@ -85,19 +85,15 @@ class Binomial:
         return link != "inverse"
 
     def variance(self, mean: Mean) -> tuple[Floats, Floats | float]:
-        return mean.value * _complement(mean), 1 - 2 * mean.value
+        return mean.value * mean.one_minus, 1 - 2 * mean.value
 
     def half_deviance(self, y: Floats, mean: Mean) -> Floats:
-        mu, complement = mean.value, _complement(mean)
+        mu, complement = mean.value, mean.one_minus
         half = xlogy(y, y / np.maximum(mu, TINY)) + xlogy(1 - y, (1 - y) / np.maximum(complement, TINY))
         return np.where((mu >= 0) & (complement >= 0), half, np.inf)
 
     def saturated_log_likelihood(self, y: Floats, dispersion: Floats | float) -> Floats:
         return xlogy(y, y) + xlogy(1 - y, 1 - y)  # type: ignore[no-any-return]
-
-
-def _complement(mean: Mean) -> Floats:
-    return 1 - mean.value if mean.complement is None else mean.complement
 
 
 @dataclass(frozen=True)

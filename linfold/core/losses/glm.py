@@ -14,7 +14,7 @@ from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_positive
 from linfold.core.losses.families import TINY, Binomial, Family, Tweedie, family_named
 from linfold.core.losses.links import BINOMIAL_LOSSES, LINKS, Mean
-from linfold.core.losses.loss import RowDerivatives
+from linfold.core.losses.loss import Loss, RowDerivatives
 from linfold.core.recipe import FamilyName, LinkName
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -25,7 +25,7 @@ def default_link(family: FamilyName) -> LinkName:
 
 
 @dataclass(frozen=True)
-class GLMLoss:
+class GLMLoss(Loss):
     name: FamilyName
     link: LinkName
     power: float | None = None
@@ -37,7 +37,6 @@ class GLMLoss:
     """The distance from a bound past which the barrier fades."""
     is_clipped: bool = False
     """For held-out rows, whose means no fit can keep in range: count them at its end."""
-    outputs = 1
 
     @cached_property
     def family(self) -> Family:
@@ -81,18 +80,12 @@ class GLMLoss:
         with np.errstate(all="ignore"):
             if self.is_clipped:
                 predictor = np.clip(predictor, self.bounds[0] + 1e-15, self.bounds[1] - 1e-15)
-            derivatives = RowDerivatives(*(weight * term for term in self._unit_derivatives(predictor, target)))
+            terms = [weight * term for term in self._unit_derivatives(predictor, target)]
             for bound, sign in zip(self.bounds, (1, -1), strict=True):
                 if self.barrier and np.isfinite(bound):
-                    derivatives = RowDerivatives(
-                        *map(np.add, derivatives, self._barrier_derivatives(sign * (predictor - bound), sign))
-                    )
-            # Rows that do not count may be out of range.
-            return (
-                derivatives
-                if weight.all()
-                else RowDerivatives(*(np.where(weight > 0, term, 0) for term in derivatives))
-            )
+                    terms = list(map(np.add, terms, self._barrier_derivatives(sign * (predictor - bound), sign)))
+        # Rows that do not count may be out of range.
+        return RowDerivatives(*(terms if weight.all() else (np.where(weight > 0, term, 0) for term in terms)))
 
     def _unit_derivatives(self, predictor: Floats, target: Floats) -> RowDerivatives:
         if self.name == "binomial" and self.link in BINOMIAL_LOSSES and self.has_exact_hessian:
@@ -128,17 +121,15 @@ class GLMLoss:
             loss = predictor - np.log(target) + second - 1
         else:
             loss = target ** (2 - p) / ((1 - p) * (2 - p)) - second / (1 - p) + first / (2 - p)
-        return RowDerivatives(
-            loss, first - second, (2 - p) * first + (p - 1) * second if self.has_exact_hessian else first
-        )
+        hessian = (2 - p) * first + (p - 1) * second if self.has_exact_hessian else first
+        return RowDerivatives(loss, first - second, hessian)
 
     def _barrier_derivatives(self, distance: Floats, sign: int) -> RowDerivatives:
         """−log(1 − exp(−d)) is −log d near the bound, but does not drive far rows further away."""
         scaled = np.maximum(distance, 0) / self.barrier_reach
         odds, unit = 1 / np.expm1(scaled), self.barrier / self.barrier_reach
-        return RowDerivatives(
-            self.barrier * np.log1p(odds), -sign * unit * odds, unit * odds * (1 + odds) / self.barrier_reach
-        )
+        hessian = unit * odds * (1 + odds) / self.barrier_reach
+        return RowDerivatives(self.barrier * np.log1p(odds), -sign * unit * odds, hessian)
 
     def fit_intercept_only(self, mean: Floats) -> Floats:
         with np.errstate(all="ignore"):
@@ -151,8 +142,7 @@ class GLMLoss:
         return intercept
 
     def check(self, block: Block, design: DesignInfo) -> None:
-        remedy = f"the {self.name} family needs targets {self.family.range}"
-        check_targets(block, design, self.family.allows, remedy)
+        check_targets(block, design, self.family.allows, f"the {self.name} family needs targets {self.family.range}")
 
 
 @kernel

@@ -21,6 +21,10 @@ class Mean(NamedTuple):
     complement: Floats | None = None
     """1 − μ, where subtracting would lose its digits."""
 
+    @property
+    def one_minus(self) -> Floats:
+        return 1 - self.value if self.complement is None else self.complement
+
 
 class Link(NamedTuple):
     predictor: Callable[[Floats], Floats]
@@ -39,11 +43,11 @@ def _logit(eta: Floats) -> Mean:
 
 def logit_probabilities(eta: Floats) -> Floats:
     """(rows, 2): 1 − μ and μ, each to its last digit, from one exponential."""
-    return _sides(eta, np.exp(-np.abs(eta)))
+    return _outcome_probabilities(eta, np.exp(-np.abs(eta)))
 
 
 @kernel
-def _sides(eta: Floats, odds: Floats) -> Floats:
+def _outcome_probabilities(eta: Floats, odds: Floats) -> Floats:
     outcomes = np.empty((len(eta), 2))
     for i in range(len(eta)):
         likelier = 1.0 / (1.0 + odds[i])
@@ -90,14 +94,14 @@ def _mirrored(success: Callable[[Floats], NegativeLog], eta: Floats) -> tuple[Ne
     return success(eta), (value, -slope, curvature)
 
 
-def _cloglog_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
+def _cloglog_losses(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
     hazard = np.exp(np.clip(eta, -300, 600))
     ratio = hazard / np.expm1(hazard)
     value = np.where(hazard > 1, -np.log1p(-np.exp(-hazard)), -np.log(-np.expm1(-hazard)) + np.maximum(-300 - eta, 0))
     return (value, -ratio, ratio * np.where(hazard < 1e-6, hazard / 2, hazard - 1 + ratio)), (hazard, hazard, hazard)
 
 
-def _log_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
+def _log_losses(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
     odds = 1 / np.expm1(np.maximum(-eta, 0))
     return (-eta, -np.ones_like(eta), np.zeros_like(eta)), (np.log1p(odds), odds, odds * (1 + odds))
 
@@ -105,7 +109,7 @@ def _log_sides(eta: Floats) -> tuple[NegativeLog, NegativeLog]:
 BINOMIAL_LOSSES: dict[LinkName, Callable[[Floats], tuple[NegativeLog, NegativeLog]]] = {
     "logit": partial(_mirrored, _logit_success),
     "probit": partial(_mirrored, _probit_success),
-    "cloglog": _cloglog_sides,
-    "log": _log_sides,
+    "cloglog": _cloglog_losses,
+    "log": _log_losses,
 }
 """Of a success and of a failure. They stay exact in the tails, where the probabilities themselves underflow."""

@@ -10,18 +10,13 @@ from linfold.core.data.checks import check_targets
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import kernel
 from linfold.core.losses.elementary import exp_of_negative, log1p_of_fraction, log1p_of_positive
-from linfold.core.losses.loss import RowDerivatives
+from linfold.core.losses.loss import Loss, RowDerivatives
 from linfold.core.types import Floats
 
 
 @dataclass(frozen=True)
-class Logistic:
+class Logistic(Loss):
     """log(1 + exp(η)) − y η, for y of 0 or 1."""
-
-    outputs = 1
-    has_exact_hessian = True
-    can_separate = True
-    bounds = (-np.inf, np.inf)
 
     def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         derivatives = np.empty((3, *predictor.shape))
@@ -36,13 +31,10 @@ class Logistic:
 
 
 @dataclass(frozen=True)
-class Softmax:
+class Softmax(Loss):
     """log Σₖ exp(ηₖ) − η_y. Its `hessian` is the diagonal; `couplings` gives the rest."""
 
     outputs: int
-    has_exact_hessian = True
-    can_separate = True
-    bounds = (-np.inf, np.inf)
 
     def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         """Leaves the class probabilities in `predictor`."""
@@ -59,9 +51,6 @@ class Softmax:
 
     def fit_intercept_only(self, mean: Floats) -> Floats:
         return np.log(mean) - np.log(mean).mean()
-
-    def check(self, block: Block, design: DesignInfo) -> None:
-        """Class codes are in range by construction."""
 
 
 @kernel

@@ -18,7 +18,7 @@ from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Rule
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import distance_thresholds
-from linfold.core.summaries.pools import Totals
+from linfold.core.summaries.pools import Scoring, Totals
 
 
 class AnomalySpec(ModelSpec):
@@ -30,9 +30,7 @@ class AnomalySpec(ModelSpec):
     def _response(self, design: DesignInfo, block: Block) -> Block:
         return replace(block, target=None)
 
-    def solve(
-        self, rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool
-    ) -> Solution:
+    def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:
         """Coefficients whose predictors' squared length is the squared Mahalanobis distance from the mean.
 
         Leaving a direction in which normal rows never move is the clearest anomaly of all, so those get a tiny

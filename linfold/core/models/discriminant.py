@@ -4,6 +4,7 @@ The covariance is the maximum-likelihood one: scatter over total weight. One pas
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from linfold.core.optimize.solution import Request, Solution, name_terms
 from linfold.core.recipe import Recipe
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import Totals
+from linfold.core.summaries.pools import Scoring, Totals
 from linfold.core.types import Floats, Mask
 from linfold.errors import InputError
 
@@ -45,9 +46,8 @@ class Discriminant:
         # With too few rows the scatter is singular whatever the data; otherwise a flat direction means something.
         if factor.rank < free.sum() and rows - len(priors) >= free.sum():
             total = moments.pooled().variance
-            flat = np.hstack(
-                [factor.null_space(), np.eye(len(free))[:, np.setdiff1d(np.flatnonzero(free), factor.order)]]
-            )
+            constant = np.setdiff1d(np.flatnonzero(free), factor.order)
+            flat = np.hstack([factor.null_space(), np.eye(len(free))[:, constant]])
             gaps = np.abs(_deviations(moments, priors) @ flat).max(axis=0)
             separating[:] = flat[:, gaps > 1e-6 * (np.sqrt(total) @ np.abs(flat))].any(axis=1)
             if separating.any():
@@ -113,15 +113,10 @@ class DiscriminantSpec(ModelSpec):
         if recipe.shrinkage == "auto" and not design.classes:
             raise InputError("Automatic shrinkage needs one class target: give a fixed shrinkage.")
 
-    def solve(
-        self, rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool
-    ) -> Solution:
+    def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:
         design, recipe = rows.design, request.recipe
         if not design.classes:
-            totals = [
-                _by_label(total, int(label), design)
-                for total, label in zip(totals, request.problems.targets, strict=True)
-            ]
+            totals = list(map(partial(_by_label, design), totals, request.problems.targets.tolist()))
         sizes = request.problems.sizes(rows)
         native = recipe.priors is not None and request.shape.columns == 1
         coef, separating = [], np.zeros(design.width, bool)
@@ -158,19 +153,14 @@ class DiscriminantSpec(ModelSpec):
         return np.vstack([-discriminant.centre @ directions, directions])
 
 
-def _by_label(totals: Totals, label: int, design: DesignInfo) -> Totals:
+def _by_label(design: DesignInfo, totals: Totals, label: int) -> Totals:
     """The moments of the rows with and without one of several labels, from those of all the rows."""
     moments, features = totals.moments, slice(len(design.targets), None)
     share = moments.mean[0, label]
     if not moments.varies[label]:
         raise InputError(f"Label {design.targets[label]!r} has one value only in the training rows.")
     gap = moments.scatter[features, label] / moments.scatter[label, label]
-    return replace(
-        totals,
-        moments=Moments(
-            moments.total * np.array([1 - share, share]),
-            moments.origin[[0, 0], features],
-            moments.offset[:, features] + np.outer([-share, 1 - share], gap),
-            moments.scatter[features, features] - moments.scatter[label, label] * np.outer(gap, gap),
-        ),
-    )
+    weight = moments.total * np.array([1 - share, share])
+    offset = moments.offset[:, features] + np.outer([-share, 1 - share], gap)
+    scatter = moments.scatter[features, features] - moments.scatter[label, label] * np.outer(gap, gap)
+    return replace(totals, moments=Moments(weight, moments.origin[[0, 0], features], offset, scatter))

@@ -19,7 +19,7 @@ from linfold.core.optimize.solution import Request, Solution
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Regression, Rule
 from linfold.core.recipe import Kind, LinkName, Recipe
-from linfold.core.summaries.pools import Totals
+from linfold.core.summaries.pools import Scoring, Totals
 from linfold.core.types import Floats, Ints
 
 
@@ -36,9 +36,7 @@ class LinearSpec(ModelSpec):
         """A regression that is too wide for moments is solved iteratively, as a Gaussian likelihood."""
         return bool(design.classes) or (recipe.solver == "auto" and scatter_fits(design, WIDEST_HESSIAN))
 
-    def solve(
-        self, rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool
-    ) -> Solution:
+    def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:
         return solve_least_squares(rows, request, totals, scoring, rereadable)
 
     def likelihood(self, recipe: Recipe) -> GLMLoss:

@@ -60,9 +60,8 @@ def _ledoit_wolf(rows: Rows, columns: Problems) -> dict[int, Floats]:
         correlation = moments.scatter / moments.total / np.sqrt(np.outer(squares, squares))
         level, norm = np.trace(correlation) / count, np.sum(correlation**2)
         # Scaling every weight alike must change nothing, so the sample size is a count of rows.
-        size = np.sum(
-            (classes.weights[index] > 0) * rows.counts * (1 if not classes.has_draws else classes.draws[0].shares)
-        )
+        shares = classes.draws[0].shares if classes.has_draws else 1
+        size = np.sum((classes.weights[index] > 0) * rows.counts * shares)
         error, distance = (fourth[index] / moments.total - norm) / size, norm - count * level**2
         intensity = np.clip(error / distance, 0, 1) if distance > 1e-12 else 0
         corrections[labels[index]] = intensity * (np.diag(level * moments.total * squares) - moments.scatter)

@@ -20,7 +20,7 @@ from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import MultiLabel, Rule
 from linfold.core.recipe import FamilyName, Kind, LinkName, Recipe
 from linfold.core.summaries.columns import ColumnStats
-from linfold.core.summaries.pools import Totals
+from linfold.core.summaries.pools import Scoring, Totals
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
 
@@ -72,9 +72,7 @@ class ModelSpec:
     def is_direct(self, recipe: Recipe, design: DesignInfo) -> bool:
         return True
 
-    def solve(
-        self, rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool
-    ) -> Solution:
+    def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:
         """From the `totals` of each problem's training rows. `scoring` has those of its validation rows."""
         raise NotImplementedError
 

@@ -149,9 +149,8 @@ class FirstOrderConvergence(ConvergenceTest):
             if not objective.free[1 + first]:  # it runs away by moving the intercept and the other levels
                 outputs = held[:, 1 + first]
                 separated[outputs, 0] = separated[outputs, 1 + slots.start : 1 + slots.stop] = True
-                held[
-                    outputs, 1 + slots.start + np.where(held[outputs, 1:][:, slots], 0, columns.mean[slots]).argmax(1)
-                ] = True
+                commonest = np.where(held[outputs, 1:][:, slots], 0, columns.mean[slots]).argmax(axis=1)
+                held[outputs, 1 + slots.start + commonest] = True
         self.held, progress.separated = held.ravel() & objective.free, separated.ravel() & objective.free
 
     def _is_stationary(self, here: Point, estimate: HessianEstimate) -> bool:

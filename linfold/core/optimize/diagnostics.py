@@ -82,8 +82,10 @@ def _terms(progress: Progress, which: Mask | None) -> Mask:
 def _failure(progress: Progress, where: str, recipe: Recipe) -> LinfoldError:
     design, loss = progress.structure.design, progress.structure.loss
     if progress.status is Status.SEPARATED:
+        effects = np.abs(progress.theta * progress.objective.spread).reshape(-1, 1 + design.width)[:, 1:].max(axis=0)
+        largest = name_terms(design, effects > 0.05 * effects.max(initial=0)) or "the intercept"
         return SeparationError(
-            f"Perfect separation by {_largest_terms(progress)}{where}: the likelihood keeps rising as the coefficients "
+            f"Perfect separation by {largest}{where}: the likelihood keeps rising as the coefficients "
             "grow without bound. Add a penalty (--alpha above 0), or drop the terms."
         )
     if progress.status is Status.INFEASIBLE:
@@ -114,18 +116,11 @@ def _separating_terms(progress: Progress) -> str:
     """When a column's first level runs away, it is the intercept and all the other levels that move."""
     design, objective = progress.structure.design, progress.objective
     which = _terms(progress, progress.separated)[1:]
-    effects, shares, bases = progress.theta.reshape(-1, progress.structure.width)[:, 1:], objective.columns.mean, []
+    effects, shares, against = progress.theta.reshape(-1, progress.structure.width)[:, 1:], objective.columns.mean, ""
     for slots in design.level_slots:
         is_base = (shares[slots] > 0) & ~objective.free[1:][slots]
         if is_base.any() and which[slots].any() and (which[slots] | ~objective.free[1:][slots]).all():
             typical = effects[:, slots.start + int((shares[slots] * ~is_base).argmax()), None]
             which[slots] = (np.abs(effects[:, slots] - typical).max(axis=0) > 8) & (shares[slots] > 0) | is_base
-            bases.append(slots)
-    against = " and so by the terms measured against a base level (choose another with --base)" if bases else ""
+            against = " and so by the terms measured against a base level (choose another with --base)"
     return (name_terms(design, which) or "the intercept") + against
-
-
-def _largest_terms(progress: Progress) -> str:
-    structure, objective = progress.structure, progress.objective
-    effects = np.abs(progress.theta * objective.spread).reshape(-1, structure.width)[:, 1:].max(axis=0)
-    return name_terms(structure.design, effects > 0.05 * effects.max(initial=0)) or "the intercept"

@@ -11,12 +11,7 @@ import numpy as np
 
 from linfold.core.linalg.tile import Grams
 from linfold.core.losses.logistic import Logistic
-from linfold.core.optimize.convergence import (
-    ConvergenceTest,
-    FirstOrderConvergence,
-    HandoverToNewton,
-    QuasiNewtonConvergence,
-)
+from linfold.core.optimize.convergence import FirstOrderConvergence, HandoverToNewton, QuasiNewtonConvergence
 from linfold.core.optimize.hessian import FactoredHessian, HessianEstimate, Step, hessian_cost, is_complete, newton_step
 from linfold.core.optimize.lockstep import Passes, Point, Progress, Status, backtracking_factor
 from linfold.core.optimize.objective import Objective
@@ -121,11 +116,8 @@ class HessianRefresh:
         return age >= self.cost // COSTLY and passes_left > (2 + self.cost if self.cost else 1)
 
     def precision(self, known: FactoredHessian) -> HessianPrecision:
-        return (
-            HessianPrecision.SINGLE
-            if self.may_use_single and known.condition < SINGLE_PRECISION_CONDITION
-            else HessianPrecision.DOUBLE
-        )
+        is_enough = self.may_use_single and known.condition < SINGLE_PRECISION_CONDITION
+        return HessianPrecision.SINGLE if is_enough else HessianPrecision.DOUBLE
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,10 +148,8 @@ class QuasiNewton:
         self.is_newton = is_complete(structure, objective.has_l1) and structure.loss.has_exact_hessian
         self.can_saturate = structure.loss.can_separate and not objective.has_l1
         self.refresh = HessianRefresh(progress, recipe, self.is_newton)
-        kind = (
-            QuasiNewtonConvergence if self.is_newton else HandoverToNewton if has_successor else FirstOrderConvergence
-        )
-        self.convergence: ConvergenceTest = kind(progress, recipe.tolerance)
+        without_hessian = HandoverToNewton if has_successor else FirstOrderConvergence
+        self.convergence = (QuasiNewtonConvergence if self.is_newton else without_hessian)(progress, recipe.tolerance)
         self.length = 1.0
 
     def run(self, most_passes: float = inf) -> Passes[None]:
@@ -196,9 +186,8 @@ class QuasiNewton:
         inherited = self._hessian(start.grams)
         if inherited is not None and (inherited.rank < free or (self.is_newton and self.refresh.cost <= 1)):
             inherited = None  # the sample missed a column, or the real curvature comes almost free
-        here = yield from progress.evaluate(
-            self.structure, start.theta, HessianPrecision.NONE if inherited else HessianPrecision.DOUBLE
-        )
+        precision = HessianPrecision.NONE if inherited else HessianPrecision.DOUBLE
+        here = yield from progress.evaluate(self.structure, start.theta, precision)
         progress.null_loss = start.null_loss or here.loss
         # A sample's optimum misses by about one row's loss per coefficient, for each row that it stands for.
         noise = free * progress.null_loss / progress.rows / start.share

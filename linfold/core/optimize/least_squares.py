@@ -24,11 +24,10 @@ from linfold.core.optimize.lasso import minimize_with_l1
 from linfold.core.optimize.objective import Objective
 from linfold.core.optimize.solution import Request, Solution, automatic_alphas, describe_rank, lost_in_rounding
 from linfold.core.storage.cache import Codec
-from linfold.core.storage.records import Record
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.incremental import fold_by_file
 from linfold.core.summaries.moments import Moments
-from linfold.core.summaries.pools import Totals
+from linfold.core.summaries.pools import Scoring, Totals
 from linfold.core.summaries.residuals import Residuals
 from linfold.core.summaries.triangle import TSQR_ABOVE, Triangle, can_take_root
 from linfold.core.types import Floats, Mask
@@ -68,16 +67,13 @@ class NormalEquations:
         moments = (moments.with_target(BINARY_TARGETS) if design.classes else moments).pooled()
         return NormalEquations(moments, len(moments.scatter) - design.width, intercept)
 
-    def system(self) -> tuple[Floats, Floats]:
+    @cached_property
+    def gram_and_cross(self) -> tuple[Floats, Floats]:
         scatter, mean = self.moments.scatter, self.moments.mean[0]
         if not self.intercept:
             scatter = scatter + self.moments.total * np.outer(mean, mean)
-        return scatter[self.targets :, self.targets :], scatter[self.targets :, : self.targets]
-
-    @cached_property
-    def _gram_and_cross(self) -> tuple[Floats, Floats]:
-        gram, cross = self.system()
-        return np.ascontiguousarray(gram), cross
+        features = scatter[self.targets :]
+        return np.ascontiguousarray(features[:, self.targets :]), features[:, : self.targets]
 
     @cached_property
     def _uncentred_root(self) -> Floats | None:
@@ -87,11 +83,11 @@ class NormalEquations:
 
     def hessian(self, ridge: Floats) -> Hessian:
         root = self._uncentred_root
-        return Hessian(self._gram_and_cross[0], ridge, None if root is None else root[:, self.targets :])
+        return Hessian(self.gram_and_cross[0], ridge, None if root is None else root[:, self.targets :])
 
     def gradient(self, slopes: Floats, ridge: Floats) -> Floats:
         """At (targets, width) slopes, of half the sum of squares plus the L2 penalty."""
-        root, (gram, cross) = self._uncentred_root, self._gram_and_cross
+        root, (gram, cross) = self._uncentred_root, self.gram_and_cross
         if root is None:
             return slopes @ gram - cross.T + ridge * slopes
         features = root[:, self.targets :]
@@ -118,9 +114,9 @@ class NormalEquations:
 
 
 def solve_least_squares(
-    rows: Rows, request: Request, totals: list[Totals], scoring: list[Totals | None], rereadable: bool = True
+    rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool
 ) -> Solution:
-    """`scoring` holds the totals of the request's validation rows. Reads `rows` only to refine, if they allow."""
+    """Reads `rows` only to refine, if they allow."""
     design, recipe = rows.design, request.recipe
     systems = [NormalEquations.of(total.moments, design, recipe.intercept) for total in totals]
     columns = [total.columns for total in totals]
@@ -183,7 +179,7 @@ def _alphas(request: Request, systems: list[NormalEquations], scales: list[Float
         return np.sort(penalty.alphas)[::-1].astype(np.float64)
     gradients, curvatures = [], []
     for system, scale in zip(systems[request.final], scales[request.final], strict=True):
-        gram, cross = system.system()
+        gram, cross = system.gram_and_cross
         weight = 1 if penalty.per_weight else system.moments.total
         gradients.append(cross.T / scale / weight)
         curvatures.append(gram.diagonal() / scale**2 / weight)
@@ -197,10 +193,9 @@ def _solve(
     free, l1, l2 = objective.free[1:], objective.l1[1:], objective.l2[1:]
     if objective.has_l1:
         hessian, start = system.hessian(l2), start * free
-        starts = zip(system.gradient(start, l2), start, strict=True)
-        slopes, is_optimal = zip(
-            *(minimize_with_l1(hessian, g, l1, free, s, tolerance) for g, s in starts), strict=True
-        )
+        gradients = system.gradient(start, l2)
+        fits = (minimize_with_l1(hessian, g, l1, free, s, tolerance) for g, s in zip(gradients, start, strict=True))
+        slopes, is_optimal = zip(*fits, strict=True)
         if not all(is_optimal):
             solution.failure = ConvergenceError("The lasso did not meet its optimality conditions: raise --alpha.")
         return np.array(slopes), None
@@ -212,19 +207,14 @@ def _solve(
 
 def _conditioning(systems: list[NormalEquations], objectives: list[Objective], rows: Rows) -> tuple[float, bool]:
     """The worst condition of the independent columns, and whether any others are known to be exactly aliased."""
-    factors = [
-        system.factor(objective.l2[1:], objective.columns.free(rows.design, system.intercept, penalised=False))
-        for system, objective in zip(systems, objectives, strict=True)
-    ]
-    is_rank_known = all(
-        factor.is_full_rank
-        or (
-            system.moments.count > factor.size
-            and is_exactly_collinear(rows, factor, objective.columns, system.intercept)
-        )
-        for factor, objective, system in zip(factors, objectives, systems, strict=True)
-    )
-    return max(factor.condition for factor in factors), is_rank_known
+    conditions, is_rank_known = [], True
+    for system, objective in zip(systems, objectives, strict=True):
+        stats, intercept = objective.columns, system.intercept
+        factor = system.factor(objective.l2[1:], stats.free(rows.design, intercept, penalised=False))
+        conditions.append(factor.condition)
+        if is_rank_known and not factor.is_full_rank:
+            is_rank_known = system.moments.count > factor.size and is_exactly_collinear(rows, factor, stats, intercept)
+    return max(conditions), is_rank_known
 
 
 def _with_roots(
@@ -233,7 +223,10 @@ def _with_roots(
     """One pass of TSQR, for the training and the validation rows alike."""
     problems = Problems.join([request.problems, *([request.validation[list(scorers)]] if request.validation else [])])
     every = [*systems, *scorers.values()]
-    roots = scatter_roots(rows, problems, [ColumnStats.of(system.moments, rows.design) for system in every])
+    centres = [ColumnStats.of(system.moments, rows.design).centre(rows.design) for system in every]
+    triangles = problems.within(rows).fold(partial(_triangles, rows.design, problems, centres), "TSQR")
+    # With the ones eliminated first, the rest of the triangle is that of the centred columns. The targets lead.
+    roots = (np.roll(triangles[at].upper[1:, 1:], -rows.design.width, axis=1) for at in range(len(every)))
     every = [replace(system, root=root) for system, root in zip(every, roots, strict=True)]
     return every[: len(systems)], dict(zip(scorers, every[len(systems) :], strict=True))
 
@@ -260,14 +253,6 @@ def needs_refinement(factor: Factor, moments: Moments, coef: Floats, is_costly: 
     return bool(condition > REFINE_ABOVE or cancellation > CANCELLATION)
 
 
-def scatter_roots(rows: Rows, problems: Problems, columns: list[ColumnStats]) -> list[Floats]:
-    """One pass: for each problem, a square root of the centred scatter of [targets | design]."""
-    centres, width = [stats.centre(rows.design) for stats in columns], rows.design.width
-    triangles = problems.within(rows).fold(partial(_triangles, rows.design, problems, centres), "TSQR")
-    # With the ones eliminated first, the rest of the triangle is that of the centred columns.
-    return [np.roll(triangles[problem].upper[1:, 1:], -width, axis=1) for problem in range(len(problems))]
-
-
 def sharper_factor(rows: Rows, problem: Problems, objective: Objective, factor: Factor) -> tuple[Factor, float]:
     """The factor, from a TSQR pass if need be, and the share of an error that a step by it leaves."""
     design, columns, intercept = rows.design, objective.columns, objective.free[0]
@@ -276,8 +261,7 @@ def sharper_factor(rows: Rows, problem: Problems, objective: Objective, factor: 
     summarize = partial(_triangle, design, problem, columns.centre(design) if intercept else None)
     upper = problem.within(rows).fold(summarize, "TSQR").upper
     # With the ones eliminated first, the rest of the triangle is that of the centred columns.
-    root = upper[int(intercept) :, 1:]
-    root = np.vstack([root, np.diag(np.sqrt(objective.l2[1:]))])
+    root = np.vstack([upper[int(intercept) :, 1:], np.diag(np.sqrt(objective.l2[1:]))])
     magnitudes = np.sqrt(columns.weight * (columns.variance + columns.mean**2) + objective.l2[1:])
     factor = Factor.of_root(root, objective.free[1:], magnitudes)
     return factor, EPSILON * np.sqrt(factor.condition)
@@ -343,7 +327,8 @@ def is_exactly_collinear(rows: Rows, factor: Factor, columns: ColumnStats, inter
     count = partial(_exceptions, design, rows.split.folds, null, columns.mean @ null * intercept, tolerance)
     relations = null[numeric] / np.linalg.norm(null[numeric], axis=1, keepdims=True)
     key = [design.slot_names[slot] for slot in numeric], int(np.linalg.matrix_rank(relations, 1e-6))
-    return not fold_by_file(rows, count, 0, Codec("collinearity", _pack, itemgetter("exceptions")), key)
+    codec = Codec[int]("collinearity", lambda found: {"exceptions": found}, itemgetter("exceptions"))
+    return not fold_by_file(rows, count, 0, codec, key)
 
 
 def _exceptions(design: DesignInfo, folds: int, null: Floats, constant: Floats, tolerance: Floats, block: Block) -> int:
@@ -351,7 +336,3 @@ def _exceptions(design: DesignInfo, folds: int, null: Floats, constant: Floats, 
     chosen = np.flatnonzero(trains & (block.weight is None or block.weight > 0))
     pieces = tiles(block, design, chosen, outputs=null.shape[1])
     return sum(int(np.sum(np.abs(tile.times(np.ascontiguousarray(null)) - constant) > tolerance)) for tile in pieces)
-
-
-def _pack(exceptions: int) -> Record:
-    return {"exceptions": exceptions}

@@ -14,7 +14,6 @@ from math import inf, isfinite, sqrt
 
 import numpy as np
 
-from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.terms import SparseColumns
 from linfold.core.linalg.factor import EPSILON
@@ -99,7 +98,11 @@ class Newton:
         progress, loss = self.progress, self.initial_structure.loss
         progress.structure, progress.status = self.initial_structure, Status.UNFINISHED
         try:
-            here = yield from self._begin()
+            here = yield from self._evaluate(progress.theta)
+            if here.value == inf:
+                here = yield from self._feasible_point()
+            if not isfinite(progress.null_loss):
+                progress.null_loss = here.loss
             if isinstance(loss, GLMLoss) and loss.has_edge:
                 here = yield from self._follow_barrier(here, loss)
             here = yield from self._minimise(here)
@@ -123,22 +126,12 @@ class Newton:
         if not self.structure.signed or here.grams is None or not hessian.deciding(step.target, here.gradient).is_sound:
             return step
         moving = self.objective.free & ((self.objective.l1 == 0) | (here.theta != 0) | (step.target != 0))
-        exact = FactoredHessian(
-            self.structure, replace(self.objective, free=moving), here.grams[:1] + here.grams[1:] * -1
-        )
+        signed_sum = here.grams[:1] + here.grams[1:] * -1
+        exact = FactoredHessian(self.structure, replace(self.objective, free=moving), signed_sum)
         if exact.rank < hessian.on(moving).rank:
             return step
         exact_step = newton_step(here.theta, here.gradient, exact)
         return exact_step if exact_step.decrement >= step.decrement / 2 else step
-
-    def _begin(self) -> Passes[Point]:
-        progress = self.progress
-        here = yield from self._evaluate(progress.theta)
-        if here.value == inf:
-            here = yield from self._feasible_point()
-        if not isfinite(progress.null_loss):
-            progress.null_loss = here.loss
-        return here
 
     def _feasible_point(self) -> Passes[Point]:
         """Without an intercept, or with offsets, even the null model may put some means out of range."""
@@ -165,15 +158,18 @@ class Newton:
         """Along the central path, until the barrier moves the coefficients by less than the tolerance."""
         progress, (low, high) = self.progress, loss.bounds
         reach = min(self.typical - low, high - self.typical) if loss.link != "log" else 1.0
-        self.barrier, decrements = 0.1 * progress.null_loss / progress.rows, []
-        self._use(replace(loss, barrier=self.barrier, barrier_reach=reach))
-        here = yield from self._evaluate(here.theta)
+
+        def with_barrier(weight: float, theta: Floats) -> Passes[Point]:
+            self.barrier = weight
+            progress.structure = replace(self.structure, loss=replace(loss, barrier=weight, barrier_reach=reach))
+            return self._evaluate(theta)
+
+        decrements = []
+        here = yield from with_barrier(0.1 * progress.null_loss / progress.rows, here.theta)
         for _ in range(BARRIER_STAGES):
             here = yield from self._minimise(here, enough=0.05 * self.barrier)
             hessian = self._hessian(here)
-            self.barrier /= BARRIER_SHRINKAGE
-            self._use(replace(loss, barrier=self.barrier, barrier_reach=reach))
-            here = yield from self._evaluate(here.theta)
+            here = yield from with_barrier(self.barrier / BARRIER_SHRINKAGE, here.theta)
             # The old Hessian gives the path's tangent. The new one would step far past the bound.
             step = newton_step(here.theta, here.gradient, hessian)
             here = (yield from self._search(here, step, hessian)) or here
@@ -183,9 +179,6 @@ class Newton:
         # The barrier's pull costs in proportion to its weight at the edge, and to its square inside.
         progress.is_at_edge = decrements[-1] > self.barrier
         return here
-
-    def _use(self, loss: Loss) -> None:
-        self.progress.structure = replace(self.structure, loss=loss)
 
     def _minimise(self, here: Point, enough: float = 0.0) -> Passes[Point]:
         """Step until `NewtonConvergence` is done, or until the decrement is below `enough`."""
@@ -225,9 +218,8 @@ class Newton:
     ) -> Passes[Point | None]:
         size = np.abs(here.theta[:: self.structure.width]).max() + 1
         total_curvature = hessian.diagonal[:: self.structure.width].sum()
-        rounding = (
-            4 * _predictor_rounding(here, hessian) * sqrt(abs(here.value)) + 10 * EPSILON * total_curvature * size
-        )
+        rounding = 4 * _predictor_rounding(here, hessian) * sqrt(abs(here.value))
+        rounding += 10 * EPSILON * total_curvature * size
         return _search(self.progress, self.structure, here, step, rounding, 2 if is_negligible else MOST_TRIALS)
 
     def _sound_step(self, here: Point) -> Passes[tuple[Point, FactoredHessian, Step]]:
@@ -396,9 +388,8 @@ def _narrow_structure(structure: HessianStructure, slots: Ints) -> HessianStruct
     numbers = number_terms(design.dense[slot] for slot in dense)
     sparse = SparseColumns(count=len(slots) - len(dense))
     narrow = DesignInfo((*numbers, sparse), targets=design.targets, classes=design.classes)
-    return replace(
-        choose_structure(narrow, structure.loss, structure.centre[slots], has_l1=True), taken_from=(design, slots)
-    )
+    chosen = choose_structure(narrow, structure.loss, structure.centre[slots], has_l1=True)
+    return replace(chosen, taken_from=(design, slots))
 
 
 def _narrow(objective: Objective, slots: Ints, places: Ints) -> Objective:
@@ -408,15 +399,12 @@ def _narrow(objective: Objective, slots: Ints, places: Ints) -> Objective:
 
 
 @dataclass(frozen=True)
-class Infeasibility:
+class Infeasibility(Loss):
     """Half the squared distance of each predictor from the interval [low, high]."""
 
     low: float
     high: float
-    outputs = 1
-    has_exact_hessian = True
     can_separate = False
-    bounds = (-np.inf, np.inf)
 
     def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
         excess = (predictor - np.clip(predictor, self.low, self.high)) * (weight > 0)
@@ -425,6 +413,3 @@ class Infeasibility:
 
     def fit_intercept_only(self, mean: Floats) -> Floats:
         return np.clip(mean, self.low, self.high)
-
-    def check(self, block: Block, design: DesignInfo) -> None:
-        """Targets play no part."""

@@ -47,10 +47,6 @@ class Stage:
     rows: Rows
     rates: Floats
 
-    def reweigh(self, problems: Problems) -> Problems:
-        """The same problems, with each row standing for those that were left out."""
-        return replace(problems, weights=problems.weights / np.where(self.rates > 0, self.rates, 1))
-
 
 def first_pass(rows: Rows, problems: Problems, loss: Loss) -> tuple[list[Totals | None], list[Stage]]:
     """Each problem's totals, and the stages: ever larger samples, and last all the rows.
@@ -58,9 +54,8 @@ def first_pass(rows: Rows, problems: Problems, loss: Loss) -> tuple[list[Totals 
     The totals have diagonal scatter. Where rows have offsets, the last target column is the offset.
     """
     pools, rates = Pools(problems, rows.design, diagonal=True), _sample_rates(rows, problems)
-    summary = (rows.numbered() if rates else rows).fold(
-        partial(_summarize, pools, loss, rates[0] if rates else None), "first pass"
-    )
+    summarize = partial(_summarize, pools, loss, rates[0] if rates else None)
+    summary = (rows.numbered() if rates else rows).fold(summarize, "first pass")
     stages = [Stage(rows, np.ones(rows.counts.shape))]
     blocks = summary["sample"].blocks if rates else ()
     for stage_rates in rates:
@@ -104,14 +99,10 @@ def _held(blocks: tuple[Block, ...], rows: Rows) -> Rows:
     groups = [blocks[start:end] for start, end in pairwise(ends)]
     # Small blocks would cut each class's rows into slivers; large ones are not worth copying again.
     merged = [group if rows.design.strata <= 2 and len(group) <= 16 else [Block.stack(group)] for group in groups]
-    size = rows.counts.size
-    cell_counts = [
-        np.bincount(np.concatenate([b.cells(rows.design.strata) for b in g]), minlength=size) for g in merged
-    ]
+    cells = (np.concatenate([block.cells(rows.design.strata) for block in group]) for group in merged)
+    counts = np.reshape([np.bincount(found, minlength=rows.counts.size) for found in cells], (-1, *rows.counts.shape))
     partitions = tuple(Partition.of(*group) for group in merged)
-    return replace(
-        rows, partitions=partitions, cell_counts=np.reshape(cell_counts, (-1, *rows.counts.shape)), is_sample=True
-    )
+    return replace(rows, partitions=partitions, cell_counts=counts, is_sample=True)
 
 
 def warm_starts(
@@ -129,7 +120,9 @@ def warm_starts(
             _SampleFit(Progress(structure, _with_weak_prior(objective, size), size, start.theta), recipe, start)
             for objective, size, start in zip(objectives, sizes, starts, strict=True)
         ]
-        run_in_lockstep(stage.rows, stage.reweigh(problems), [fit.run() for fit in fits], MOST_SAMPLE_PASSES)
+        # Each row stands for those that were left out.
+        reweighted = replace(problems, weights=problems.weights / np.where(stage.rates > 0, stage.rates, 1))
+        run_in_lockstep(stage.rows, reweighted, [fit.run() for fit in fits], MOST_SAMPLE_PASSES)
         shares = np.where(problems.weights > 0, stage.rates / np.where(later.rates > 0, later.rates, 1), 1)
         starts = list(map(_SampleFit.handover, fits, shares.min(axis=(1, 2))))
     return starts

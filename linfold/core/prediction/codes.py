@@ -3,7 +3,6 @@
 Row k is class k's word. Each column is a fit of its +1 classes against its −1 classes; 0 leaves a class out.
 """
 
-from itertools import combinations
 from math import ceil, comb, log2, sqrt
 
 import numpy as np
@@ -42,7 +41,7 @@ def one_vs_rest(classes: int) -> Ints:
 
 def one_vs_one(classes: int) -> Ints:
     _limit(classes, comb(classes, 2))
-    first, second = np.array(list(combinations(range(classes), 2))).T
+    first, second = np.triu_indices(classes, 1)
     code = np.zeros((classes, len(first)), np.int8)
     code[first, np.arange(len(first))], code[second, np.arange(len(first))] = -1, 1
     return code

@@ -40,10 +40,6 @@ class Predictor:
     def has_probabilities(self) -> bool:
         return isinstance(self.rule, MultiLabel) or (isinstance(self.rule, Classification) and bool(self.rule.link))
 
-    @property
-    def can_project(self) -> bool:
-        return self.projection is not None
-
     def named_coefficients(self) -> tuple[float, dict[str, float]] | None:
         """The intercept and the slopes by term, where there is one coefficient vector."""
         if len(self.intercept) != 1 or not isinstance(self.rule, Classification | Regression):

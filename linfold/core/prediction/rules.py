@@ -108,7 +108,7 @@ class Classification:
             return logit_probabilities(predictors[:, 0] * self.code[1, 0])
         assert self.link is not None
         mean = GLMLoss("binomial", self.link).mean(predictors)
-        outcomes = np.hstack([1 - mean.value if mean.complement is None else mean.complement, mean.value])
+        outcomes = np.hstack([mean.one_minus, mean.value])
         return np.asarray(np.clip(outcomes[:, :: self.code[1, 0]], 0, 1))
 
 

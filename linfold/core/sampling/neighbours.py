@@ -1,20 +1,29 @@
-"""Exact nearest neighbours between two blocks of rows.
+"""Exact nearest neighbours among any number of rows: a chunk of queries at a time is folded over every chunk.
 
-Rows are sorted into leaves of a k-d tree, and a row skips the leaves that are too far from it. The rest are
+A chunk is sorted into leaves of a k-d tree, and a row skips the leaves that are too far from it. The rest are
 screened by one single-precision matrix product; every pair within its rounding bound of a row's k-th
 distance is then measured in double precision. Ties go to the earlier row.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from linfold.core import engine
 from linfold.core.block import Block
+from linfold.core.data.rows import Rows
+from linfold.core.data.sample import Sample
+from linfold.core.engine import Partition
 from linfold.core.jit import kernel, strict_kernel
-from linfold.core.types import Array, Floats, Ints
+from linfold.core.types import Array, Floats, Ints, Mask
 
 LEVEL_BUCKETS = 16
 NO_ROW = np.iinfo(np.int64).max
+CHUNK_SHARE = 1 / 64
+"""Of the memory limit. A search holds about six copies of a chunk per thread, and the result k + 1."""
+ROWS_PER_STRIPE = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +40,7 @@ class Nearest:
 
 
 @dataclass(frozen=True, eq=False)
-class Metric:
+class Distance:
     """Squared distance: Σ ((a − b) / scale)² over the numbers, plus `mismatch` for each level that differs."""
 
     centre: Floats
@@ -41,11 +50,8 @@ class Metric:
 
     def embed(self, numbers: Floats, codes: Ints) -> Floats:
         """Points whose distances are at most the true ones: levels share a few one-hot columns."""
-        buckets = [min(count, LEVEL_BUCKETS) for count in self.levels]
-        hot = [
-            np.eye(size)[column % size] * np.sqrt(self.mismatch / 2)
-            for size, column in zip(buckets, codes.T, strict=True)
-        ]
+        sizes, height = [min(count, LEVEL_BUCKETS) for count in self.levels], np.sqrt(self.mismatch / 2)
+        hot = [np.eye(size)[column % size] * height for size, column in zip(sizes, codes.T, strict=True)]
         return np.hstack([(numbers - self.centre) / self.scale, *hot])
 
 
@@ -65,7 +71,7 @@ class Leaves:
     """Numbers, level codes and ids."""
 
     @staticmethod
-    def of(block: Block, metric: Metric) -> Leaves:
+    def of(block: Block, metric: Distance) -> Leaves:
         assert block.ordinal is not None
         numbers = np.hstack([block.dense, *([] if block.sparse is None else [block.sparse.toarray()])], dtype=float)
         codes = np.empty((len(block), 0), np.int32) if block.codes is None else block.codes
@@ -90,7 +96,7 @@ def _split(points: Floats, rows: Ints, leaf_rows: int) -> list[Ints]:
     return _split(points, rows[:half], leaf_rows) + _split(points, rows[half:], leaf_rows)
 
 
-def search(queries: Leaves, references: Leaves, metric: Metric, k: int, stripe: int = 0, stripes: int = 1) -> Nearest:
+def search(queries: Leaves, references: Leaves, metric: Distance, k: int, stripe: int = 0, stripes: int = 1) -> Nearest:
     """The k nearest references of each query, in the queries' original order. No row is its own neighbour.
 
     Tasks can each take a stripe of the work and add up their answers. Where the references are the queries,
@@ -112,6 +118,7 @@ def search(queries: Leaves, references: Leaves, metric: Metric, k: int, stripe: 
 
 Arrays = tuple[Array, ...]
 State = tuple[Floats, float, Floats, Ints]
+Workspace = tuple[Array, Array, Array, Array, Arrays, Arrays, State]
 
 
 @kernel
@@ -121,10 +128,10 @@ def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, str
     limits = np.full(len(flipped), np.inf, np.float32)  # each query's k-th distance, rounded up
     reach = np.full(len(query_lower), np.inf)  # the largest limit in each leaf
     buffer = np.empty(np.diff(query_starts).max() * np.diff(starts).max(), np.float32)
-    rest = flipped, screen, buffer, limits, queries[5:], references[4:], state
+    workspace = flipped, screen, buffer, limits, queries[5:], references[4:], state
     # A first round within each leaf tightens every limit before the leaves are compared.
     for leaf in range(len(query_lower) if mutual else 0):
-        _compare(np.arange(starts[leaf], starts[leaf + 1]), starts[leaf], starts[leaf + 1], False, *rest)
+        _compare(np.arange(starts[leaf], starts[leaf + 1]), starts[leaf], starts[leaf + 1], False, workspace)
         reach[leaf] = limits[starts[leaf] : starts[leaf + 1]].max()
     for leaf in range(stripe, len(query_lower), stripes):
         top, end = query_starts[leaf], query_starts[leaf + 1]
@@ -136,10 +143,10 @@ def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, str
             ours = _within_reach(axes, top, end, lower[other], upper[other], limits)
             theirs = _within_reach(axes, left, right if mutual else left, query_lower[leaf], query_upper[leaf], limits)
             if mutual and len(ours) + len(theirs) > end - top:
-                _compare(np.arange(top, end), left, right, True, *rest)
+                _compare(np.arange(top, end), left, right, True, workspace)
             else:
-                _compare(ours, left, right, False, *rest)
-                _compare(theirs, top, end, False, *rest)
+                _compare(ours, left, right, False, workspace)
+                _compare(theirs, top, end, False, workspace)
             if len(ours):
                 reach[leaf] = limits[top:end].max()
             if len(theirs):
@@ -147,12 +154,12 @@ def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, str
 
 
 @kernel
-def _gaps(own_lower: Floats, own_upper: Floats, lower: Floats, upper: Floats) -> Floats:
+def _gaps(box_lower: Floats, box_upper: Floats, lower: Floats, upper: Floats) -> Floats:
     """The squared distances from one box to many, rounded down."""
     gaps = np.zeros(len(lower))
     for box in range(len(lower)):
         for j in range(lower.shape[1]):
-            gaps[box] += max(lower[box, j] - own_upper[j], own_lower[j] - upper[box, j], 0.0) ** 2 * (1 - 1e-9)
+            gaps[box] += max(lower[box, j] - box_upper[j], box_lower[j] - upper[box, j], 0.0) ** 2 * (1 - 1e-9)
     return gaps
 
 
@@ -174,22 +181,11 @@ def _within_reach(axes: Floats, top: int, end: int, lower: Floats, upper: Floats
 
 
 @kernel
-def _compare(
-    chosen: Ints,
-    left: int,
-    right: int,
-    both: bool,
-    flipped: Array,
-    screen: Array,
-    buffer: Array,
-    limits: Array,
-    queries: Arrays,
-    references: Arrays,
-    state: State,
-) -> None:
+def _compare(chosen: Ints, left: int, right: int, both: bool, workspace: Workspace) -> None:
     """Bound the distances from the `chosen` queries to a leaf, and measure those that are within a limit."""
     if not len(chosen):
         return
+    flipped, screen, buffer, limits, queries, references, state = workspace
     inverse_scale, mismatch, distances, rows = state
     numbers, codes, ids = queries
     other_numbers, other_codes, other_ids = references
@@ -246,3 +242,89 @@ def _merge(distances: Floats, rows: Ints, other_distances: Floats, other_rows: I
     for query in range(len(rows)):
         for j in range(rows.shape[1]):
             _insert(distances, rows, query, other_distances[query, j], other_rows[query, j])
+
+
+def with_positions(rows: Rows) -> Rows:
+    """Number all the rows in order, as their `ordinal`. It is the id by which neighbours are known."""
+    sizes = rows.cell_counts.sum(axis=(1, 2))
+    steps = (partial(_positioned, int(start)) for start in np.cumsum(sizes) - sizes)
+    return replace(rows, partitions=tuple(map(Partition.then, rows.partitions, steps)))
+
+
+def _positioned(start: int, blocks: Iterable[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield replace(block, ordinal=np.arange(start, start + len(block)))
+        start += len(block)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """The rows of some cells, in order, as partitions of one block each."""
+
+    partitions: list[Partition[Block]]
+
+    @staticmethod
+    def of(rows: Rows, cells: Mask) -> Chunks:
+        design, rows = rows.design, rows.only(cells)
+        row_bytes = 8 * (len(design.dense) + design.sparse + 16 * len(design.categorical) + 16)
+        size = max(int(CHUNK_SHARE * engine.memory_limit() / row_bytes), 64)
+        ends = np.cumsum(rows.cell_counts.sum(axis=(1, 2)))
+        partitions = []
+        for start in range(0, ends[-1], size):
+            first, last = np.searchsorted(ends, [start + 1, min(start + size, ends[-1])])
+            skip = start - (ends[first - 1] if first else 0)
+            partitions.append(Partition.joined(rows.partitions[first : last + 1]).then(partial(_cut, skip, size)))
+        return Chunks([replace(partition, in_memory=False) for partition in partitions])
+
+    def __iter__(self) -> Iterator[Block]:
+        for partition in self.partitions:
+            yield from engine.stream([partition], None)
+
+    def nearest(self, queries: Block, metric: Distance, k: int, query_chunk: int | None = None) -> Nearest:
+        """(queries, k) distances and ids. `query_chunk` is the queries' index among the chunks, if they are one."""
+        if not k:
+            return Nearest(np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64))
+        leaves = Leaves.of(queries, metric)
+        others = [partition for index, partition in enumerate(self.partitions) if index != query_chunk]
+        tasks: list[Partition[tuple[Block | None, int, int]]] = []
+        most = min(max(engine.parallelism() // len(self.partitions), 1), 1 + len(queries) // ROWS_PER_STRIPE)
+        for stripe in range(most):
+            tasks += [partition.map(partial(_task, stripe, most)) for partition in others]
+            tasks += [] if query_chunk is None else [Partition.of(_task(stripe, most, None))]
+        return engine.fold(tasks, partial(_search_stripe, leaves, metric, k), None)
+
+    def fetch(self, ids: Ints, at_hand: Block) -> Block:
+        """The rows with these sorted, distinct ids."""
+        assert at_hand.ordinal is not None
+        if np.isin(ids, at_hand.ordinal).all():
+            return at_hand[np.searchsorted(at_hand.ordinal, ids)]
+        return engine.fold(self.partitions, partial(_pick, ids), None).as_block()
+
+    def cached(self) -> Chunks:
+        return self if len(self.partitions) == 1 else Chunks(engine.cache(self.partitions))
+
+
+def _cut(skip: int, size: int, blocks: Iterable[Block]) -> list[Block]:
+    pieces = []
+    for block in blocks:
+        if len(block) > skip and size > 0:
+            pieces.append(block[skip : skip + size])
+            size -= len(pieces[-1])
+        skip = max(skip - len(block), 0)
+        if size <= 0:
+            break
+    return [Block.stack(pieces)]
+
+
+def _task(stripe: int, stripes: int, references: Block | None) -> tuple[Block | None, int, int]:
+    return references, stripe, stripes
+
+
+def _search_stripe(queries: Leaves, metric: Distance, k: int, task: tuple[Block | None, int, int]) -> Nearest:
+    references, *stripe = task
+    return search(queries, queries if references is None else Leaves.of(references, metric), metric, k, *stripe)
+
+
+def _pick(ids: Ints, block: Block) -> Sample:
+    assert block.ordinal is not None
+    return Sample((block[np.flatnonzero(np.isin(block.ordinal, ids))],))

@@ -12,9 +12,10 @@ from linfold.core.models import MODELS
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.sampling.frequencies import Frequencies, cell_weights
 from linfold.core.sampling.smote import synthesize
+from linfold.core.selection.metrics import safe_ratio
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.incremental import totals_of
-from linfold.core.summaries.pools import Pools
+from linfold.core.summaries.pools import diagonal_totals
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
 
@@ -46,14 +47,8 @@ class Rebalanced:
         """Of each set's rows as they are, which a fit to rebalanced classes never sees. May take a pass."""
         if self.measured_columns is not None:
             return self.measured_columns
-        rows = self.rows
         problems = Problems.join([Problems.single(np.sign(weights)) for weights in self.weights])
-        if rows.files:
-            found = list(totals_of(rows, problems))
-        else:
-            pools = Pools(problems, rows.design, diagonal=True)
-            summary = problems.within(rows).fold(pools.summarize, "scales")
-            found = [pools.totals(summary, index) for index in range(len(problems))]
+        found = list((totals_of if self.rows.files else diagonal_totals)(self.rows, problems))
         if None in found:
             raise InputError("No training row has a weight above zero: check the weights and the split.")
         return [totals.columns for totals in found if totals]
@@ -79,8 +74,8 @@ def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
 
 
 def _reweighted(untouched: Rebalanced, before: Floats, ratio: float) -> Rebalanced:
-    factors = np.maximum(_ratio(ratio * before.max(axis=1, keepdims=True), before), 1)
-    factors *= _ratio(before.sum(axis=1), (before * factors).sum(axis=1))[:, None]
+    factors = np.maximum(safe_ratio(ratio * before.max(axis=1, keepdims=True), before), 1)
+    factors *= safe_ratio(before.sum(axis=1), (before * factors).sum(axis=1))[:, None]
     return _grown(replace(untouched, weights=untouched.weights * factors[:, None]), before[-1], factors)
 
 
@@ -92,7 +87,7 @@ def _drawn(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe
     quotas = np.diff(through.astype(np.int64), axis=0, prepend=0)
     members = settings.members if settings.method == "easy-ensemble" else 1
     draws: list[Draw | None] = [Draw(found.copies, quotas, recipe.seed, member) for member in range(members)]
-    factors = _ratio(sets @ quotas, sets @ found.copies)
+    factors = safe_ratio(sets @ quotas, sets @ found.copies)
     return _grown(replace(untouched, rows=found.rows, draws=draws), before, factors)
 
 
@@ -102,12 +97,12 @@ def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recip
     if (added < 0).any():
         raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
     made = np.minimum(added, max(MOST_SYNTHETIC, int(rows.counts.sum()))) if rows.is_weighted else added
-    each = _ratio(added * _ratio(before, copies), made)
+    each = safe_ratio(added * safe_ratio(before, copies), made)
     extended, notes, columns = synthesize(rows, found, sets, made, each, recipe.rebalance, recipe.seed)
     own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.design.strata)
     weights = np.concatenate([untouched.weights, own_part], axis=1)
     synthetic = replace(untouched, rows=extended, weights=weights, notes=notes, measured_columns=columns)
-    return _grown(synthetic, before[-1], _ratio(copies + added, copies))
+    return _grown(synthetic, before[-1], safe_ratio(copies + added, copies))
 
 
 def _goal(weights: Floats, copies: Ints, settings: Rebalance) -> Ints:
@@ -118,7 +113,7 @@ def _goal(weights: Floats, copies: Ints, settings: Rebalance) -> Ints:
         goal = np.minimum(weights, weights[weights > 0].min(initial=np.inf) / settings.ratio)
     else:
         goal = np.maximum(weights, settings.ratio * weights.max())
-    needed = np.rint(goal * _ratio(copies, weights)).clip((goal > 0) & (copies > 0), 2.0**53)
+    needed = np.rint(goal * safe_ratio(copies, weights)).clip((goal > 0) & (copies > 0), 2.0**53)
     return needed.astype(np.int64)
 
 
@@ -127,7 +122,3 @@ def _grown(rebalanced: Rebalanced, before: Floats, factors: Floats) -> Rebalance
     if (before == np.rint(before)).all() and sizes.max() < 2**53:
         sizes = np.rint(sizes).astype(np.int64)
     return replace(rebalanced, factors=factors, before=sizes[0], after=sizes[1])
-
-
-def _ratio(part: Array, whole: Array) -> Floats:
-    return np.asarray(part / np.where(whole > 0, whole, 1))

@@ -21,11 +21,10 @@ from linfold.core.engine import Partition
 from linfold.core.random import Keys, key_of, uniform
 from linfold.core.recipe import Rebalance
 from linfold.core.sampling.frequencies import Frequencies
-from linfold.core.sampling.join import Chunks, with_positions
-from linfold.core.sampling.neighbours import Metric
+from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.columns import ColumnStats
-from linfold.core.summaries.pools import Pools
+from linfold.core.summaries.pools import diagonal_totals
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
 
@@ -132,7 +131,7 @@ def synthesize(
         chunks = Chunks.of(minority, class_cells).cached()
         sizes: list[tuple[int, float]] = []
         distinct = min(k, int(positioned.counts[class_cells].sum()) - 1)
-        nearest = partial(_nearest, rows.cache, (number, label, distinct), rows.lineage, chunks, metric, distinct)
+        nearest = partial(_nearest, rows.cache, ((number, label, distinct), rows.lineage), chunks, metric, distinct)
         held = []
         if settings.method == "borderline-smote":
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(class_cells))
@@ -143,55 +142,46 @@ def synthesize(
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
-        key = key_of("smote", seed, label)
-        blocks = _synthetic_blocks(
-            held, sizes, int(wanted[number, label]), weights[number, label], key, parts + number, design
-        )
-        for partition, size in blocks:
-            batches.append((partition, size, parts + number, label))
+        key, part = key_of("smote", seed, label), parts + number
+        for at, batch in _batches(sizes, int(wanted[number, label]), weights[number, label], key, part, design):
+            batches.append((held[at].map(batch.make), len(batch.numbers), part, label))
     extended = replace(_appended(rows, batches, len(sets)), files=(), lineage=(*rows.lineage, repr(settings)))
     return extended, list(notes.values()), columns
 
 
 def _metrics(
     rows: Rows, sets: Mask, wanted: Ints, settings: Rebalance
-) -> tuple[dict[tuple[int, int], Metric], list[ColumnStats]]:
+) -> tuple[dict[tuple[int, int], Distance], list[ColumnStats]]:
     """One pass gives every set's scales and every class's spread."""
     design = rows.design
     numbers = np.r_[: len(design.dense), design.level_starts[-1] : design.width]
     growing = [(int(number), int(label)) for number, label in np.argwhere(wanted > 0)]
-    every = np.ones(design.strata)
-    tables = [np.outer(parts, every) for parts in sets]
+    tables = [np.outer(parts, np.ones(design.strata)) for parts in sets]
     tables += [np.outer(sets[number], np.arange(design.strata) == label) for number, label in growing]
-    problems = Problems.join([Problems.single(table) for table in tables])
-    pools = Pools(problems, design, diagonal=True)
-    summary = problems.within(rows).fold(pools.summarize, "scales")
-
-    def columns_of(problem: int) -> ColumnStats:
-        if (totals := pools.totals(summary, problem)) is None:
-            raise InputError("A class has no training row in one of the folds, so SMOTE cannot add to it.")
-        return totals.columns
+    found = diagonal_totals(rows, Problems.join([Problems.single(table) for table in tables]))
+    if None in found:
+        raise InputError("A class has no training row in one of the folds, so SMOTE cannot add to it.")
 
     def spread(columns: ColumnStats) -> Floats:
         # Rounded, so that the order of summing cannot move a tie between neighbours.
         return np.sqrt(columns.variance[numbers]).astype(np.float32).astype(np.float64)
 
-    metrics, columns = {}, list(map(columns_of, range(len(problems))))
+    metrics, columns = {}, [totals.columns for totals in found if totals]
     for problem, (number, label) in enumerate(growing, len(sets)):
         overall, within = spread(columns[number]), spread(columns[problem])
         scale = np.where((overall > 0) & settings.standardize & design.is_numeric[numbers], overall, 1)
         typical = float(np.median(within / scale)) if len(numbers) else 0
         levels = tuple(len(column.levels) + 1 for column in design.categorical)
-        metrics[number, label] = Metric(columns[problem].mean[numbers], scale, typical**2 or 1.0, levels)
+        metrics[number, label] = Distance(columns[problem].mean[numbers], scale, typical**2 or 1.0, levels)
     return metrics, columns[: len(sets)]
 
 
 def _nearest(
-    cache: SummaryCache, key: object, lineage: object, chunks: Chunks, metric: Metric, k: int, index: int, chunk: Block
+    cache: SummaryCache, key: tuple[object, ...], chunks: Chunks, metric: Distance, k: int, index: int, chunk: Block
 ) -> Ints:
     """The search is the one quadratic step, so a run that is killed keeps what it has found."""
     assert chunk.ordinal is not None
-    key = key, lineage, metric.scale, chunk.ordinal[[0, -1]]
+    key = *key, metric.scale, chunk.ordinal[[0, -1]]
     found = cache.resume("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, index).rows})
     return np.asarray(found["ids"])
 
@@ -229,7 +219,7 @@ def _first_copies(values: Ints, counts: Ints, k: int) -> Ints:
     return np.repeat(values.ravel(), taken.ravel()).reshape(len(values), k)
 
 
-def _on_border(everyone: Chunks, metric: Metric, k: int, distinct: int, chunk: Block) -> Mask:
+def _on_border(everyone: Chunks, metric: Distance, k: int, distinct: int, chunk: Block) -> Mask:
     """Han, Wang and Mao's rows in danger: at least half of their neighbours, but not all, are of other classes."""
     nearest = everyone.nearest(chunk, metric, distinct)
     ids, places = np.unique(nearest.rows, return_inverse=True)
@@ -245,23 +235,16 @@ def _on_border(everyone: Chunks, metric: Metric, k: int, distinct: int, chunk: B
     return (strangers >= k / 2) & (strangers < k)
 
 
-def _synthetic_blocks(
-    held: list[Partition[Neighbourhood]],
-    sizes: list[tuple[int, float]],
-    wanted: int,
-    weight: float,
-    key: Keys,
-    part: int,
-    design: DesignInfo,
-) -> Iterator[tuple[Partition[Block], int]]:
-    """Lazy blocks of synthetic rows, with their lengths."""
-    seeds, first = sum(size for size, _ in sizes), 0
+def _batches(
+    sizes: list[tuple[int, float]], wanted: int, weight: float, key: Keys, part: int, design: DesignInfo
+) -> Iterator[tuple[int, _Batch]]:
+    """The `wanted` rows a block at a time, each with the place of its seeds' neighbourhood in `sizes`."""
+    seeds, first, step = sum(size for size, _ in sizes), 0, _block_rows(design)
     phase, scale = int(key[0] % np.uint64(seeds)), weight * seeds / sum(seed_weight for _, seed_weight in sizes)
-    for partition, (size, _) in zip(held, sizes, strict=True):
+    for place, (size, _) in enumerate(sizes):
         start, end = (max(-((phase - seed * wanted) // seeds), 0) for seed in (first, first + size))
-        for at in range(start, end, _block_rows(design)):
-            numbers = range(at, min(at + _block_rows(design), end))
-            yield partition.map(_Batch(numbers, wanted, seeds, first, phase, key, part, scale).make), len(numbers)
+        for at in range(start, end, step):
+            yield place, _Batch(range(at, min(at + step, end)), wanted, seeds, first, phase, key, part, scale)
         first += size
 
 

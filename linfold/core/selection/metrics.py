@@ -8,7 +8,7 @@ import numpy as np
 
 from linfold.core.selection.ranking import Curve, Ranking
 from linfold.core.summaries.moments import Moments
-from linfold.core.types import Floats
+from linfold.core.types import Array, Floats
 
 PARTS = ("train", "cv", "test")
 HIGHER_IS_BETTER = {
@@ -73,19 +73,19 @@ class ClassScores(_Sums):
         (rejected, alarms), (missed, found) = self.outcomes.transpose(1, 2, 0)
         actual, claimed, focus = found + missed, found + alarms, np.array(self.focus)
         focus = focus[(actual + claimed)[focus] > 0] if len(focus) > 1 else focus
-        recall = _ratio(found, actual)
+        recall = safe_ratio(found, actual)
         metrics = {
             "accuracy": self.correct / self.weight,
-            "f1": _mean(_ratio(2 * found, actual + claimed)[focus]),
-            "precision": _mean(_ratio(found, claimed)[focus]),
+            "f1": _mean(safe_ratio(2 * found, actual + claimed)[focus]),
+            "precision": _mean(safe_ratio(found, claimed)[focus]),
             "recall": _mean(recall[focus]),
         }
         if self.confusion is not None:
             metrics["balanced_accuracy"] = _mean(recall[actual > 0])
         else:
-            metrics["balanced_accuracy"] = _mean(recall + _ratio(rejected, rejected + alarms)) / 2
+            metrics["balanced_accuracy"] = _mean(recall + safe_ratio(rejected, rejected + alarms)) / 2
             metrics["hamming_loss"] = _mean(alarms + missed) / self.weight
-            metrics["micro_f1"] = float(_ratio(2 * found.sum(), (actual + claimed).sum()))
+            metrics["micro_f1"] = float(safe_ratio(2 * found.sum(), (actual + claimed).sum()))
         if self.log_loss is not None and self.brier is not None:
             loss = self.log_loss / self.weight
             metrics |= {"log_loss": loss, "deviance": 2 * loss, "brier": self.brier / self.weight}
@@ -104,7 +104,7 @@ class ClassScores(_Sums):
     @property
     def column_accuracy(self) -> Floats | None:
         outcomes = self.column_outcomes
-        return None if outcomes is None else _ratio(outcomes[:, 1], outcomes.sum(axis=1))
+        return None if outcomes is None else safe_ratio(outcomes[:, 1], outcomes.sum(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,8 +126,8 @@ def metrics_of(scores: Mapping[str, Scores]) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if np.isfinite(value)}
 
 
-def _ratio(part: Floats, whole: Floats) -> Floats:
-    return part / np.where(whole > 0, whole, 1)
+def safe_ratio(part: Array, whole: Array) -> Floats:
+    return np.asarray(part / np.where(whole > 0, whole, 1))
 
 
 def _mean(values: Any) -> float:

@@ -1,7 +1,7 @@
 """One pass scores any number of models on the training, validation and test rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any
@@ -12,15 +12,25 @@ from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.data.checks import check_roles
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
-from linfold.core.data.sample import Sample, rates_for
+from linfold.core.data.sample import Sample
+from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.engine.keyed import Keyed
+from linfold.core.jit import kernel
+from linfold.core.linalg.loops import sort_by_group
+from linfold.core.linalg.tile import tiles
+from linfold.core.losses.links import Mean
 from linfold.core.prediction.predictor import Predictor
-from linfold.core.selection.block_scores import score_block
-from linfold.core.selection.metrics import PARTS, Scores
+from linfold.core.prediction.rules import Anomaly, Classification, Prediction, Regression
+from linfold.core.selection.metrics import PARTS, ClassScores, FlagScores, RegressionScores, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
 from linfold.core.summaries.columns import ColumnStats
+from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Pools
+from linfold.core.types import Floats, Ints, Mask
 from linfold.errors import InputError
+
+SAMPLED_ROWS = 1500
+SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +91,8 @@ def _score_requests(
         for piece in _pieces(block, parts, step):
             for request in requests:
                 if request.parts == parts:
-                    total += Keyed(
-                        {
-                            request.key: score_block(
-                                request.predictor, piece, rankings[request.key], request.probabilities
-                            )
-                        }
-                    )
+                    scores = score_block(request.predictor, piece, rankings[request.key], request.probabilities)
+                    total += Keyed({request.key: scores})
     return total
 
 
@@ -101,9 +106,6 @@ def _pieces(block: Block, parts: tuple[int, ...], step: int) -> Iterator[Block]:
         return (block[start : start + step] for start in range(0, len(block), step))
     rows = np.flatnonzero(chosen)
     return (block[rows[start : start + step]] for start in range(0, len(rows), step))
-
-
-SAMPLED_ROWS = 1500
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +126,7 @@ class OverviewSummary:
         design, counts = rows.design, rows.counts
         size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(design.dense) + 1))
         least = size / (4 * design.strata) / np.maximum(counts.sum(axis=0), 1)
-        self.rates = rates_for(rows, size).clip(min=least).clip(max=1)
+        self.rates = np.full(counts.shape, size / max(int(counts.sum()), 1)).clip(min=least).clip(max=1)
         trains = np.ones(counts.shape) * (np.arange(len(counts)) < rows.split.folds)[:, None]
         self.training_rows = int(np.sum(counts * trains))
         described = Problems.single(trains if self.training_rows else 1 - trains)
@@ -138,3 +140,111 @@ class OverviewSummary:
     def overview(self, found: Keyed[Any, Any]) -> Overview:
         totals = self.pools.totals(found["moments"], 0) if self.pools else None
         return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows)
+
+
+def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], probabilities: bool) -> Scores:
+    rule, prediction = predictor.rule, predictor.predict(block, probabilities)
+    weights = np.ones(len(block)) if block.weight is None else block.weight
+    size = (len(block), float(weights.sum()))
+    if isinstance(rule, Regression):
+        assert block.target is not None
+        errors = np.abs(block.target - prediction.value)
+        deviance = _deviance(predictor, rule, block, prediction.value)
+        design = DesignInfo(number_terms(predictor.design.targets))
+        targets = Moments.of(Block(block.target), design, np.arange(len(block)), block.weight, diagonal=True)
+        return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
+    if isinstance(rule, Classification):
+        scores = _class_scores(block, prediction, weights, predictor.design, ranking)
+        if predictor.code is None or not probabilities:
+            return scores
+        return replace(scores, column_outcomes=_column_outcomes(predictor, rule, block, weights))
+    if isinstance(rule, Anomaly):
+        if block.labels is None or rule.normal is None:
+            return FlagScores(*size, float(weights @ prediction.value))
+        assert prediction.score is not None
+        truth = (block.labels != rule.normal)[:, None]
+        oddness = prediction.score / (prediction.score + rule.threshold)
+        return _label_scores(truth, prediction.value[:, None], weights, ranking.of(oddness[:, None], truth, weights))
+    assert block.target is not None and prediction.probabilities is not None
+    truth, shares = block.target > 0, prediction.probabilities
+    scores = _label_scores(truth, prediction.value > 0, weights, ranking.of(shares, truth, weights))
+    log_loss = _log_loss(np.where(truth, shares, 1 - shares)).mean(axis=1)
+    brier = np.mean((shares - truth) ** 2, axis=1)
+    return replace(scores, log_loss=float(weights @ log_loss), brier=float(weights @ brier))
+
+
+def _deviance(predictor: Predictor, rule: Regression, block: Block, mean: Floats) -> Floats:
+    """Of each row's total. That of a binomial one is its trials times the deviance of its share."""
+    trials: Floats | float = 1.0
+    if predictor.is_rate and rule.family == "binomial" and block.exposure is not None:
+        trials = block.exposure[:, None]
+        block, mean = block.as_rates(), mean / trials
+    assert block.target is not None
+    rule.loss.check(block, predictor.design)
+    with np.errstate(all="ignore"):
+        return 2 * trials * rule.loss.family.half_deviance(block.target, Mean(mean, mean, 0.0))
+
+
+def _log_loss(probabilities: Floats) -> Floats:
+    return -np.log(np.maximum(probabilities, SMALLEST_PROBABILITY))
+
+
+def _label_scores(truth: Mask, given: Mask, weights: Floats, ranking: Ranking) -> ClassScores:
+    outcomes = np.array([[weights @ (t & g) for g in (~given, given)] for t in (~truth, truth)]).transpose(2, 0, 1)
+    correct = float(weights @ (truth == given).all(axis=1))
+    focus = list(range(truth.shape[1]))
+    return ClassScores(len(truth), float(weights.sum()), outcomes, correct, focus, ranking=ranking)
+
+
+def _class_scores(
+    block: Block, prediction: Prediction, weights: Floats, design: DesignInfo, ranking: type[Ranking]
+) -> ClassScores:
+    assert block.labels is not None
+    classes, labels, total = design.strata, block.labels, float(weights.sum())
+    confusion = _confusion(labels, prediction.value, weights, classes)
+    found, actual, claimed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+    outcomes = np.array([[total - actual - claimed + found, claimed - found], [actual - found, found]])
+    focus = [design.positive] if classes == 2 else list(range(classes))
+    scores = ClassScores(len(block), total, outcomes.transpose(2, 0, 1), float(found.sum()), focus, confusion)
+    if (shares := prediction.probabilities) is None:
+        return scores
+    of_truth, squares = _misses(shares, labels, weights)
+    ranked = ranking.of(shares[:, focus] if classes == 2 else shares, labels[:, None] == focus, weights)
+    return replace(scores, log_loss=float(weights @ _log_loss(of_truth)), brier=squares / classes, ranking=ranked)
+
+
+@kernel
+def _confusion(labels: Ints, predicted: Ints, weights: Floats, classes: int) -> Floats:
+    confusion = np.zeros((classes, classes))
+    for row in range(len(labels)):
+        confusion[labels[row], predicted[row]] += weights[row]
+    return confusion
+
+
+@kernel
+def _misses(shares: Floats, labels: Ints, weights: Floats) -> tuple[Floats, float]:
+    """The probability of each row's own class, and the weighted sum of all the probabilities' squared errors."""
+    of_truth, squares = np.empty(len(labels)), 0.0
+    for row, label in enumerate(labels):
+        of_truth[row] = shares[row, label]
+        for other in range(shares.shape[1]):
+            squares += weights[row] * (shares[row, other] - (other == label)) ** 2
+    return of_truth, squares
+
+
+def _column_outcomes(predictor: Predictor, rule: Classification, block: Block, weights: Floats) -> Floats:
+    """How each code column does on the rows of its own classes."""
+    code = rule.code
+    assert code is not None and block.labels is not None
+    outcomes = np.zeros((code.shape[1], 2))
+    intercept = predictor.intercept + (0 if rule.bias is None else rule.bias)
+    offsets = predictor.offset(block)
+    order, starts = sort_by_group(block.labels, np.arange(len(code)), len(code))
+    for word, start, end in zip(code, starts[:-1], starts[1:], strict=True):
+        columns = np.flatnonzero(word)
+        coef = np.ascontiguousarray(predictor.coef[:, columns])
+        for tile in tiles(block, predictor.design, order[start:end], outputs=len(columns)):
+            offset = 0 if offsets is None else offsets[tile.rows, None]
+            right = weights[tile.rows] @ ((tile.times(coef) + intercept[columns] + offset > 0) == (word[columns] > 0))
+            outcomes[columns] += np.column_stack([weights[tile.rows].sum() - right, right])
+    return outcomes

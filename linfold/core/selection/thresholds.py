@@ -41,10 +41,8 @@ def tuned_thresholds(rows: Rows, validators: Sequence[Sequence[Predictor]], metr
     pooled = int(rows.counts[: split.folds].sum()) if len(split.validations) > 1 else 0
     found = score_requests(rows, [ScoreRequest(key, *pair) for pair, key in distinct.items()], pooled=pooled)
     scores = ([found[distinct[pair]] for pair in pairs if distinct[pair] in found] for pairs in tuning)
-    questions = len(validators[0][0].intercept)
-    return [
-        _best_thresholds(reduce(add, tuned_on), metric) if tuned_on else np.full(questions, 0.5) for tuned_on in scores
-    ]
+    halves = np.full(len(validators[0][0].intercept), 0.5)
+    return [_best_thresholds(reduce(add, tuned_on), metric) if tuned_on else halves for tuned_on in scores]
 
 
 def _best_thresholds(scores: ClassScores, metric: str) -> Floats:

@@ -163,13 +163,7 @@ class Differentiator:
         return total
 
     def _add(
-        self,
-        block: Block,
-        cells: Ints,
-        rows: Ints,
-        row_weights: Floats | None,
-        group: _ProblemGroup,
-        total: Derivatives,
+        self, block: Block, cells: Ints, rows: Ints, drawn: Floats | None, group: _ProblemGroup, total: Derivatives
     ) -> None:
         structure, loss, count = self.structure, self.structure.loss, len(group.problems)
         total_loss, gradient = np.zeros(count), np.zeros(group.coef.shape)
@@ -191,8 +185,8 @@ class Differentiator:
                 predictor += tile.pick(block.offset)[:, None]
             target, weight = np.empty((2, len(predictor), count))
             _look_up(tile.pick(cells), self.place_of_cell, group.outcomes, group.weights, target, weight)
-            if row_weights is not None:
-                weight *= tile.pick(row_weights).take(group.draws, axis=1)
+            if drawn is not None:
+                weight *= tile.pick(drawn).take(group.draws, axis=1)
             if block.target is not None:
                 target = tile.pick(block.target)
                 target = target if target.shape[1] == count == 1 else target.take(group.targets, axis=1)

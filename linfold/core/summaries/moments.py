@@ -61,7 +61,32 @@ class Moments:
         _set_origins(block.dense, rows, groups, origin[:, lead:size])
         if block.target is not None:
             _set_origins(block.target, rows, groups, origin[:, :lead])
-        moments = Moments._about(origin, block, design, rows, weights, groups, diagonal)
+
+        def about(origin: Floats) -> Moments:
+            weight, sums = np.zeros(group_count), np.zeros(origin.shape)
+            grams = Grams.zeros(1, width, 0 if diagonal else width)
+            ones = np.ones(min(len(rows), MOST_TILE_ROWS))
+            with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
+                for tile in tiles(block, design, rows, lead, origin[:, lead:], groups):
+                    group = tile.pick(groups)
+                    if block.target is not None:
+                        tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
+                    row_weights = ones[: len(group)] if weights is None else tile.pick(weights)
+                    _add_dense_sums(tile.dense, row_weights, group, weight, sums)
+                    if tile.compressed is not None:
+                        _add_compressed_sums(*tile.compressed, row_weights, group, sums)
+                    tile.add_grams(None if weights is None else row_weights[:, None], grams)
+            raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
+            squares = raw if diagonal else raw.diagonal()
+            check_features(block, design, squares)
+            offset = sums / np.where(weight > 0, weight, 1)[:, None]
+            log_weight = np.nan if diagonal else 0.0 if weights is None else float(np.log(weights[rows]).sum())
+            sizes = np.sqrt(squares / weight.sum()) if len(rows) else np.zeros(width)
+            codes = likely_missing_codes(block, design, rows, sizes[lead:size])
+            scatter = raw - _scatter_of(offset, weight, diagonal)
+            return Moments(weight, origin, offset, scatter, len(rows), log_weight, codes)
+
+        moments = about(origin)
         if block.sparse is None:
             return moments
         start = width - design.sparse
@@ -71,42 +96,7 @@ class Moments:
             return moments
         present, firsts = np.unique(groups[rows], return_index=True)
         origin[np.ix_(present, start + full)] = block.sparse[rows[firsts]][:, full].toarray()
-        return Moments._about(origin, block, design, rows, weights, groups, diagonal)
-
-    @staticmethod
-    def _about(
-        origin: Floats,
-        block: Block,
-        design: DesignInfo,
-        rows: Ints,
-        weights: Floats | None,
-        groups: Ints,
-        diagonal: bool,
-    ) -> Moments:
-        (group_count, width), sums = origin.shape, np.zeros(origin.shape)
-        lead = width - design.width
-        weight, grams = np.zeros(group_count), Grams.zeros(1, width, 0 if diagonal else width)
-        ones = np.ones(min(len(rows), MOST_TILE_ROWS))
-        with np.errstate(over="ignore", invalid="ignore"):  # reported below, by column and row
-            for tile in tiles(block, design, rows, lead, origin[:, lead:], groups):
-                group = tile.pick(groups)
-                if block.target is not None:
-                    tile.dense[:, :lead] = tile.pick(block.target) - origin[:, :lead].take(group, axis=0)
-                row_weights = ones[: len(group)] if weights is None else tile.pick(weights)
-                _add_dense_sums(tile.dense, row_weights, group, weight, sums)
-                if tile.compressed is not None:
-                    _add_compressed_sums(*tile.compressed, row_weights, group, sums)
-                tile.add_grams(None if weights is None else row_weights[:, None], grams)
-        raw = grams.tail[0] if diagonal else symmetric(grams.columns[0])
-        check_features(block, design, raw if diagonal else raw.diagonal())
-        offset = sums / np.where(weight > 0, weight, 1)[:, None]
-        log_weight = np.nan if diagonal else 0.0 if weights is None else float(np.log(weights[rows]).sum())
-        sizes = np.sqrt((raw if diagonal else raw.diagonal()) / weight.sum()) if len(rows) else np.zeros(width)
-        dense = slice(lead, lead + len(design.dense))
-        codes = likely_missing_codes(block, design, rows, sizes[dense])
-        return Moments(
-            weight, origin, offset, raw - _scatter_of(offset, weight, diagonal), len(rows), log_weight, codes
-        )
+        return about(origin)
 
     @staticmethod
     def combine(parts: Sequence[Moments], factors: Sequence[float], groups: Ints, group_count: int) -> Moments:

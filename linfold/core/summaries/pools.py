@@ -10,6 +10,7 @@ from linfold.core.block import Block
 from linfold.core.data.checks import check_roles
 from linfold.core.data.draws import Draw
 from linfold.core.data.problems import Problems, alike, drawn_weights
+from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine.keyed import Keyed
 from linfold.core.linalg.loops import sort_by_group
@@ -42,6 +43,10 @@ class Totals:
         """The mean of a target column; or where there are two outcomes, the share of the second."""
         moments = self.moments
         return float(moments.weight[1] / moments.total if len(moments.weight) == 2 else moments.mean[0, target])
+
+
+Scoring = list[Totals | None]
+"""The totals of each problem's validation rows, where it has any."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +86,8 @@ class Pools:
         self.design, self.diagonal, self.outcomes = design, diagonal, problems.outcomes
         members = problems.by_draw()
         self.poolings = [_Pooling.of(problems[indices], draw) for draw, indices in members.items()]
-        self.places = {
-            index: (number, place)
-            for number, indices in enumerate(members.values())
-            for place, index in enumerate(indices)
-        }
+        self.places = {index: (n, at) for n, indices in enumerate(members.values()) for at, index in enumerate(indices)}
+        """Each problem's pooling, and its place there."""
 
     @property
     def nbytes(self) -> int:
@@ -107,9 +109,8 @@ class Pools:
             groups = pooling.group_of_cell.take(cells)
             for pool, labels in enumerate(pooling.classes):
                 if len(rows := _weighing(order[starts[pool] : starts[pool + 1]], weights)):
-                    summary[number, pool] = Moments.of(
-                        block, self.design, rows, weights, groups, len(labels), self.diagonal
-                    )
+                    moments = Moments.of(block, self.design, rows, weights, groups, len(labels), self.diagonal)
+                    summary[number, pool] = moments
         return summary
 
     def gather(self, cells: CellMoments) -> PoolMoments:
@@ -137,6 +138,13 @@ class Pools:
         means = np.concatenate([part.mean for part in parts])[:, len(moments.scatter) - design.width :]
         class_sums = ((classes[:, None] == labels) * weights) @ means
         return Totals(moments, design, np.bincount(labels, weights, design.strata).astype(float), classes, class_sums)
+
+
+def diagonal_totals(rows: Rows, problems: Problems) -> list[Totals | None]:
+    """Each problem's, with diagonal scatter, from one pass."""
+    pools = Pools(problems, rows.design, diagonal=True)
+    summary = problems.within(rows).fold(pools.summarize, "scales")
+    return [pools.totals(summary, index) for index in range(len(problems))]
 
 
 def cell_moments(design: DesignInfo, parts: int, block: Block) -> CellMoments:

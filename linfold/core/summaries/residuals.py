@@ -10,8 +10,9 @@ import numpy as np
 from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import fused_multiply_add, strict_kernel
+from linfold.core.linalg.loops import Compressed
 from linfold.core.linalg.tile import tiles
-from linfold.core.types import Floats, Ints
+from linfold.core.types import Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +27,8 @@ class Residuals:
         for tile in tiles(block, design, np.flatnonzero(weights), lead=1):
             tile.dense[:, 0] = 1
             empty = np.zeros(len(tile.dense) + 1, np.uint64), np.empty(0, np.uint32), np.empty(0)
-            starts, slots, values = tile.compressed or empty
             for target, target_coef, into in zip(targets[tile.rows].T.copy(), coef, sums, strict=True):
-                _accumulate(tile.dense, starts, slots, values, weights[tile.rows], target, target_coef, into)
+                _accumulate(tile.dense, tile.compressed or empty, weights[tile.rows], target, target_coef, into)
         return Residuals(sums)
 
     def __add__(self, other: Residuals) -> Residuals:
@@ -59,16 +59,8 @@ def _plus_product(high: float, low: float, factor: float, other_high: float, oth
 
 
 @strict_kernel
-def _accumulate(
-    dense: Floats,
-    starts: Ints,
-    slots: Ints,
-    values: Floats,
-    weights: Floats,
-    target: Floats,
-    coef: Floats,
-    sums: Floats,
-) -> None:
+def _accumulate(dense: Floats, rest: Compressed, weights: Floats, target: Floats, coef: Floats, sums: Floats) -> None:
+    starts, slots, values = rest
     for i in range(len(dense)):
         high, low = target[i], 0.0
         for j in range(dense.shape[1]):

@@ -29,9 +29,8 @@ class Triangle:
         total = Triangle(np.zeros((0, width + targets.shape[1])))
         for tile in tiles(block, design, np.flatnonzero(weights), 1, shifts, outputs=min(width, 32)):
             tile.dense[:, 0] = centre is not None
-            total += Triangle(
-                np.hstack([tile.expanded(width), targets[tile.rows]]) * np.sqrt(weights[tile.rows])[:, None]
-            )
+            columns = np.hstack([tile.expanded(width), targets[tile.rows]])
+            total += Triangle(columns * np.sqrt(weights[tile.rows])[:, None])
         return total
 
     def __add__(self, other: Triangle) -> Triangle:

@@ -57,9 +57,8 @@ class Fit:
         if not (self.plan.reweights_classes or self.plan.fits_rates):
             return self
         columns = columns or self.plan.rebalanced.original_columns[-1]
-        return replace(
-            self, predictor=replace(self.predictor, feature_mean=columns.mean, feature_variance=columns.variance)
-        )
+        predictor = replace(self.predictor, feature_mean=columns.mean, feature_variance=columns.variance)
+        return replace(self, predictor=predictor)
 
     @property
     def recipe(self) -> Recipe:
@@ -120,10 +119,7 @@ def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None)
     rules = plan.spec.calibrate(recipe, rows, firsts, predictors)
     folds = [fold for _, fold in rows.split.validations]
     if recipe.tunes_threshold and solution.failure is None:
-        validators = {
-            at: [_predictor(plan, solution, training_set, at) for training_set in range(sets - 1)]
-            for at in set(penalties)
-        }
+        validators = {at: [_predictor(plan, solution, fold, at) for fold in range(sets - 1)] for at in set(penalties)}
         thresholds = tuned_thresholds(rows, [validators[at] for at in penalties], str(recipe.threshold))
         rules = list(map(with_thresholds, rules, thresholds))
     predictors = [replace(predictor, rule=rule) for predictor, rule in zip(predictors, rules, strict=True)]
@@ -172,9 +168,8 @@ def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Pr
     penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
     terms = columns.free(design, recipe.intercept, penalised) | design.is_numeric
     terms[: len(design.dense)] = True
-    projection = (
-        plan.spec.projection(solution, design, columns) if training_set == plan.request.shape.sets - 1 else None
-    )
+    is_final = training_set == plan.request.shape.sets - 1
+    projection = plan.spec.projection(solution, design, columns) if is_final else None
     predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
     return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
 

@@ -91,7 +91,7 @@ class Plan:
         """As the solver needs them."""
         rows = self.rebalanced.rows
         if ignored := self.recipe.ignored:
-            rows = rows.map(partial(_without, ignored), f"without {ignored}")
+            rows = rows.map(partial(replace, **dict.fromkeys(ignored)), f"without {ignored}")
         if self.fits_rates:
             design = replace(rows.design, targets=tuple(f"{name} / exposure" for name in rows.design.targets))
             rows = replace(rows.map(Block.as_rates, "rates"), design=design)
@@ -113,7 +113,3 @@ class Plan:
 
 def _fits_rates(rows: Rows, recipe: Recipe) -> bool:
     return rows.has_exposure and "exposure" not in recipe.ignored
-
-
-def _without(roles: tuple[str, ...], block: Block) -> Block:
-    return replace(block, **dict.fromkeys(roles))  # type: ignore[arg-type]

@@ -25,13 +25,8 @@ from linfold.errors import LinfoldError
 
 
 def train(rows: Rows, recipe: Recipe) -> Fit:
-    """Rebalance, then fit."""
-    return fit(rebalance(rows, recipe), recipe)
-
-
-def fit(rebalanced: Rebalanced, recipe: Recipe) -> Fit:
-    """Fit on the folds of the rows' split, and for each of its validations. Never reads a test row's values."""
-    return _fit_together([Plan.of(rebalanced, recipe)])[0]
+    """Rebalance, then fit on the split's folds and for each of its validations. Never reads a test row's values."""
+    return _fit_together([Plan.of(rebalance(rows, recipe), recipe)])[0]
 
 
 def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | LinfoldError]:

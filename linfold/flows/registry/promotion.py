@@ -22,9 +22,9 @@ from linfold.core.engine.keyed import Keyed
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.random import Keys, key_of, mix
-from linfold.core.selection.block_scores import score_block
 from linfold.core.selection.metrics import HIGHER_IS_BETTER, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
+from linfold.core.selection.scoring import score_block
 from linfold.core.types import Floats, Mask
 from linfold.datasets.io.table import open_for
 from linfold.datasets.prepare import labelled_rows
