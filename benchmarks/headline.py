@@ -154,7 +154,7 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
     def ours():
         table = with_positions(Rows.of(Block(x), DesignInfo(number_terms(map(str, range(columns))))))
         chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Distance(x.mean(axis=0), np.ones(columns), 1, ())
-        return np.vstack([chunks.nearest(chunk, metric, 5, query_chunk=index) for index, chunk in enumerate(chunks)])
+        return np.vstack([chunks.nearest(chunk, metric, 5, index).rows for index, chunk in enumerate(chunks)])
 
     def search(kind):
         return kind(n_neighbors=6).fit(x).kneighbors(x, return_distance=False)[:, 1:]
