@@ -1,6 +1,7 @@
 """The job: the one definition behind the options, the TOML keys, the tracked parameters and the reference."""
 
 import csv
+import re
 import tomllib
 import warnings
 from collections.abc import Mapping
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
-from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName
+from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName, TermChoice
 from linfold.credentials import conceal
 from linfold.errors import InputError
 
@@ -51,6 +52,15 @@ def split_orders(value: Any) -> Any:
     return {column.strip(): levels for column, _, levels in pairs}
 
 
+def split_bases(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    pairs = [re.fullmatch(r"((?:\(.*\)|[^=])+?)=(.+)", str(text), re.DOTALL) for text in as_list(value)]
+    if not all(pairs):
+        raise ValueError("expected COLUMN=LEVEL")
+    return {pair[1].strip(): pair[2].strip() for pair in pairs if pair}
+
+
 def as_label(value: Any) -> Any:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -66,6 +76,7 @@ Location = Annotated[str, BeforeValidator(as_text), PlainSerializer(conceal, whe
 """A path, address or URL. Its credentials stay in this process: any JSON made from a job masks them."""
 Locations = Annotated[tuple[Location, ...], BeforeValidator(as_list)]
 Orders = Annotated[dict[str, Several[Label]], BeforeValidator(split_orders)]
+Bases = Annotated[dict[str, Label], BeforeValidator(split_bases)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -135,6 +146,11 @@ class Job(BaseModel):
     skip_rows: Annotated[int, Field(ge=0)] | None = option(DATA, "N", "lines before the header", "detected")
     sheet: Label | None = option(DATA, "NAME", "the sheet of a workbook", "the one that names the target")
     na_values: Several[Label] | None = option(DATA, "A,B", "further spellings of a missing value")
+    formula: str | None = option(DATA, "'Y ~ TERMS'", "the target and the terms, in the notation of R")
+    terms: Several[TermChoice] | None = option(
+        DATA, "", "without a formula: also a smooth of each column, and the best pairs; several are compared", "linear"
+    )
+    base: Bases | None = option(DATA, "COLUMN=LEVEL", "the base level; repeat for each column", "the first")
     degree: Count = option(DATA, "N", "polynomial terms of the numeric columns", default=1)
 
     model: Several[Kind] | None = option(MODEL, "", "several are compared", "chosen from the target")
@@ -225,7 +241,7 @@ class Job(BaseModel):
 
     @model_validator(mode="after")
     def _check_options_agree(self) -> Self:
-        for name in ("model", "multiclass", "resample", "alpha", "features", "test"):
+        for name in ("model", "multiclass", "resample", "terms", "alpha", "features", "test"):
             if getattr(self, name) == ():
                 raise ValueError(f"{flag(name)} is empty. Give a value, or leave it out.")
         if not self.data:
@@ -273,7 +289,9 @@ class Job(BaseModel):
     def compares(self) -> bool:
         """Whether it lists alternatives. Penalties count only when a metric is to pick among them."""
         alphas = self.alpha if self.metric and isinstance(self.alpha, tuple) else None
-        return any(len(set(values or ())) > 1 for values in (self.model, self.multiclass, self.resample, alphas))
+        return any(
+            len(set(values or ())) > 1 for values in (self.model, self.multiclass, self.resample, self.terms, alphas)
+        )
 
     @property
     def locations(self) -> list[str]:

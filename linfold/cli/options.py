@@ -12,7 +12,7 @@ from linfold.errors import InputError
 from linfold.job import EVALUATING, GROUPS, PREDICTING, RESOURCES, Job, flag
 
 _DATA_HELP = Job.model_fields["data"].description
-_REPEATED = ("ordinal", "require", "test")
+_REPEATED = ("base", "ordinal", "require", "test")
 
 
 @dataclass(frozen=True)

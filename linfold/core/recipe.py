@@ -11,6 +11,7 @@ Multiclass = Literal["native", "ovo", "ovr", "ecoc"]
 CodeName = Literal["dense", "sparse", "exhaustive"]
 Decoding = Literal["hamming", "euclidean", "loss"]
 Resample = Literal["none", "under", "over", "smote", "borderline-smote", "easy-ensemble", "weights"]
+TermChoice = Literal["linear", "smooth", "pairs"]
 Matrix = tuple[tuple[float, ...], ...]
 
 
@@ -53,6 +54,8 @@ class Recipe:
     """With a class target, "linear" is least squares on class indicators."""
     penalty: Penalty = Penalty()
     intercept: bool = True
+    terms: TermChoice | None = None
+    """Those to add to the rows' own. By default, what the rows ask for."""
     ignored: tuple[str, ...] = ()
     """Of "offset" and "exposure", those that the rows carry only for other candidates."""
 

@@ -8,15 +8,18 @@ from operator import add
 
 import numpy as np
 
-from linfold.core.design.design_info import in_storage_order, number_terms
+from linfold.core.design.design_info import in_storage_order
 from linfold.core.design.encoder import Encoder, LevelColumn, TargetColumn
-from linfold.core.design.terms import POOLED_LEVEL, AnyTerm, Levels, Missing, Polynomial, SparseColumns
+from linfold.core.design.terms import POOLED_LEVEL, AnyTerm, Missing, Number
 from linfold.core.design.terms.term import TrainingColumns
+from linfold.core.engine.keyed import Keyed
 from linfold.core.storage.cache import Codec
 from linfold.core.storage.records import Record
+from linfold.core.summaries.histogram import KNOT_VALUES, Histogram
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.cells.text import NUMBER_MARKERS
 from linfold.datasets.encode import label_indices
+from linfold.datasets.schema.inference import Schema
 from linfold.datasets.schema.parser import ParsedRows
 from linfold.datasets.schema.profile import add_levels, count_levels
 from linfold.datasets.schema.profiling import ProfiledTable
@@ -35,89 +38,99 @@ class TrainingProfile:
     cell_counts: tuple[Ints, ...] = ()
     """(parts, classes) for each partition."""
     levels: dict[str, Counter[str]] = field(default_factory=dict)
-    sums: dict[str, Floats] = field(default_factory=dict)
+    sums: Keyed[str, Floats] = field(default_factory=Keyed)
     """For each numeric column: the weighted sum and the weight of its values, and how many are missing."""
+    histograms: Keyed[str, Histogram] = field(default_factory=Keyed)
 
     def __add__(self, other: TrainingProfile) -> TrainingProfile:
-        sums = {name: self.sums.get(name, 0) + other.sums.get(name, 0) for name in {**self.sums, **other.sums}}
-        return TrainingProfile(self.cell_counts + other.cell_counts, add_levels(self.levels, other.levels), sums)  # type: ignore[arg-type]
+        levels = add_levels(self.levels, other.levels)
+        counts = self.cell_counts + other.cell_counts
+        return TrainingProfile(counts, levels, self.sums + other.sums, self.histograms + other.histograms)
 
 
-def summarize_training(assignment: SplitAssignment, with_missing: frozenset[str], pools: bool) -> TrainingProfile:
+def summarize_training(assignment: SplitAssignment, schema: Schema, incomplete: frozenset[str]) -> TrainingProfile:
     """From the profile where that is enough, or else from a second pass over the columns in question."""
-    profiled, split, levels, wanted = (
-        assignment.profiled,
-        assignment.rule.split,
-        assignment.profiled.profile.levels,
-        with_missing,
-    )
+    profiled, split, levels = assignment.profiled, assignment.rule.split, assignment.profiled.profile.levels
+    all_numbers = frozenset(column.name for column in profiled.parser.encoder.numbers)
+    # The fit gives the mean of a column that has a slope of its own, should new rows need it.
+    wanted = incomplete | all_numbers - {term.of for term in schema.terms if isinstance(term, Number)}
+    quantiles = sorted({name for term in schema.terms for name in term.quantile_inputs})
     rarest = min((min(counts.values()) for counts in levels.values() if counts), default=np.inf)
+    needs_counts = schema.roles.min_level_count or schema.roles.max_levels or schema.roles.formula
     # A level with many rows is all but certain to have some in training.
-    levels_are_known = not split.test_size or (not pools and split.test_size**rarest < NEGLIGIBLE_CHANCE)
-    if profiled.cache.is_incremental:
-        with_missing = frozenset(
-            column.name for column in profiled.parser.encoder.numbers
-        )  # a later file may have some
-    elif assignment.is_by_position and levels_are_known and not with_missing:
+    levels_are_known = not split.test_size or (not needs_counts and split.test_size**rarest < NEGLIGIBLE_CHANCE)
+    is_incremental = profiled.cache.is_incremental
+    if assignment.is_by_position and levels_are_known and not (wanted or quantiles or is_incremental):
         return TrainingProfile(tuple(assignment.cell_counts()), levels)
-    parser, partitions = profiled.values(with_missing)
-    numbers = {c.name: index for index, c in enumerate(parser.encoder.numbers) if c.name in with_missing}
-    summarize = partial(_summarize, (split.parts, assignment.counts.shape[1]), numbers)
+    summed = all_numbers if is_incremental else wanted  # a later file may have missing values in any
+    summarize = partial(_summarize, (split.parts, assignment.counts.shape[1]), sorted(summed), quantiles)
     labels = split.labels or (None,)
     codec = Codec("profile training rows", partial(_pack, labels), partial(_unpack, labels))
-    summaries = [partition.then(summarize) for partition in assignment.assigned(partitions)]
-    training = profiled.cache.fold(codec, [file.keyed(sorted(with_missing)) for file in assignment.files], summaries)
-    return replace(training, sums={name: sums for name, sums in training.sums.items() if name in wanted})
+    partitions = assignment.assigned(profiled.values(summed.union(quantiles)))
+    files = [file.keyed(sorted(summed), *quantiles) for file in assignment.files]
+    training = profiled.cache.fold(codec, files, [partition.then(summarize) for partition in partitions])
+    return replace(training, sums=Keyed({name: sums for name, sums in training.sums.items() if name in wanted}))
 
 
 def _pack(labels: Sequence[Label | None], training: TrainingProfile) -> Record:
     sums = {name: sums.tolist() for name, sums in training.sums.items()}
-    return {"labels": labels, "census": np.array(training.cell_counts), "levels": training.levels, "sums": sums}
+    histograms = {name: [h.values.tolist(), h.rows.tolist(), h.step] for name, h in training.histograms.items()}
+    counts = {"labels": labels, "census": np.array(training.cell_counts), "levels": training.levels}
+    return {**counts, "sums": sums, "histograms": histograms}
 
 
 def _unpack(labels: Sequence[Label | None], record: Record) -> TrainingProfile:
     """Other files may have brought classes, or taken them away."""
     place = {label: index for index, label in enumerate(record["labels"])}
     cell_counts = np.pad(record["census"], ((0, 0), (0, 0), (0, 1)))[..., [place.get(label, -1) for label in labels]]
-    levels = {name: Counter(counts) for name, counts in record["levels"].items()}
-    return TrainingProfile(tuple(cell_counts), levels, {name: np.array(sums) for name, sums in record["sums"].items()})
+    stored = record["histograms"].items()
+    return TrainingProfile(
+        tuple(cell_counts),
+        {name: Counter(counts) for name, counts in record["levels"].items()},
+        Keyed({name: np.array(sums) for name, sums in record["sums"].items()}),
+        Keyed({name: Histogram(np.array(v), np.array(rows), step, KNOT_VALUES) for name, (v, rows, step) in stored}),
+    )
 
 
 def _summarize(
-    shape: tuple[int, int], numbers: dict[str, int], batches: Iterable[ParsedRows]
+    shape: tuple[int, int], summed: Sequence[str], quantiles: Sequence[str], batches: Iterable[ParsedRows]
 ) -> Iterator[TrainingProfile]:
-    def summarize(values: ParsedRows) -> TrainingProfile:
-        assert values.part is not None
-        cells = values.part if values.labels is None else values.part * shape[1] + values.labels
+    def summarize(rows: ParsedRows) -> TrainingProfile:
+        assert rows.part is not None
+        cells = rows.part if rows.labels is None else rows.part * shape[1] + rows.labels
         cell_counts = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
-        is_training = values.part < shape[0] - 1
-        values = replace(values, numbers=values.numbers[:, list(numbers.values())], sparse=None)[is_training]
-        weight = np.ones(len(values)) if values.weight is None else values.weight
-        is_missing = np.isnan(values.numbers)
-        sums = np.c_[weight @ np.where(is_missing, 0, values.numbers), weight @ ~is_missing, is_missing.sum(axis=0)]
-        return TrainingProfile((cell_counts,), count_levels(values), dict(zip(numbers, sums, strict=True)))
+        numbers = rows.numbers[:, [rows.positions[name] for name in (*summed, *quantiles)]]
+        rows = replace(rows, numbers=numbers, sparse=None)[rows.part < shape[0] - 1]
+        values, ranked = np.hsplit(rows.numbers, [len(summed)])
+        weight, is_missing = np.ones(len(rows)) if rows.weight is None else rows.weight, np.isnan(values)
+        sums = np.c_[weight @ np.where(is_missing, 0, values), weight @ ~is_missing, is_missing.sum(axis=0)]
+        histograms = (Histogram.of(column, rows.weight, KNOT_VALUES) for column in ranked.T)
+        by_name = Keyed(zip(summed, sums, strict=True)), Keyed(zip(quantiles, histograms, strict=True))
+        return TrainingProfile((cell_counts,), count_levels(rows), *by_name)
 
     training = reduce(add, map(summarize, batches), TrainingProfile())
     yield replace(training, cell_counts=(sum(training.cell_counts, np.zeros(shape, np.int64)),))
 
 
 def learn(
-    encoder: Encoder, training: TrainingProfile, roles: Roles, sparse: Sequence[SparseColumns]
+    encoder: Encoder, terms: Sequence[AnyTerm], training: TrainingProfile, roles: Roles
 ) -> tuple[Encoder, list[str]]:
     """The encoder with its terms and fills, and notes on them."""
-    names = [column.name for column in encoder.numbers]
-    sums = {name: training.sums[name].tolist() for name in names if name in training.sums}
+    sums = {c.name: training.sums[c.name].tolist() for c in encoder.numbers if c.name in training.sums}
     fills = {name: total / weight if weight else 0.0 for name, (total, weight, _) in sums.items()}
-    terms: list[AnyTerm] = [*number_terms(names), *[Polynomial(of=(*names,), degree=roles.degree)] * (roles.degree > 1)]
-    terms += [Missing(of=name) for name, (_, weight, missing) in sums.items() if missing and weight]
-    terms += [Levels(of=column.name, is_numeric=column.is_numeric) for column in encoder.categorical]
-    columns = TrainingColumns(training.levels, roles.min_level_count, roles.max_levels)
-    learned = in_storage_order(term.learn(columns) for term in (*terms, *sparse))
+    flagged: dict[str, float] = {}
+    for name, (_, weight, missing) in sums.items():
+        # `x` and `log(x)` are missing in the same rows, so one indicator serves both.
+        twins = (other for other, count in flagged.items() if count == missing and encoder.expressions)
+        if missing and weight and all({*encoder.raw([name])}.isdisjoint(encoder.raw([twin])) for twin in twins):
+            flagged[name] = missing
+    distributions = {name: (histogram.values, histogram.rows) for name, histogram in training.histograms.items()}
+    columns = TrainingColumns(training.levels, distributions, roles.min_level_count, roles.max_levels)
+    learned = in_storage_order(term.learn(columns) for term in (*terms, *(Missing(of=name) for name in flagged)))
     categorical = [_with_literals(column, training.levels[column.name]) for column in encoder.categorical]
     encoder = encoder.changed(categorical=categorical, terms=learned, fills=fills)
     pooling = (term for term in encoder.design.categorical if term.pooled)
-    notes = [f"Pooled {counted(len(t.pooled), 'rare level')} of {t.name!r} as {POOLED_LEVEL}." for t in pooling]
-    return encoder, notes + [f"Filled missing values of {listed(list(fills))} with the training mean."] * bool(fills)
+    return encoder, [f"Pooled {counted(len(t.pooled), 'rare level')} of {t.name!r} as {POOLED_LEVEL}." for t in pooling]
 
 
 def _with_literals(column: LevelColumn, levels: Counter[str]) -> LevelColumn:
@@ -163,7 +176,7 @@ def _label_weights(found: ProfiledTable, target: TargetColumn) -> Floats:
     files = [file.keyed("label weights", column, target.labels) for file in found.files]
     codec = Codec[Floats]("profile", lambda weights: {"weights": weights}, lambda record: record["weights"])
     numbers = None if found.parser.encoder.missing == "drop" else frozenset[str]()
-    sums = [partition.then(partial(_weigh, column, target)) for partition in found.values(numbers)[1]]
+    sums = [partition.then(partial(_weigh, column, target)) for partition in found.values(numbers)]
     return found.cache.fold(codec, files, sums)
 
 

@@ -70,17 +70,16 @@ def prepare(
         profile = profile + tested.profile if trains_on_test else profile
 
     with_missing = frozenset().union(*(each.profiled.profile.with_missing for each in assignments))
-    pools = bool(roles.min_level_count or roles.max_levels)
-    training = reduce(
-        add, (summarize_training(each, with_missing, pools) for each in assignments if not each.rule.is_test)
-    )
+    trained = (each for each in assignments if not each.rule.is_test)
+    training = reduce(add, (summarize_training(each, schema, with_missing) for each in trained))
     cell_counts = np.concatenate(
         [training.cell_counts, *(each.cell_counts() for each in assignments if each.rule.is_test)]
     )
     _check_split(schema, assignment, cell_counts.sum(axis=0))
-    encoder, notes = learn(
-        encoder, training, roles, [_sparse_term(profile)] if found.table.sources[0].is_sparse else []
-    )
+    terms = [_sparse_term(profile)] if found.table.sources[0].is_sparse else []
+    encoder, notes = learn(encoder, [*schema.terms, *terms], training, roles)
+    if imputed := [name for name in encoder.fills if name in with_missing]:
+        notes.append(f"Filled missing values of {listed(imputed)} with the training mean.")
     if len(encoder.design.classes) == 2:
         encoder = encoder.changed(positive=positive_label(found, targets[0], roles.positive))
     elif roles.positive is not None and not encoder.is_multilabel:
@@ -90,7 +89,7 @@ def prepare(
         notes.append(f"No row of {rare} is tested, since none would be left to train on.")
     dataset = _dataset(assignments, encoder, encoder.design, cell_counts, [*schema.notes, *notes])
     files = assignment.files if found.cache.is_incremental and files_at_once(dataset.rows) else ()
-    return replace(dataset, rows=replace(dataset.rows, cache=found.cache, files=tuple(files)))
+    return replace(dataset, rows=replace(dataset.rows, cache=found.cache, files=tuple(files), terms=roles.terms))
 
 
 def labelled_rows(table: Table, model: Model) -> Dataset:

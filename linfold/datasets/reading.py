@@ -1,7 +1,7 @@
 """`linfold.read`: files and the roles of their columns, as one value that estimators take."""
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, get_args
 
@@ -36,7 +36,8 @@ def read(
 ) -> Reading:
     """Open files, folders, globs, URLs or a frame for `fit` and `predict`. Only headers are read now.
 
-    The options are those of a job's data: `features`, `drop`, `categorical`, `ordinal`, `min_level_count`,
+    The options are those of a job's data: `formula`, `terms`, `base`, `features`, `drop`,
+    `categorical`, `ordinal`, `min_level_count`,
     `max_levels`, `weight`, `offset`, `exposure`, `missing`, `degree`, `columns`, `delimiter`, `decimal`,
     `quote`, `encoding`, `skip_rows`, `sheet` and `na_values`.
     """
@@ -54,8 +55,9 @@ def _read(data: Any, target_file: str | os.PathLike[str] | None, options: dict[s
     text = ReadOptions(**{name: given.pop(name) for name in given.keys() & ReadOptions.model_fields})
     if unknown := given.keys() - {field.name for field in fields(Roles)}:
         raise TypeError(f"read() got an unexpected keyword argument {min(unknown)!r}")
-    table = open_table(data, text, given.get("target", ()), target_file, given.get("features", ()))
-    roles = Roles(**{"target": table.target, **given})
+    roles = Roles(**given)
+    table = open_table(data, text, roles.target, target_file, roles.named_features)
+    roles = replace(roles, target=roles.target or table.target)
     table.require(roles.reserved)
     return Reading(table, roles)
 

@@ -90,7 +90,7 @@ class SplitAssignment:
 
     def blocks(self, design: DesignInfo, targets: Sequence[TargetColumn]) -> list[Partition[Block]]:
         firsts = self._earlier(np.array([counted.scanned for counted in self.profiled.profile.partition_counts]))
-        starts = zip(self.assigned(self.profiled.values()[1]), self.profiled.sources, firsts, strict=True)
+        starts = zip(self.assigned(self.profiled.values()), self.profiled.sources, firsts, strict=True)
         return [p.then(partial(_encoded, design, targets, source.location, first)) for p, source, first in starts]
 
     def _earlier(self, counts: Ints) -> Ints:

@@ -163,9 +163,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
         design = model.predictor.design
         self._model, self._columns = model, columns
-        self.n_features_in_ = design.width if columns is None else len(columns) + design.sparse
+        self.n_features_in_ = (
+            design.width if columns is None else len(columns) + design.sparse * bool(model.encoder.sparse)
+        )
         self.__dict__.pop("feature_names_in_", None)
-        if columns and not design.sparse:
+        if columns and not model.encoder.sparse:
             self.feature_names_in_ = np.array(columns, object)
         if classes is not None:
             self.classes_ = classes
@@ -205,8 +207,10 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _needs_encoding(self) -> bool:
         encoder = self._model.encoder
-        is_plain = not encoder.fills and not any(column.order for column in encoder.numbers)
-        return not is_plain or encoder.design.dense != self._columns or bool(encoder.exposure)
+        is_plain = not (encoder.fills or encoder.expressions) and not any(column.order for column in encoder.numbers)
+        return (
+            not is_plain or encoder.design.is_smooth or encoder.design.dense != self._columns or bool(encoder.exposure)
+        )
 
     def _check_width(self, width: int) -> None:
         if width != self.n_features_in_:

@@ -153,7 +153,7 @@ class LogisticRegressionCV(_Logistic):
         fits, scores = cross_validate(data.rows, self.cv, recipes, self.scoring or "accuracy")
         places = np.searchsorted(np.sort(listed), listed)
         at, ratio = best_on_paths(scores := scores[:, places])
-        design = data.rows.design
+        design = fits[0].predictor.design
         columns = np.r_[1 + np.flatnonzero(design.is_shown), [0][: bool(self.fit_intercept)]].astype(int)
         paths = np.stack([fit.solution.coef[:-1, places][..., columns] for fit in fits.values()], axis=2)
         self.Cs_, self.l1_ratios_ = listed, np.array(ratios)

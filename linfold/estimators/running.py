@@ -11,7 +11,7 @@ from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, in_storage_order
 from linfold.core.design.encoder import Encoder
 from linfold.core.design.remapping import Remapping
-from linfold.core.design.terms import Levels
+from linfold.core.design.terms import Levels, Missing
 from linfold.core.design.terms.term import TrainingColumns
 from linfold.core.engine import Partition
 from linfold.core.models import MODELS
@@ -64,6 +64,8 @@ class RunningMoments:
     def read(data: Data, recipe: Recipe) -> RunningMoments:
         """One pass. A batch may have a single class, or no weight at all."""
         rows, design = data.rows, data.rows.design
+        if design.is_smooth or rows.terms != "linear":
+            raise InputError("Smooth terms need all the rows at once: use fit, not partial_fit.")
         if not (MODELS[recipe.model].is_direct(recipe, design) and scatter_fits(design, WIDEST_SCATTER)):
             raise InputError(f"{design.width:,} terms are too many for partial_fit's scatter matrix: use fit.")
         if not design.classes:
@@ -117,7 +119,8 @@ def _with_levels_of(encoder: Encoder, other: Encoder) -> Encoder:
 
 def _united(data: Data, second: Encoder, classes: Array | None) -> Encoder:
     first = data.encoder
-    if any(one.fills or any(term.pooled for term in one.design.categorical) for one in (first, second)):
+    terms = (*first.terms, *second.terms)
+    if any(isinstance(term, Missing) or (isinstance(term, Levels) and term.pooled) for term in terms):
         raise InputError("Imputing and pooling levels need all the rows at once: use fit, not partial_fit.")
     if _columns_of(first) != _columns_of(second):
         raise InputError("This batch has other columns, or columns of other kinds, than the earlier ones.")

@@ -42,8 +42,10 @@ def with_table[T](inputs: Inputs, target: Target, work: Callable[[Data], T]) -> 
         if not (inputs.y is inputs.weight is inputs.offset is None):
             raise InputError("With linfold.read, name the target, weight and offset columns there; pass no others.")
         table, roles, classes = inputs.X.table, inputs.X.roles, None
-        roles = replace(roles, target=(), drop=(*roles.drop, *roles.target)) if target == "none" else roles
-        _check_targets(len(roles.target), target)
+        responses = formula.responses if (formula := roles.parsed_formula) else ()
+        if target == "none" and not responses:
+            roles = replace(roles, target=(), drop=(*roles.drop, *roles.target))
+        _check_targets(len(responses or roles.target), target)
     else:
         table, roles, classes = _as_table(inputs, target)
 
@@ -56,12 +58,11 @@ def with_table[T](inputs: Inputs, target: Target, work: Callable[[Data], T]) -> 
         if classes is not None:
             (labelled,) = Encoder.plain(with_classes(encoder.design, classes)).targets
             encoder = encoder.changed(targets=(labelled,))
-        features = set(encoder.features)
+        features = set(encoder.raw(encoder.features))
         columns = tuple(name for name in table.columns if name in features)
-        is_flat = len(roles.target) == 1 and (inputs.y is None or inputs.y.ndim == 1)
-        return work(
-            Data(replace(dataset.rows, design=encoder.design), encoder, labels, columns, is_flat, dataset.notes)
-        )
+        is_flat = len(dataset.encoder.targets) == 1 and (inputs.y is None or inputs.y.ndim == 1)
+        rows = replace(dataset.rows, design=encoder.design)
+        return work(Data(rows, encoder, labels, columns, is_flat, dataset.notes))
 
     return retrying(prepared)
 

@@ -64,8 +64,8 @@ def drift(model: Model, columns: ColumnStats) -> list[Drift]:
     change = mean - model.predictor.feature_mean
     deviation = np.sqrt(model.predictor.feature_variance)
     scale = np.where(deviation > 0, deviation, 1)  # a constant's change stays in its own units
-    drifts = []
-    for slot in (*range(len(design.dense)), *range(design.width - design.sparse, design.width)):
+    drifts, sparse = [], design.sparse * bool(model.encoder.sparse)
+    for slot in (*range(len(design.dense)), *range(design.width - sparse, design.width)):
         spread = float(np.sqrt(variance[slot]) / scale[slot]) if deviation[slot] else None
         drifts.append(Drift(design.slot_names[slot], float(change[slot] / scale[slot]), spread))
     for column, slots in zip(design.categorical, design.level_slots, strict=True):

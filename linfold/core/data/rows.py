@@ -11,6 +11,7 @@ from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.data.split import Split, count_off
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
+from linfold.core.recipe import TermChoice
 from linfold.core.storage.cache import FileSpan, SummaryCache
 from linfold.core.types import Ints, Mask
 
@@ -36,6 +37,8 @@ class Rows:
     """What has been done to the rows since they were encoded. It is part of the key of their summaries."""
     is_weighted: bool = False
     has_exposure: bool = False
+    terms: TermChoice = "linear"
+    """The automatic terms that a fit adds, unless its recipe says otherwise."""
 
     @staticmethod
     def of(block: Block, design: DesignInfo, split: Split | None = None, partition_rows: int | None = None) -> Rows:

@@ -1,18 +1,20 @@
 """The ordered terms of a model, and the slots of the design matrix that each one fills."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
+import pyarrow as pa
 from pydantic import TypeAdapter
-from scipy.sparse import hstack
+from scipy.sparse import csr_array
 
 from linfold.core.block import Block
-from linfold.core.design.frame import Frame
-from linfold.core.design.terms import AnyTerm, Levels, Number
-from linfold.core.design.terms.term import CodedTerm, DenseTerm, SparseTerm, Term
+from linfold.core.design.frame import Coded, Frame
+from linfold.core.design.terms import AnyTerm, Levels, Number, SparseColumns
+from linfold.core.design.terms.term import BasisTerm, DenseTerm, Term
+from linfold.core.jit import kernel
 from linfold.core.types import Floats, Ints, Label, Mask
 
 MANY_LEVELS = 256
@@ -34,6 +36,8 @@ class DesignInfo:
     """Which of two classes is the positive one."""
     weight: str = "sample_weight"
     offset: str = "offset"
+    has_intercept: bool = True
+    """False where a formula leaves it out."""
     label_pairs: tuple[tuple[Label, ...], ...] = ()
     """For each of several two-valued targets, its labels for 0 and 1."""
 
@@ -92,10 +96,24 @@ class DesignInfo:
 
     @cached_property
     def is_shown(self) -> Mask:
-        """Which slots users see as coefficients: all but those of unseen levels."""
-        mask = np.ones(self.width, dtype=bool)
-        mask[self.level_starts[1:] - 1] = False
+        """Which slots users see as coefficients. Those of unseen levels are not among them."""
+        mask = np.ones(self.width, bool)
+        for term, slots in self._past_dense:
+            mask[slots] = term.is_shown
         return mask
+
+    @cached_property
+    def _past_dense(self) -> list[tuple[AnyTerm, slice]]:
+        return [pair for pair in zip(self.terms, self.slots, strict=True) if not isinstance(pair[0], DenseTerm)]
+
+    @cached_property
+    def is_smooth(self) -> bool:
+        return any(term.is_smooth for term, _ in self._past_dense)
+
+    def fill_unseen(self, slopes: Floats, means: Floats, separated: Mask | None = None) -> None:
+        """Give the slots that no training row had their (..., width) `slopes`, given the mean of every slot."""
+        for term, slots in self._past_dense:
+            term.fill_unseen(slopes[..., slots], means[slots], None if separated is None else separated[slots])
 
     @cached_property
     def is_numeric(self) -> Mask:
@@ -107,7 +125,7 @@ class DesignInfo:
     def plain_slots(self) -> dict[str, int]:
         """The slot of each numeric column that is a term as it stands."""
         spans = zip(self.terms, self.slots, strict=True)
-        return {term.of: slots.start for term, slots in spans if isinstance(term, Number) and isinstance(term.of, str)}
+        return {term.of: slots.start for term, slots in spans if isinstance(term, Number)}
 
     def encode(self, frame: Frame) -> Block:
         """Where the dense terms are just the frame's numbers, the block shares their memory."""
@@ -119,9 +137,42 @@ class DesignInfo:
                 term.encode(frame, dense[:, slots])
         for term, column in zip(self.categorical, codes.T, strict=True):
             term.encode(frame, column)
-        parts = [term.encode(frame) for term in self.terms if isinstance(term, SparseTerm)] if self.sparse else []
-        sparse = hstack(parts, "csr") if len(parts) > 1 else next(iter(parts), None)
+        sparse = self._sparse_part(frame) if self.sparse else None
         return Block(dense, codes if self.categorical else None, sparse, source=frame.source)
+
+    def completed(self, block: Block) -> Block:
+        """A block of the design that this one extends, with the automatic terms, which come from its own columns."""
+        if not self.sparse or (block.sparse is not None and block.sparse.shape[1] == self.sparse):
+            return block
+        return replace(block, sparse=self._sparse_part(self.frame_of(block)))
+
+    def frame_of(self, block: Block) -> Frame:
+        """The columns that are terms as they stand."""
+        columns = zip(self.categorical, () if block.codes is None else block.codes.T, strict=False)
+        levels = {term.of: Coded(codes, pa.array([*term.levels, ""])) for term, codes in columns}
+        return Frame(block.dense, self.plain_slots, levels)
+
+    def _sparse_part(self, frame: Frame) -> csr_array:
+        if not len(frame):
+            return csr_array((0, self.sparse))
+        if isinstance(last := self.terms[-1], SparseColumns):
+            return last.encode(frame)
+        first = self.width - self.sparse
+        parts = [(t.entries(frame), slots.start - first) for t, slots in self._past_dense if isinstance(t, BasisTerm)]
+        count = sum(len(entries.slots) for entries, _ in parts)
+        slots, values, at = np.empty((len(frame), count), np.int32), np.empty((len(frame), count)), 0
+        for entries, start in parts:
+            _place(*entries, start, at, slots, values)
+            at += len(entries.slots)
+        ends = np.arange(0, slots.size + 1, count, dtype=np.int32 if slots.size < 2**31 else np.int64)
+        return csr_array((values.ravel(), slots.ravel(), ends), (len(frame), self.sparse))
+
+
+@kernel
+def _place(slots: Ints, values: Floats, start: int, at: int, all_slots: Ints, all_values: Floats) -> None:
+    for row in range(slots.shape[1]):
+        for k in range(len(slots)):
+            all_slots[row, at + k], all_values[row, at + k] = start + slots[k, row], values[k, row]
 
 
 @cache
@@ -137,6 +188,8 @@ def in_storage_order(terms: Iterable[AnyTerm]) -> tuple[AnyTerm, ...]:
     """Terms of very many levels come last among the categorical ones, since solvers eliminate the last cheaply."""
 
     def rank(term: Term) -> tuple[bool, int]:
-        return isinstance(term, SparseTerm), max(term.width - 1, MANY_LEVELS) if isinstance(term, CodedTerm) else 0
+        if isinstance(term, Levels):
+            return False, max(len(term.levels), MANY_LEVELS)
+        return not isinstance(term, DenseTerm), 0
 
     return tuple(sorted(terms, key=rank))

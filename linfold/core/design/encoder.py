@@ -1,11 +1,13 @@
 """All that a model knows about its data: how to read the columns, and which terms to compute from them."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
 from pydantic import Field
 
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.expression import Expression, columns_in
 from linfold.core.design.terms import AnyTerm, SparseColumns
 from linfold.core.design.value import Value
 from linfold.core.types import Label
@@ -70,6 +72,11 @@ class TargetColumn(Value):
 class Encoder(Value):
     numbers: tuple[NumberColumn, ...] = ()
     categorical: tuple[LevelColumn, ...] = ()
+    expressions: dict[str, Expression] = Field(default_factory=dict)
+    """For each feature, target or offset that is not a column of the data, how it is computed from the operands."""
+    operands: tuple[NumberColumn, ...] = ()
+    text_operands: tuple[LevelColumn, ...] = ()
+    has_intercept: bool = True
     terms: tuple[AnyTerm, ...] = ()
     """Empty until they have been learned from the training rows."""
     fills: dict[str, float] = Field(default_factory=dict)
@@ -100,12 +107,16 @@ class Encoder(Value):
 
     @property
     def features(self) -> tuple[str, ...]:
-        return (*(c.name for c in self.numbers), *(c.name for c in self.categorical))
+        return tuple(dict.fromkeys([*(c.name for c in self.numbers), *(c.name for c in self.categorical)]))
+
+    def raw(self, names: Iterable[str]) -> tuple[str, ...]:
+        """The columns of the data that these are, or are computed from."""
+        return tuple(dict.fromkeys(raw for name in names for raw in columns_in(self.expressions.get(name, name))))
 
     @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
-        return (*self.features, *filter(None, (self.offset, self.exposure)))
+        return self.raw([*self.features, *filter(None, (self.offset, self.exposure))])
 
     @property
     def is_multilabel(self) -> bool:
@@ -126,5 +137,6 @@ class Encoder(Value):
             positive=self.positive,
             weight=self.weight or DesignInfo.weight,
             offset=self.offset or self.exposure or DesignInfo.offset,
+            has_intercept=self.has_intercept,
             label_pairs=tuple(target.labels for target in self.targets if self.is_multilabel),
         )

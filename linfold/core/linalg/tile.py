@@ -72,6 +72,14 @@ class Tile:
         if self.compressed is not None:
             loops.add_grams(*self.compressed, dense, filled, out.columns, out.tail)
 
+    def among(self, places: Ints) -> Tile:
+        """With each compressed column moved to its place, or left out where that is −1."""
+        assert self.compressed is not None
+        starts, slots, values = self.compressed
+        is_kept = (moved := places[slots]) >= 0
+        ends = np.cumulative_sum(is_kept, dtype=np.uint64, include_initial=True)[starts]
+        return replace(self, compressed=(ends, moved[is_kept].astype(np.uint32), values[is_kept]))
+
     def expanded(self, width: int) -> Floats:
         """All `width` columns as one dense matrix."""
         if self.compressed is None:

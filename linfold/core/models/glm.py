@@ -23,7 +23,7 @@ class _LikelihoodSpec(ModelSpec):
 class GLMSpec(_LikelihoodSpec):
     name = "glm"
     target = "numbers"
-    options = ("family", "link", "alpha", "intercept", "offset", "exposure", "solver")
+    options = ("family", "link", "alpha", "intercept", "offset", "exposure", "solver", "terms")
 
     def takes_two_classes(self, family: FamilyName) -> bool:
         return family == "binomial"
@@ -43,7 +43,7 @@ class GLMSpec(_LikelihoodSpec):
 class LogisticSpec(_LikelihoodSpec):
     name = "logistic"
     target = "classes"
-    options = ("alpha", "intercept", "offset", "solver")
+    options = ("alpha", "intercept", "offset", "solver", "terms")
     default_alpha = 1.0
 
     def likelihood(self, recipe: Recipe) -> GLMLoss:

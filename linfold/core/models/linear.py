@@ -26,7 +26,7 @@ from linfold.core.types import Floats, Ints
 class LinearSpec(ModelSpec):
     name: ClassVar[Kind] = "linear"
     target: ClassVar[TargetKind] = "either"
-    options: ClassVar[tuple[str, ...]] = ("alpha", "intercept", "offset")
+    options: ClassVar[tuple[str, ...]] = ("alpha", "intercept", "offset", "terms")
     is_least_squares = True
 
     def code(self, recipe: Recipe, design: DesignInfo) -> Ints | None:
@@ -34,7 +34,8 @@ class LinearSpec(ModelSpec):
 
     def is_direct(self, recipe: Recipe, design: DesignInfo) -> bool:
         """A regression that is too wide for moments is solved iteratively, as a Gaussian likelihood."""
-        return bool(design.classes) or (recipe.solver == "auto" and scatter_fits(design, WIDEST_HESSIAN))
+        is_plain = recipe.solver == "auto" and not design.is_smooth
+        return bool(design.classes) or (is_plain and scatter_fits(design, WIDEST_HESSIAN))
 
     def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:
         return solve_least_squares(rows, request, totals, scoring, rereadable)

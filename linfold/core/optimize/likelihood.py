@@ -23,6 +23,7 @@ from linfold.core.optimize.lbfgs import QuasiNewton, Start
 from linfold.core.optimize.lockstep import Passes, Progress, Query, Status, differentiate, run_in_lockstep
 from linfold.core.optimize.newton import Newton, exact_structure, solve_on_working_sets
 from linfold.core.optimize.objective import Objective
+from linfold.core.optimize.smoothing import Smoothing, smoothing_structure
 from linfold.core.optimize.solution import Request, Solution, automatic_alphas, require_rows
 from linfold.core.optimize.warm_start import Checkpoint, first_pass, warm_starts
 from linfold.core.summaries.columns import ColumnStats
@@ -89,6 +90,8 @@ class Likelihood:
         whole = replace(choose_structure(self.design, loss, centre, has_l1), needs_centring=needs_centring)
         self.structure = replace(whole, head=0, coupled=False) if solver in ("lbfgs", "gd") else whole
         self.full_structure = whole if is_complete(whole, has_l1) else None
+        if self.design.is_smooth:
+            self.structure, self.full_structure = smoothing_structure(whole), None
         self.needs_barrier = self.full_structure is not None and isinstance(loss, GLMLoss) and loss.has_edge
 
     def solve(self) -> list[Solution]:
@@ -114,7 +117,8 @@ class Likelihood:
     def _batch_size(self) -> int:
         """As many problems as their curvature and quasi-Newton memory allow in one pass."""
         structure = self.full_structure or self.structure
-        values = structure.width * (structure.grams * max(structure.head, 1) + 4 * structure.loss.outputs)
+        rows = structure.width if structure.hessian_places is None else structure.head
+        values = structure.grams * rows * max(structure.head, 1) + 4 * structure.width * structure.loss.outputs
         return max(engine.summary_budget() // (8 * values), 1)
 
     def _paths(self, request: Request, totals: list[Totals]) -> list[_PenaltyPath]:
@@ -195,6 +199,13 @@ class Likelihood:
         def newton(progress: Progress, structure: HessianStructure, null: Floats) -> Passes[None]:
             return Newton(progress, exact_structure(structure), null, path.mean_target, self.recipe.tolerance).run()
 
+        if self.design.is_smooth:
+            request, problem, progress.theta = path.request, path.problem, start.null
+            excluded = request.excluded[problem // request.shape.per_set] if request.excluded else ()
+            solver = Smoothing(progress, self.recipe.tolerance, request.smooth_starts.get(problem), excluded)
+            if (fit := (yield from solver.run())) is not None:
+                path.solution.smooth_fits[problem] = fit
+            return
         if self.full_structure is not None:
             if self.needs_barrier:
                 progress.theta = start.null  # the barrier's path begins far from the edge

@@ -1,6 +1,6 @@
 """What solvers are asked, and what they answer."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import numpy as np
 from linfold.core.data.problems import Problems
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
+from linfold.core.optimize.smoothing import SmoothFit
 from linfold.core.recipe import Penalty, Recipe
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Totals
@@ -46,6 +47,10 @@ class Request:
     """Where a penalty is to be chosen: the rows that score each problem of the other sets."""
     original_columns: list[ColumnStats] | None = None
     """Where classes are weighted or resampled: each set's columns before that, by which the penalty standardises."""
+    smooth_starts: Mapping[int, SmoothFit] = field(default_factory=dict)
+    """By problem, its fit without the last smooth terms."""
+    excluded: Sequence[Collection[Hashable]] = ()
+    """For each set, the keys of the smooth terms that only others have chosen."""
 
     @property
     def final(self) -> slice:
@@ -85,6 +90,8 @@ class Solution:
     """Likelihoods: that of the columns in the last problem's descent."""
     separated: Mask | None = None
     """(1 + width,): the last problem's coefficients that have no finite optimum."""
+    smooth_fits: dict[int, SmoothFit] = field(default_factory=dict)
+    """By problem, at the last penalty that was solved."""
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None
 

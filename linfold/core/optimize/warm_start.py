@@ -76,6 +76,8 @@ def _summarize(pools: Pools, loss: Loss, rates: Floats | None, block: Block) -> 
 
 def _sample_rates(rows: Rows, problems: Problems) -> list[Floats]:
     """From the largest sample to the smallest; none where even the largest would save little."""
+    if rows.design.is_smooth:  # the Hessian of a sample says too little of rare cells
+        return []
     width, used = 1 + rows.design.width, problems.used
     counts = rows.counts * used
     thinned = [draw.shares for draw in problems.by_draw() if draw is not None]

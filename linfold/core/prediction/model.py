@@ -25,6 +25,11 @@ class Model:
     about: dict[str, Any] = field(default_factory=dict)
     """JSON values that describe how the model came to be."""
 
+    def __post_init__(self) -> None:
+        """A fit may have added automatic terms."""
+        if self.predictor.design.is_smooth:
+            object.__setattr__(self, "encoder", self.encoder.changed(terms=self.predictor.design.terms))
+
     @cached_property
     def design(self) -> DesignInfo:
         """For new rows, in which a column that was complete in training may have gaps too. Those get its mean."""

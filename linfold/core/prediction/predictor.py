@@ -78,7 +78,7 @@ class Predictor:
     def _products(self, block: Block, coef: Floats, intercept: Floats, offset: Floats | None) -> Iterator[Floats]:
         if not len(block):
             yield np.empty((0, len(intercept)))
-        coef = np.ascontiguousarray(coef)
+        block, coef = self.design.completed(block), np.ascontiguousarray(coef)
         for tile in tiles(block, self.design, np.arange(len(block)), outputs=len(intercept)):
             with np.errstate(over="ignore", invalid="ignore"):
                 product = tile.times(coef)

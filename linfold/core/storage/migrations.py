@@ -39,6 +39,8 @@ def summary_from_version_1(kind: str, record: Record) -> Record:
     """A profile lacked some counts, and moments the number of their rows."""
     if kind == "profile":
         return record | {"sparse_indices": None, "distinct": (), "markers": (), "headers": 0}
+    if kind == "profile training rows":
+        return record | {"histograms": {}}
     if "encoder" in record:
         record["design"] = _encoder(json.loads(record["encoder"])).design.as_json()
     return record | ({"row_sums": np.full((len(record["groups"]), 2), np.nan)} if kind == "moments" else {})

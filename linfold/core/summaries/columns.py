@@ -47,7 +47,8 @@ class ColumnStats:
         """All but constant columns and, without a penalty, the first level of each categorical column."""
         free = (self.variance > 0) | (not intercept and self.mean != 0)
         # Without an intercept, the first categorical column's levels stand in for one.
-        free[[] if penalised else design.base_slots(self.mean)[not intercept :]] = False
+        bases = zip(design.categorical, design.base_slots(self.mean), strict=True)
+        free[[] if penalised else [slot for term, slot in bases if not term.is_shrunk][not intercept :]] = False
         return free
 
     def fill_unseen(self, design: DesignInfo, slopes: Floats, separated: Mask | None = None) -> None:
@@ -55,9 +56,4 @@ class ColumnStats:
 
         Levels that are `separated` have no finite effect to average.
         """
-        for slots in design.level_slots:
-            shares, effects = self.mean[slots], slopes[..., slots]
-            counted = shares
-            if separated is not None and (finite := shares * ~separated[slots]).sum() > 0.5:
-                counted = finite / finite.sum()
-            effects[..., shares <= 0] = (effects @ counted)[..., None]
+        design.fill_unseen(slopes, self.mean, separated)

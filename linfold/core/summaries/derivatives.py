@@ -52,6 +52,11 @@ class HessianStructure:
     """Leave out of the derivatives the rows that are predicted so well that theirs are below this."""
     taken_from: tuple[DesignInfo, Ints] | None = None
     """Where the design has only some of the blocks' columns: their design info, and which of its slots."""
+    hessian_places: Ints | None = None
+    """Where the Hessian leaves out some levels: the place in it of each coefficient, or −1. It is `head` wide."""
+
+    def zero_grams(self, count: int) -> Grams:
+        return Grams.zeros(count, self.width if self.hessian_places is None else self.head, self.head, self.with_roots)
 
     @property
     def width(self) -> int:
@@ -143,9 +148,7 @@ class Differentiator:
         if structure.taken_from is not None:
             block = _some_columns(block, *structure.taken_from)
         total = Derivatives(
-            np.zeros(self.shape[0]),
-            np.zeros(self.shape),
-            Grams.zeros(self.asking * structure.grams, structure.width, structure.head, structure.with_roots),
+            np.zeros(self.shape[0]), np.zeros(self.shape), structure.zero_grams(self.asking * structure.grams)
         )
         cells = block.cells(structure.design.strata)
         drawn = [drawn_weights(block, cells, draw) for draw in self.draws]
@@ -167,9 +170,9 @@ class Differentiator:
     ) -> None:
         structure, loss, count = self.structure, self.structure.loss, len(group.problems)
         total_loss, gradient = np.zeros(count), np.zeros(group.coef.shape)
-        grams = [
-            Grams.zeros(len(at), structure.width, structure.head, structure.with_roots) for *_, at in group.requests
-        ]
+        # A wide Hessian is costly to copy, so a group that has all of it adds to it in place.
+        is_whole = len(group.requests) == 1 and len(group.requests[0][2]) == len(total.hessian.tail)
+        grams = [total.hessian] if is_whole else [structure.zero_grams(len(at)) for *_, at in group.requests]
         widest = max([3 * count * loss.outputs, *(len(gram.tail) // 4 for gram in grams)])
         # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
         plain = not grams and not structure.needs_centring
@@ -197,6 +200,8 @@ class Differentiator:
             tile.add_transposed_times(derivatives.gradient, gradient[1 - lead :])
             if plain:
                 gradient[0] += _ONES[: len(weight)] @ derivatives.gradient
+            if grams and structure.hessian_places is not None:
+                tile = tile.among(structure.hessian_places)
             for (precision, asking, _), into in zip(group.requests, grams, strict=True):
                 if structure.coupled and isinstance(loss, Softmax):
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
@@ -212,7 +217,7 @@ class Differentiator:
             gradient[1:] -= np.outer(structure.centre, gradient[0])
         total.loss[group.problems] += total_loss
         total.gradient[group.problems] += gradient.T.reshape(count, loss.outputs, -1)
-        for (_, _, where), gram in zip(group.requests, grams, strict=True):
+        for (_, _, where), gram in () if is_whole else zip(group.requests, grams, strict=True):
             total.hessian.add_at(where, gram)
 
 

@@ -56,7 +56,8 @@ class Fit:
         """
         if not (self.plan.reweights_classes or self.plan.fits_rates):
             return self
-        columns = columns or self.plan.rebalanced.original_columns[-1]
+        if columns is None or len(columns.mean) < self.predictor.design.width:  # the fit has added automatic terms
+            columns = self.plan.rebalanced.original_columns[-1]
         predictor = replace(self.predictor, feature_mean=columns.mean, feature_variance=columns.variance)
         return replace(self, predictor=predictor)
 
@@ -103,7 +104,7 @@ class Fit:
         likelihood = spec.likelihood(recipe) is not None and (spec.has_probabilities(design) or not design.classes)
         untouched = recipe.rebalance.method == "none" and recipe.priors is None and self.failure is None
         narrow = len(predictor.intercept) == 1 and predictor.design.width < WIDEST_HESSIAN
-        return likelihood and untouched and narrow and self.alpha == 0
+        return likelihood and untouched and narrow and self.alpha == 0 and not predictor.design.is_smooth
 
 
 def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None) -> Fit:
@@ -166,7 +167,7 @@ def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Pr
         rule = plan.spec.rule(recipe, totals)
 
     penalised = solution.alphas[at] > 0 or bool(recipe.shrinkage)
-    terms = columns.free(design, recipe.intercept, penalised) | design.is_numeric
+    terms = columns.free(design, recipe.intercept, penalised) | (design.is_numeric & design.is_shown)
     terms[: len(design.dense)] = True
     is_final = training_set == plan.request.shape.sets - 1
     projection = plan.spec.projection(solution, design, columns) if is_final else None

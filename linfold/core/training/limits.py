@@ -5,8 +5,10 @@ import numpy as np
 from linfold.core import engine
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.terms import Spline
 from linfold.core.models import MODELS
 from linfold.core.models.spec import scatter_fits
+from linfold.core.optimize.smoothing import inner_slots
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import TUNABLE
 from linfold.errors import InputError
@@ -23,6 +25,8 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
     if (alphas == "auto" or len(alphas) > 1) and not rows.split.validations:
         raise InputError("Choosing among penalties needs validation rows: give the number of folds (--cv).")
     spec.check(recipe, design)
+    if design.is_smooth:
+        _check_smooth(design, recipe)
     if spec.is_direct(recipe, design) and not scatter_fits(design, WIDEST_SCATTER):
         sizes = {"the numeric columns": len(design.dense) + design.sparse}
         sizes |= {f"column {column.name!r}": len(column.levels) for column in design.categorical}
@@ -32,6 +36,32 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
             f"The {recipe.model} model needs a scatter matrix of {design.width:,} terms, of which {sizes[widest]:,} "
             f"come from {widest}; the limit is {limit:,} ({WIDEST_SCATTER:,} with enough --memory-limit). "
             "Pool levels (--max-levels), drop columns, or use the logistic model."
+        )
+
+
+def widest_hessian(outputs: int) -> int:
+    """Of smooth terms. Each thread holds about two for each linear predictor, and so does the solver."""
+    return min(WIDEST_SCATTER, int(np.sqrt(engine.memory_limit() / 8 / outputs / (2 * engine.local_threads() + 2))))
+
+
+def _check_smooth(design: DesignInfo, recipe: Recipe) -> None:
+    if MODELS[recipe.model].is_direct(recipe, design):
+        raise InputError(
+            f"Smooth terms choose their smoothing by a likelihood, which this {recipe.model} model has none of. Use "
+            "--model logistic, or write cut() or poly() in a formula."
+        )
+    if recipe.penalty.l1_ratio > 0 or recipe.solver != "auto":
+        raise InputError(
+            "Smooth terms have their own solver, which takes no L1 penalty. Leave out --l1-ratio and --solver."
+        )
+    if design.strata > 2 and any(isinstance(term, Spline) and term.direction for term in design.terms):
+        raise InputError("A smooth can be monotone for a number or for two classes, but not for more.")
+    outputs = design.strata if design.strata > 2 and recipe.multiclass == "native" else 1
+    limit = widest_hessian(outputs)
+    if (width := inner_slots(design).sum()) > limit:
+        raise InputError(
+            f"The smooth terms need a Hessian of {width:,} coefficients, and the limit is {limit:,} "
+            f"({WIDEST_SCATTER:,} with enough --memory-limit). Pool levels with --max-levels, or use fewer columns."
         )
 
 

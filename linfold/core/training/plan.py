@@ -32,6 +32,7 @@ class Plan:
     @staticmethod
     def of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
         rows, design, spec = rebalanced.rows, rebalanced.rows.design, MODELS[recipe.model]
+        recipe = recipe if design.has_intercept else replace(recipe, intercept=False)
         check_recipe(rows, recipe)
         if _fits_rates(rows, recipe) and (design.classes or spec.target in ("classes", "optional")):
             raise InputError(

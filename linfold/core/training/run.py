@@ -19,6 +19,7 @@ from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.summaries.incremental import totals_of
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Totals
+from linfold.core.training.automatic_terms import best_pairs, with_splines, with_terms
 from linfold.core.training.fit import Fit, assemble, assemble_without_rows, with_thresholds
 from linfold.core.training.plan import Plan
 from linfold.errors import LinfoldError
@@ -26,7 +27,25 @@ from linfold.errors import LinfoldError
 
 def train(rows: Rows, recipe: Recipe) -> Fit:
     """Rebalance, then fit on the split's folds and for each of its validations. Never reads a test row's values."""
-    return _fit_together([Plan.of(rebalance(rows, recipe), recipe)])[0]
+    return _fit_together([plan_of(rebalance(rows, recipe), recipe)])[0]
+
+
+def plan_of(rebalanced: Rebalanced, recipe: Recipe) -> Plan:
+    """With any automatic terms. Choosing pairs takes a fit of the smooth terms alone."""
+    if (terms := recipe.terms or rebalanced.rows.terms) == "linear":
+        return Plan.of(rebalanced, recipe)
+    rows, margins = with_splines(linear := rebalanced.rows)
+    plan = Plan.of(replace(rebalanced, rows=rows.cached(), measured_columns=None), recipe)
+    if terms == "smooth" or not rows.design.is_smooth:
+        return plan
+    rough = replace(recipe, threshold=None, tolerance=1e-2)
+    (additive,) = _fit_together([Plan.of(plan.rebalanced, replace(rough, terms="linear"))])
+    chosen = best_pairs(additive, margins) if additive.failure is None else [[]]
+    if not (pairs := {pair.key: pair for taken in reversed(chosen) for pair in taken}):
+        return plan
+    plan = Plan.of(replace(plan.rebalanced, rows=with_terms(linear, [*rows.design.terms, *pairs.values()])), recipe)
+    excluded = [pairs.keys() - {pair.key for pair in taken} for taken in chosen]
+    return replace(plan, request=replace(plan.request, smooth_starts=additive.solution.smooth_fits, excluded=excluded))
 
 
 def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | LinfoldError]:
@@ -35,7 +54,7 @@ def fit_all(candidates: Sequence[tuple[Rebalanced, Recipe]]) -> list[Fit | Linfo
     groups: dict[object, dict[int, Plan]] = {}
     for index, candidate in enumerate(candidates):
         try:
-            plan = Plan.of(*candidate)
+            plan = plan_of(*candidate)
             groups.setdefault(plan.sharing_key, {})[index] = plan
         except LinfoldError as error:
             results[index] = error

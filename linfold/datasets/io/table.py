@@ -197,14 +197,14 @@ def open_for(
     encoder: Encoder, data: Any, options: ReadOptions = _DETECT, target_file: str | os.PathLike[str] | None = None
 ) -> Table:
     """Open new data for a model, which lends its column names and settles what a file leaves open."""
-    target = [target.name for target in encoder.targets]
+    target = encoder.raw(target.name for target in encoder.targets)
     return open_table(data, _lent(encoder, options), target, target_file, encoder.inputs, encoder.dialect)
 
 
 def open_text_for(encoder: Encoder, content: bytes, name: str) -> Table:
     """The same for delimited UTF-8 text in memory."""
     text, options = Text(File(name, name, len(content), "", None, ""), "utf-8", content), _lent(encoder, _DETECT)
-    target = [target.name for target in encoder.targets]
+    target = encoder.raw(target.name for target in encoder.targets)
     source = Delimited(text, text.head(), options, [*target, *encoder.inputs], target, encoder.dialect)
     return Table((source,), options=options)
 

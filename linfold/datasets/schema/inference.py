@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from linfold.core import engine
 from linfold.core.design.encoder import Encoder, NumberColumn, TargetColumn
-from linfold.core.design.terms import MISSING_LEVEL
+from linfold.core.design.terms import MISSING_LEVEL, AnyTerm
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.types import Label
 from linfold.datasets.cells.identifiers import MOST_LEVELS, why_not_levels
@@ -31,6 +31,7 @@ class Schema:
     roles: Roles
     targets: tuple[TargetColumn, ...]
     """Each with its distinct values as labels, or none if there are more than `MOST_CLASSES`."""
+    terms: tuple[AnyTerm, ...]
     notes: tuple[str, ...]
     distinct: Mapping[str, tuple[int, int]]
     """For each column that was left out as an identifier: how many values it has, in how many rows."""
@@ -75,7 +76,7 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
     targets = tuple(_described(target, counts) for target, counts in counted)
     spellings = {**found.profile.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
     distinct = plan.identifiers | {name: (sketch.count, sketch.rows) for name, sketch in found.profile.distinct.items()}
-    return Schema(found, roles, targets, (*notes, *_spelling_notes(spellings)), distinct)
+    return Schema(found, roles, targets, plan.terms, (*notes, *_spelling_notes(spellings)), distinct)
 
 
 def _revised(corrections: Corrections, plan: ReadingPlan, found: ProfiledTable) -> Corrections:
@@ -101,7 +102,8 @@ def _revised(corrections: Corrections, plan: ReadingPlan, found: ProfiledTable) 
 def _refuse_numbers_among_words(found: ProfiledTable, roles: Roles) -> None:
     """The first rows of a column of numbers may be mostly a word, such as "pending". Its levels give it away."""
     for name, counts in found.profile.levels.items():
-        if len(counts) > FEW_LEVELS and name not in roles.categorical and not found.table.is_categorical(name):
+        is_guessed = name in found.table.types and name not in roles.categorical
+        if len(counts) > FEW_LEVELS and is_guessed and not found.table.is_categorical(name):
             is_number = matches(pa.array(counts.keys() - {MISSING_LEVEL}), ANY_NUMBER)
             if 0.9 < is_number.mean() < 1:
                 as_numbers = Parser(Encoder(numbers=(NumberColumn(name=name),)), found.parser.na_values)

@@ -13,7 +13,8 @@ from scipy.sparse import csr_array
 
 from linfold.core.block import nbytes_of
 from linfold.core.design.encoder import Encoder, LevelColumn, NumberColumn, ReadOptions, TargetColumn
-from linfold.core.design.frame import Coded
+from linfold.core.design.expression import Call, Expression, UndefinedError, band_names, columns_in, evaluate, spelled
+from linfold.core.design.frame import Coded, Frame
 from linfold.core.random import Keys
 from linfold.core.summaries.distinct import Distinct
 from linfold.core.types import Array, Floats, Ints, Mask
@@ -111,9 +112,20 @@ class Parser:
         return Parser(encoder, na_values, keeps_rows=keeps_rows)
 
     @cached_property
+    def names(self) -> list[str]:
+        """Of all that it gives, some of which may be computed from the columns."""
+        encoder = self.encoder
+        others = [column.name for column in (*encoder.targets, self.group, self.time) if column is not None]
+        return [
+            *encoder.features,
+            *filter(None, (encoder.offset, encoder.exposure)),
+            *others,
+            *filter(None, [encoder.weight]),
+        ]
+
+    @cached_property
     def columns(self) -> list[str]:
-        others = [column.name for column in (*self.encoder.targets, self.group, self.time) if column is not None]
-        return [*self.encoder.inputs, *others, *filter(None, [self.encoder.weight])]
+        return list(self.encoder.raw(self.names))
 
     @property
     def scanned(self) -> list[str]:
@@ -164,13 +176,13 @@ class Parser:
         targets = [target.name for target in encoder.targets]
         blank = np.zeros(len(batch), bool)
         if batch.has_blank_rows and not self.keeps_rows:
-            blank = missing_cells.in_all(self.columns)
+            blank = missing_cells.in_all(self.names)
             for name in set(batch.columns.schema.names) - batch.keys if blank.any() else ():  # NA is not blank
                 blank &= tidy(batch[name], ()).is_null().to_numpy(zero_copy_only=False)
         unlabelled = missing_cells.in_any(targets) & ~blank
         usable = ~(blank | unlabelled)
         drops = encoder.missing == "drop" and not self.keeps_rows
-        for name in (name for name in self.columns if name in missing_cells and (missing_cells[name] & usable).any()):
+        for name in (name for name in self.names if name in missing_cells and (missing_cells[name] & usable).any()):
             if encoder.missing == "error":
                 remedy = "Fill it in" + ("" if self.keeps_rows else ", or choose --missing impute or drop")
                 _refuse(batch, name, missing_cells[name] & usable, f"is missing, and --missing is error. {remedy}")
@@ -181,11 +193,12 @@ class Parser:
                 _refuse(
                     batch, name, missing_cells[name] & usable, f"is missing, and only features are imputed. {remedy}"
                 )
-        return blank, unlabelled, usable & missing_cells.in_any(self.columns if drops else ())
+        return blank, unlabelled, usable & missing_cells.in_any(self.names if drops else ())
 
     def _markers_in(self, missing_cells: _MissingCells, rows: Mask) -> frozenset[tuple[str, str]]:
         words: list[LevelColumn | TargetColumn] = [target for target in self.encoder.targets if target.kind == "text"]
         words += [column for column in self.encoder.categorical if not (column.is_numeric or column.is_time)]
+        words = [column for column in words if column.name not in self.encoder.expressions]
         names = [column.name for column in words if column.name in missing_cells and not column.is_literal]
         spellings = {
             name: tidy(pc.unique(missing_cells.batch[name].filter(missing_cells[name] & rows)), ()) for name in names
@@ -200,7 +213,7 @@ class Parser:
     def _plain_names(self) -> list[str] | None:
         """The numeric columns, if a stored number stands for itself in all of them."""
         numbers = self.encoder.numbers
-        is_plain = not self.na_values and not any(column.order or column.is_time for column in numbers)
+        is_plain = not (self.na_values or self.encoder.expressions or any(c.order or c.is_time for c in numbers))
         return [column.name for column in numbers] if is_plain else None
 
     def _matrix(self, batch: Batch, missing_cells: _MissingCells) -> Array:
@@ -228,6 +241,8 @@ class Parser:
         return _as_matrix(pa.record_batch(cells, [""] * len(cells)))
 
     def _numbers(self, batch: Batch, column: NumberColumn) -> pa.Array:
+        if (expression := self.encoder.expressions.get(column.name)) is not None:
+            return pa.array(self._computed(batch, expression))
         cells = batch[column.name]
         with _reading(batch, column.name):
             if column.is_time:
@@ -244,6 +259,20 @@ class Parser:
                 raise BadCell(int(ranks.argmin()), f"is not one of the ordered levels {known}. Add it to --ordinal")
             return pa.array(ranks.astype(np.float64), mask=ranks < 0)
 
+    def _computed(self, batch: Batch, expression: Expression) -> Floats:
+        used, unnoted = columns_in(expression), _MissingCells(batch)
+        numbers = {c.name: self._floats(batch, c, unnoted) for c in self.encoder.operands if c.name in used}
+        levels = {c.name: self._levels(batch, c) for c in self.encoder.text_operands if c.name in used}
+        matrix = np.reshape(list(numbers.values()), (len(numbers), len(batch))).T
+        try:
+            return evaluate(expression, Frame(matrix, {name: at for at, name in enumerate(numbers)}, levels))
+        except UndefinedError as error:
+            values = " and ".join(repr(f"{value:g}") for value in error.arguments)
+            raise InputError(
+                f"{batch.place(error.row)}: {spelled(error.call)} has no finite value for {values}. Correct the row, "
+                "or bound the argument, as in log(max(x, 1))."
+            ) from None
+
     def _floats(self, batch: Batch, column: NumberColumn, missing_cells: _MissingCells) -> Floats:
         cells = self._numbers(batch, column)
         return missing_cells.floats(column.name, cells.to_numpy(zero_copy_only=False, writable=True))
@@ -258,6 +287,11 @@ class Parser:
         return notation.or_else(trained)
 
     def _levels(self, batch: Batch, column: LevelColumn) -> Coded:
+        if (expression := self.encoder.expressions.get(column.name)) is not None:
+            values = self._computed(batch, expression)
+            if isinstance(expression, Call) and expression.function == "cut":
+                return Coded(np.nan_to_num(values, nan=-1).astype(np.int32), pa.array(band_names(expression)))
+            return to_levels(pa.array(values + 0.0), (), Notation())  # which turns −0 into 0
         markers, cells = self.na_values, batch[column.name]
         # A model from a format with nulls may meet text, where NA is missing unless it is one of the levels.
         if not column.is_literal or (batch.notation is not None and self.encoder.terms):
@@ -332,7 +366,7 @@ def _reading(batch: Batch, name: str) -> Iterator[None]:
     try:
         yield
     except BadCell as bad:
-        value = batch[name][bad.row].as_py()
+        value = batch[name][bad.row].as_py() if name in batch.columns.schema.names or batch.matrix is not None else None
         shown = "the value" if value in (None, "") else repr(str(value).strip()[:60])
         error = CellError(f"{batch.place(bad.row)}, column {name!r}: {shown} {bad.complaint}.")
         error.column, error.cell = name, value if isinstance(value, str) else None

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from linfold.core.design.encoder import Dialect, Encoder, LevelColumn, NumberColumn, TargetColumn, TargetKind
+from linfold.core.design.terms import AnyTerm
 from linfold.core.types import Floats, Label
 from linfold.datasets.cells.identifiers import (
     are_serial_dates,
@@ -18,6 +19,7 @@ from linfold.datasets.cells.identifiers import (
     numbers_rows,
     why_not_levels,
 )
+from linfold.datasets.cells.levels import to_levels
 from linfold.datasets.cells.notation import Notation, notation_of, quantities
 from linfold.datasets.cells.numbers import are_numbers
 from linfold.datasets.cells.text import is_text, matches
@@ -26,6 +28,7 @@ from linfold.datasets.io.table import Table
 from linfold.datasets.schema.kinds import FirstRows, Kind, spelled_kind, typed_kind, value_type
 from linfold.datasets.schema.parser import Parser
 from linfold.datasets.schema.roles import Roles, candidates_of
+from linfold.datasets.schema.terms import choose_terms
 from linfold.errors import InputError
 from linfold.wording import listed
 
@@ -55,16 +58,19 @@ class ReadingPlan:
     """Columns that are levels or identifiers as their values repeat or not, and whether each holds numbers."""
     identifiers: dict[str, tuple[int, int]]
     """Those that are left out, with the counts of values and rows that they were judged by."""
+    terms: tuple[AnyTerm, ...]
+    """Which have yet to learn their levels and knots."""
     notes: tuple[str, ...]
 
 
 def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> ReadingPlan:
     candidates, left_out = candidates_of(table, roles)
     columns = _Columns(table, roles, candidates, corrections.unread)
+    named = {*roles.named_features, *roles.categorical, *roles.ordinal}
     numbers, levels, possible_ids, identifiers = [], [], {}, {}
     for name in candidates:
         kind, is_levels = columns.kinds[name], name in roles.categorical or table.is_categorical(name)
-        is_named = roles.features is not None or name in roles.categorical or name in roles.ordinal
+        is_named = name in named
         if kind == "unusable" and is_named:
             raise InputError(f"Column {name!r} holds {table.types[name][0]} values. Turn them into numbers or text.")
         why = None if is_named else columns.why_not(name)
@@ -99,6 +105,7 @@ def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> Readin
         *(f"Left out {listed(names)}: {why}." for why, names in left_out.items()),
         *_notes(encoder, roles, columns),
     )
+    encoder, terms = choose_terms(encoder, roles, columns.as_levels, columns.category_orders())
     if columns.sample.is_whole and all(kind == "blank" for kind in columns.kinds.values()):
         raise InputError(f"There are no rows in {table.sources[0].location}. Give data with rows.")
     parser = Parser(encoder, table.options.na_values or (), needs_units=True)
@@ -111,7 +118,7 @@ def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> Readin
         parser = replace(parser, time=NumberColumn(name=roles.time, is_time=is_time))
     if encoder.dialect.decimal == "." and not table.options.decimal:
         columns.refuse_grouping_points(encoder.units)
-    return ReadingPlan(parser, possible_ids, identifiers, notes)
+    return ReadingPlan(parser, possible_ids, identifiers, terms, notes)
 
 
 def check_features(table: Table, roles: Roles, plan: ReadingPlan) -> None:
@@ -123,6 +130,8 @@ def check_features(table: Table, roles: Roles, plan: ReadingPlan) -> None:
         )
     if plan.parser.identifiers:  # which may yet prove to be levels
         return
+    if roles.formula is not None and table.sources[0].is_sparse:
+        raise InputError("--formula names columns, and LIBSVM data has none. Leave it out.")
     if not (numbers or levels or table.sources[0].is_sparse):
         raise InputError(" ".join([f"{table.sources[0].location} has no feature columns.", *plan.notes]))
     if roles.degree > 1 and not numbers:
@@ -222,6 +231,18 @@ class _Columns:
         return LevelColumn(
             name=name, is_numeric=self.is_plain(name), is_time=is_time, is_literal=not self.is_untyped(name)
         )
+
+    def category_orders(self) -> dict[str, tuple[str, ...]]:
+        """The order of the levels, where the data has one: in an ordered dictionary, or a pandas categorical."""
+        table, source = self.table, self.table.sources[0]
+        is_pandas = bool(source.schema.pandas_metadata)
+        kinds = {name: table.types[name][0] for name in self.candidates if table.is_categorical(name)}
+        names = [name for name, kind in kinds.items() if pa.types.is_dictionary(kind) and (is_pandas or kind.ordered)]
+        for batch in (batch for piece in (table.scan(names)[:1] if names else ()) for batch in piece.read_here()):
+            notations = {name: Notation() if self.is_plain(name) else None for name in names}
+            coded = {name: to_levels(batch[name][:0], (), notation) for name, notation in notations.items()}
+            return {name: tuple(cells.values.to_pylist()) for name, cells in coded.items()}
+        return {}
 
     def as_target(self, name: str) -> TargetColumn:
         """Numbers count as floats until the profile has seen them all."""

@@ -96,7 +96,7 @@ class Profile:
         plain = {name: getattr(self, name) for name in names} | {"markers": sorted(self.markers)}
         plain |= {f"hashes {index}": sketch.hashes for index, sketch in enumerate(self.distinct.values())}
         plain["distinct"] = [(name, sketch.rows) for name, sketch in self.distinct.items()]
-        timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=True))
+        timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=False))
         return {**plain, **timeline, "extents": partition_counts, "holes": sorted(self.with_missing)}
 
     @staticmethod

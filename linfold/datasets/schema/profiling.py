@@ -32,16 +32,16 @@ class ProfiledTable:
     files: Sequence[FileSpan]
     """Keyed by all that decides which values are read."""
 
-    def values(self, numbers: frozenset[str] | None = None) -> tuple[Parser, Sequence[Partition[ParsedRows]]]:
-        """Partitions with at least these `numbers` (by default all), and the extractor that reads them."""
+    def values(self, numbers: frozenset[str] | None = None) -> Sequence[Partition[ParsedRows]]:
+        """Partitions with at least these `numbers` (by default all)."""
         if self.kept is not None:
-            return self.parser, self.kept
+            return self.kept
         if (
             numbers is not None and self.parser.encoder.missing == "drop"
         ):  # their missing values decide which rows there are
             numbers |= {column.name for column in self.parser.encoder.numbers} - self.parser.unprofiled
         parser = self.parser if numbers is None else self.parser.only(numbers)
-        return parser, [piece.batches.map(parser) for piece in self.table.scan(parser.columns)]
+        return [piece.batches.map(parser) for piece in self.table.scan(parser.columns)]
 
 
 def profile_table(
@@ -56,7 +56,7 @@ def profile_table(
         kept: tuple[Partition[ParsedRows], ...] | None = partitions
     else:
         kept, wanted = None, numbers
-        if not (thorough or parser.na_values):
+        if not (thorough or parser.na_values or parser.encoder.expressions):
             # Only a plain column of numbers is left unread, since a NaN is all that it can hide.
             plain = {c.name for c in parser.encoder.numbers if not c.order and table.is_numeric(c.name)}
             wanted = numbers - plain.difference(*(source.incomplete() for source in table.sources))

@@ -5,11 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from linfold.core.design.encoder import MissingRule
+from linfold.core.design.expression import columns_in
+from linfold.core.design.formula import Formula
+from linfold.core.recipe import TermChoice
 from linfold.core.types import Label
 from linfold.datasets.cells.identifiers import is_written_index
 from linfold.datasets.io.formats.header import is_unnamed
 from linfold.datasets.io.table import Table
 from linfold.errors import InputError
+from linfold.wording import listed
 
 
 @dataclass(frozen=True)
@@ -29,29 +33,64 @@ class Roles:
     min_level_count: int | None = None
     max_levels: int | None = None
     positive: Label | None = None
+    formula: str | None = None
+    terms: TermChoice = "linear"
+    base: Mapping[str, Label] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """A formula names the target, if it has a left side."""
+        if (formula := self.parsed_formula) is None:
+            return
+        if self.terms != "linear":
+            raise InputError("--terms chooses the terms where there is no formula. Write s(x) or s(a, b) in it.")
+        if self.degree > 1:
+            raise InputError("--degree does not apply to a formula. Write poly(x, 2) or (a + b)^2 in it.")
+        if self.offset and formula.offset:
+            raise InputError("--offset and the formula both give an offset. Give one.")
+        if self.features is not None and not formula.has_dot:
+            raise InputError("--features applies to a formula only if that has a dot, which then stands for them.")
+        if formula.targets and self.target and tuple(self.target) != formula.targets:
+            raise InputError(f"--target is {listed(self.target)}, but the formula has another. Leave out --target.")
+        object.__setattr__(self, "target", formula.targets or self.target)
+
+    @property
+    def parsed_formula(self) -> Formula | None:
+        return None if self.formula is None else Formula.parse(self.formula)
+
+    @property
+    def named_features(self) -> tuple[str, ...]:
+        """Those that the user asked for, which are used whatever they look like."""
+        formula = self.parsed_formula
+        return tuple(dict.fromkeys([*(self.features or ()), *(formula.inputs if formula else ())]))
 
     @property
     def term_options(self) -> dict[str, object]:
         """Those that were given of the options that choose the terms."""
-        return {name: getattr(self, name) for name in ("degree",) if getattr(self, name) != getattr(Roles, name)}
+        return {"degree": self.degree} if self.degree > 1 else {}
 
     @property
     def reserved(self) -> list[str]:
         """The columns with a role other than feature."""
-        return [*self.target, *filter(None, (self.weight, self.offset, self.exposure, self.group, self.time))]
+        formula, others = self.parsed_formula, (self.weight, self.offset, self.exposure, self.group, self.time)
+        return [
+            *self.target,
+            *filter(None, others),
+            *(columns_in(formula.offset) if formula and formula.offset else ()),
+        ]
 
 
 def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list[str]]]:
     """The columns that may be features, and by reason those that only some files have."""
-    table.require([*roles.reserved, *(roles.features or ()), *roles.categorical, *roles.ordinal])
+    formula, named = roles.parsed_formula, roles.named_features
+    table.require([*roles.reserved, *named, *roles.categorical, *roles.ordinal, *(formula.removed if formula else ())])
     table.require(name for name in roles.drop if name not in table.types)  # one file may lack it
     for names, problem in (
         (roles.target, "is named twice in --target"),
         (roles.features or (), "is named twice in --features"),
-        ([*roles.target, *(roles.features or ())], "is both the target and a feature"),
+        ([*roles.target, *named], "is both the target and a feature"),
         ([*roles.target, *roles.ordinal], "is the target, which --ordinal does not apply to"),
         ([*{*roles.categorical}, *roles.ordinal], "is in both --categorical and --ordinal"),
-        ([*{*roles.drop}, *{*(roles.features or ()), *roles.target}], "is both used and dropped"),
+        ([*{*roles.drop}, *{*named, *roles.target}], "is both used and dropped"),
     ):
         if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"Column {twice[0]!r} {problem}. Give it one role.")
@@ -59,9 +98,10 @@ def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list
         raise InputError("Rows are split by --group or by --time, not both. Leave one out.")
     taken = {*roles.reserved, *roles.drop}
     names = [name for name in table.columns if name not in taken] if roles.features is None else list(roles.features)
+    names = list(dict.fromkeys([*(names if formula is None or formula.has_dot else ()), *named]))
     if unused := [name for name in (*roles.categorical, *roles.ordinal) if name not in {*names, *roles.target}]:
         raise InputError(f"Column {unused[0]!r} is not a feature, so it has no levels. Add it to --features.")
-    partial = [name for name in names if roles.features is None and not table.is_in_all(name)]
+    partial = [name for name in names if name not in named and not table.is_in_all(name)]
     # Some files may end their lines with a delimiter, and others not; or only some may have stored an index.
     surplus = {name for name in partial if is_unnamed(name) or is_written_index(name) or name in table.index}
     further = [name for name in partial if name not in {*surplus, *roles.ordinal} and table.is_further(name)]

@@ -170,10 +170,12 @@ def as_dask_frame(reading: Any, y: Any) -> tuple[Any, Any]:
     from linfold.estimators.tables import with_table  # slow to import, and arrays do without it
 
     roles = reading.roles
+    if roles.terms != "linear":
+        raise InputError("A sampler returns the rows as they are, so --terms is for the model that is fitted to them.")
     if roles.weight or roles.offset or roles.exposure or reading.table.sources[0].is_sparse:
         raise InputError("A sampler returns only dense X and y: for this data, use linfold.train with resample.")
     data = with_table(Inputs(reading, y), "class", lambda data: data)
-    design, name = data.rows.design, roles.target[0]
+    design, name = data.rows.design, data.rows.design.targets[0]
     nothing = Block(np.empty((0, len(design.dense))), np.empty((0, len(design.categorical)), np.int32))
     decode = partial(_decoded, design, data.classes, replace(nothing, labels=np.empty(0, np.int32)))
     chunks, example = delayed_each(data.rows.partitions, decode), decode([])
@@ -188,4 +190,8 @@ def _decoded(design: DesignInfo, classes: Any, nothing: Block, blocks: Iterable[
     for index, column in enumerate(design.categorical):
         assert block.codes is not None
         columns[column.name] = pd.Categorical.from_codes(block.codes[:, index], column.levels)
+    first = design.width - design.sparse
+    for slot in np.flatnonzero(design.is_shown[first:]):  # the columns of a formula's interactions and splines
+        values = np.empty(0) if block.sparse is None else block.sparse[:, [slot]].toarray()[:, 0]
+        columns[design.slot_names[first + slot]] = values
     return pd.DataFrame(columns | {design.targets[0]: classes[block.labels]})

@@ -7,7 +7,7 @@ from itertools import product
 from linfold.core.design.encoder import TargetColumn
 from linfold.core.models import MODELS
 from linfold.core.models.spec import ModelSpec
-from linfold.core.recipe import FamilyName, Kind, Multiclass, Resample
+from linfold.core.recipe import FamilyName, Kind, Multiclass, Resample, TermChoice
 from linfold.errors import InputError
 from linfold.job import Job, flag
 
@@ -29,12 +29,14 @@ class Candidate:
     resample: Resample | None = None
     alpha: float | None = None
     """Set where the job's metric, not deviance, picks among its penalties."""
+    terms: TermChoice | None = None
 
     @property
     def name(self) -> str:
         resample = self.resample != "none" and self.resample
         alpha = self.alpha is not None and f"alpha={self.alpha:g}"
-        return " ".join(word for word in (self.model, self.family, self.multiclass, resample, alpha) if word)
+        terms = self.terms != "linear" and self.terms
+        return " ".join(word for word in (self.model, self.family, terms, self.multiclass, resample, alpha) if word)
 
     @property
     def spec(self) -> ModelSpec:
@@ -57,7 +59,7 @@ class Candidate:
         others = {name: Job.model_fields[name].default for name in _REQUIREMENTS if not applies(name, job, self)}
         chosen = {
             name: (value,)
-            for name in ("model", "multiclass", "resample", "alpha")
+            for name in ("model", "multiclass", "resample", "alpha", "terms")
             if (value := getattr(self, name)) is not None
         }
         if self.classifies and self.spec.target == "either":  # alone, it would take numeric labels for quantities
@@ -86,7 +88,8 @@ def candidates_of(job: Job, targets: Sequence[TargetColumn]) -> list[Candidate]:
         resample = job.resample if plain.classifies else None
         several_alphas = isinstance(job.alpha, tuple) and len(job.alpha) > 1
         alphas = job.alpha if job.metric and several_alphas and plain.takes_penalty else None
-        for choice in product(*(dict.fromkeys(values or [None]) for values in (multiclass, resample, alphas))):
+        terms = job.terms if "terms" in plain.spec.options else None
+        for choice in product(*(dict.fromkeys(values or [None]) for values in (multiclass, resample, alphas, terms))):
             candidates.append(Candidate(model, on_classes, plain.family, *choice))  # type: ignore[arg-type]
     for name, (applies, needs) in _REQUIREMENTS.items():
         if _is_given(job, name) and not any(applies(job, candidate) for candidate in candidates):
@@ -102,9 +105,9 @@ def _is_given(job: Job, name: str) -> bool:
     return bool(getattr(job, name) != Job.model_fields[name].default)
 
 
-def _asks_for_classes(job: Job) -> bool:
+def _asks_for_classes(job: Job, targets: Sequence[TargetColumn]) -> bool:
     neutral = {"resample": ("none",)}
-    is_categorical = not set(job.target).isdisjoint(job.categorical or ())
+    is_categorical = not {target.name for target in targets}.isdisjoint(job.categorical or ())
     return is_categorical or any(getattr(job, name) not in (None, neutral.get(name)) for name in _CLASS_OPTIONS)
 
 
@@ -117,7 +120,7 @@ def _implied_model(job: Job, targets: Sequence[TargetColumn]) -> Kind:
         return "glm"
     if job.normal is not None or job.contamination is not None:
         return "anomaly"
-    if _asks_for_classes(job) or any(map(_is_labels, targets)):
+    if _asks_for_classes(job, targets) or any(map(_is_labels, targets)):
         return "logistic"
     if targets and all(len(target.labels) == 2 for target in targets):
         return "logistic"
@@ -160,7 +163,7 @@ def _on_classes(job: Job, models: Sequence[Kind], family: FamilyName, targets: S
             "Use --model logistic."
         )
     is_binary = bool(numeric) and all(len(target.labels) == 2 for target in targets)
-    return not numeric_only and bool(labelled or is_binary or _asks_for_classes(job))
+    return not numeric_only and bool(labelled or is_binary or _asks_for_classes(job, targets))
 
 
 def _is_penalised(job: Job, candidate: Candidate) -> bool:
@@ -190,6 +193,7 @@ _REQUIREMENTS: dict[str, Requirement] = {
     **dict.fromkeys(("multiclass", "class_weight", "priors", "positive", "threshold", "costs"), _CLASSES),
     "resample": (lambda job, candidate: candidate.classifies or job.resample == ("none",), "a classifier"),
     **{option: _model_with(option) for spec in MODELS.values() for option in spec.options},
+    "terms": (lambda job, c: "terms" in c.spec.options or job.terms == ("linear",), "--model linear, glm or logistic"),
     "power": (lambda _, c: c.family in ("tweedie", "negative-binomial"), "--family tweedie or negative-binomial"),
     **dict.fromkeys(("l1_ratio", "standardize"), _PENALTY),
     "robust": (lambda job, c: c.takes_penalty and not _is_penalised(job, c), "a regression with --alpha 0"),

@@ -20,6 +20,7 @@ DEFAULT_FOLDS = 5
 
 def roles_of(job: Job) -> Roles:
     given: dict[str, Any] = {field.name: getattr(job, field.name) for field in fields(Roles)}
+    given["terms"] = max(job.terms or ["linear"], key="linear".__ne__)  # each candidate's recipe has its own
     return Roles(**{name: value for name, value in given.items() if value is not None})
 
 
@@ -79,6 +80,7 @@ def recipe_of(job: Job, candidate: Candidate, design: DesignInfo) -> Recipe:
         family=candidate.family or Recipe.family,
         multiclass=candidate.multiclass or Recipe.multiclass,
         rebalance=Rebalance(candidate.resample or Rebalance.method, **given("ratio", "neighbors", "members")),
+        terms=candidate.terms or "linear",
         ignored=candidate.ignored(job),
         seed=job.seed,
         **settings,

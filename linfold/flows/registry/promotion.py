@@ -183,8 +183,9 @@ def _changed_scale(model: Model, champion: Model, metrics: Metrics, recorded: Me
 def _spreads(model: Model, metrics: Metrics) -> dict[str, tuple[float, float]]:
     """The mean and standard deviation of each numeric column. A target's deviation follows from its scores."""
     predictor, targets = model.predictor, model.encoder.targets
-    numbers = zip(model.encoder.numbers, predictor.feature_mean, np.sqrt(predictor.feature_variance), strict=False)
-    spreads = {column.name: (mean, deviation) for column, mean, deviation in numbers if not column.is_time}
+    times = {column.name for column in model.encoder.numbers if column.is_time}
+    slots = {name: slot for name, slot in predictor.design.plain_slots.items() if name not in times}
+    spreads = {name: (predictor.feature_mean[at], predictor.feature_variance[at] ** 0.5) for name, at in slots.items()}
     if len(targets) == 1 and "rmse" in metrics and "r2" in metrics:
         spreads[targets[0].name] = (0, metrics["rmse"] / math.sqrt(max(1 - metrics["r2"], 1e-16)))
     return spreads

@@ -105,6 +105,9 @@ class RowHasher:
         self.flags = {at: flags[name] for at, name in enumerate(design.plain_slots) if name in flags}
         self.levels = [_label_keys(term.name, (*term.levels, None)) for term in design.categorical]
         self.classes = _label_keys("", design.classes)
+        # Splines and interactions add nothing where their columns are terms too, and rows may come without them.
+        own_terms = {*design.plain_slots, *(term.of for term in design.categorical)}
+        self.has_entries = bool(encoder.sparse) or not own_terms.issuperset(encoder.features)
         self.key = [(term.name, term.levels) for term in design.categorical if term.pooled], design.label_pairs
         """What the hashes do depend on: which levels are outside a pool, and which label of a target is positive."""
 
@@ -119,7 +122,9 @@ class RowHasher:
             hashes += self.classes[block.labels]
         if block.target is not None:
             hashes += _by_column("target", block.target)
-        return hashes if block.sparse is None else hashes + _by_entry(block.sparse, self.sparse[block.sparse.indices])
+        if block.sparse is not None and self.has_entries:
+            hashes += _by_entry(block.sparse, self.sparse[block.sparse.indices])
+        return hashes
 
 
 def _label_keys(column: str, labels: tuple[Label | None, ...]) -> Keys:

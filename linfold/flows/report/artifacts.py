@@ -158,7 +158,8 @@ def signature_of(model: Model) -> dict[str, str] | None:
     encoder = model.encoder
     if encoder.sparse:
         return None
-    spelled = {c.name for c in encoder.numbers if c.order or c.is_time} | {c.name for c in encoder.categorical}
+    spelled = {c.name for c in (*encoder.numbers, *encoder.operands) if c.order or c.is_time}
+    spelled |= {c.name for c in (*encoder.categorical, *encoder.text_operands)}
     inputs = {name: "string" if name in spelled or name in encoder.units else "double" for name in encoder.inputs}
     outputs = {field.name: _TYPES.get(field.type, "string") for field in prediction_schema(model)}
     return {"inputs": _described(inputs), "outputs": _described(outputs)}

@@ -112,7 +112,7 @@ def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Pre
         return
     rule, groups, rows = predictor.rule, _groups(sample, test_part, predictor), f"Density of {len(sample):,} rows."
     # Only then is the model a function of the plotted columns alone.
-    features = len(encoder.numbers) * (len(encoder.inputs) == len(encoder.numbers) and not encoder.sparse)
+    features = len(encoder.numbers) * (encoder.inputs == tuple(encoder.design.plain_slots) and not encoder.sparse)
     if isinstance(rule, Regression):
         yield from _residuals(sample, predictor, groups, rows)
         if features == 1:

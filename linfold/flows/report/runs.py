@@ -109,7 +109,11 @@ def _subject(job: Job, encoder: Encoder) -> str:
 
 def _facts(job: Job, dataset: Dataset, scored: ScoredFit[Candidate] | None = None) -> dict[str, str]:
     encoder = dataset.encoder
-    columns = {"numeric": len(encoder.numbers), "of levels": len(encoder.categorical), "sparse": encoder.design.sparse}
+    columns = {
+        "numeric": len(encoder.numbers),
+        "of levels": len(encoder.categorical),
+        "sparse": encoder.sparse.count if encoder.sparse else 0,
+    }
     facts = {
         "data": _few(list(map(conceal, job.data))),
         "rows": ", ".join(f"{count:,} {kind}" for kind, count in dataset.counts.items() if count),

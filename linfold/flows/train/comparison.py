@@ -89,6 +89,8 @@ def compare_candidates(run: Run, state: JobState, thorough: bool) -> Comparison:
 def _check_robust(recipes: Iterable[Recipe], design: DesignInfo) -> None:
     """Before the fit, which may take hours."""
     is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
+    if design.is_smooth or all(recipe.terms != "linear" for recipe in recipes):
+        raise InputError("--robust does not apply to smooth terms, which are penalised. Leave it out.")
     if not is_plain or design.width >= WIDEST_HESSIAN:
         raise InputError(
             f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
@@ -100,14 +102,15 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
     if job.metric and job.metric not in HIGHER_IS_BETTER:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
     check_conditions(job.require or ())
-    table = open_table(list(job.data), read_options(job), job.target, job.target_file, job.features or ())
-    test = open_table(list(job.test), read_options(job), job.target, features=job.features or ()) if job.test else None
+    roles, options = roles_of(job), read_options(job)
+    table = open_table(list(job.data), options, roles.target, job.target_file, roles.named_features)
+    test = open_table(list(job.test), options, roles.target, features=roles.named_features) if job.test else None
     if job.save:
         _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
     for opened in filter(None, (table, test)):
         require_visible(opened)
     # A NaN that only the fit came upon would change the profile of every file.
-    found = infer_schema(state.open(table, test), roles_of(job), thorough or job.incremental, state.cache)
+    found = infer_schema(state.open(table, test), roles, thorough or job.incremental, state.cache)
     candidates = candidates_of(job, found.targets)
     _check_metric(job.metric, candidates[0])
     return Loaded(table, test, found, candidates, metric_of(job, candidates), state)

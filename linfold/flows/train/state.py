@@ -189,6 +189,8 @@ def why_all_files(run: Run, state: JobState, fit: Fit) -> str | None:
         return "the data has no size or time of change to tell its versions apart"
     if run.job.compares:
         return "candidates are ranked on all the rows"
+    if fit.predictor.design.is_smooth:
+        return "new rows move the knots and the smoothing of every smooth term"
     if plan.loss is not None:
         return f"a {fit.recipe.model} model has no summary that spares its rows; it started from any earlier fit"
     if plan.request.problems.has_draws or "smote" in fit.recipe.rebalance.method:

@@ -4,11 +4,26 @@ from typing import Annotated
 
 from pydantic import Field
 
+from linfold.core.design.terms.interaction import Interaction
 from linfold.core.design.terms.levels import POOLED_LEVEL, Levels
 from linfold.core.design.terms.number import MISSING_LEVEL, Missing, Number
 from linfold.core.design.terms.polynomial import Polynomial
 from linfold.core.design.terms.sparse import SparseColumns
+from linfold.core.design.terms.spline import Spline
 
-AnyTerm = Annotated[Number | Polynomial | Missing | Levels | SparseColumns, Field(discriminator="kind")]
+AnyTerm = Annotated[
+    Number | Polynomial | Missing | Levels | Spline | Interaction | SparseColumns, Field(discriminator="kind")
+]
 
-__all__ = ["MISSING_LEVEL", "POOLED_LEVEL", "AnyTerm", "Levels", "Missing", "Number", "Polynomial", "SparseColumns"]
+__all__ = [
+    "MISSING_LEVEL",
+    "POOLED_LEVEL",
+    "AnyTerm",
+    "Interaction",
+    "Levels",
+    "Missing",
+    "Number",
+    "Polynomial",
+    "SparseColumns",
+    "Spline",
+]

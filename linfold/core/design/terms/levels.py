@@ -9,8 +9,10 @@ import pyarrow as pa
 
 from linfold.core.design.frame import Frame
 from linfold.core.design.terms.number import MISSING_LEVEL
-from linfold.core.design.terms.term import CodedTerm, TrainingColumns
-from linfold.core.types import Floats, Ints
+from linfold.core.design.terms.term import Entries, Term, TrainingColumns
+from linfold.core.types import Array, Floats, Ints, Mask
+from linfold.errors import InputError
+from linfold.wording import listed
 
 POOLED_LEVEL = "(other)"
 
@@ -18,7 +20,7 @@ _FALSE, _TRUE = ("false", "False", "FALSE", "0"), ("true", "True", "TRUE", "1")
 _BOOLEANS = {"false": _FALSE, "0": _FALSE, "true": _TRUE, "1": _TRUE}
 
 
-class Levels(CodedTerm):
+class Levels(Term):
     """Slot `i` is `levels[i]`, and one more stands for any unseen level. A missing value is a level like any other."""
 
     kind: Literal["levels"] = "levels"
@@ -28,6 +30,12 @@ class Levels(CodedTerm):
     """Rare values that share `POOLED_LEVEL`."""
     is_numeric: bool = False
     """The levels sort by value, so that 10 follows 9."""
+    order: tuple[str, ...] = ()
+    """The column's own order, which goes before that."""
+    base: str | None = None
+    """The base level, if the user chose it."""
+    is_shrunk: bool = False
+    """The effects are penalised as random effects would be, and there is no base level."""
 
     @property
     def name(self) -> str:
@@ -45,20 +53,51 @@ class Levels(CodedTerm):
     def width(self) -> int:
         return len(self.levels) + 1
 
-    def base_slot(self, shares: Floats) -> int:
-        """The base level, which the others are measured against: the first with a share of the training weight."""
+    @property
+    def is_shown(self) -> Mask:
+        return np.arange(self.width) < len(self.levels)
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.is_shrunk
+
+    def base_slot(self, shares: Array) -> int:
+        """The level that the others are measured against: the chosen one, or else the first with training weight."""
+        if self.base in self.levels and shares[slot := self.levels.index(self.base)] > 0:
+            return slot
         return int((shares > 0).argmax())
 
     def learn(self, training: TrainingColumns) -> Self:
-        counts = training.levels[self.name]
+        counts, places = training.levels[self.name], {level: place for place, level in enumerate(self.order)}
         commonest = sorted(counts, key=lambda level: (-counts[level], level))
         kept = [level for level in commonest if counts[level] >= (training.min_level_count or 0)][: training.max_levels]
         pooled = sorted(commonest[len(kept) :])
-        return self.changed(levels=sorted({*kept, POOLED_LEVEL} if pooled else kept, key=self._rank), pooled=pooled)
 
-    def _rank(self, level: str) -> tuple[bool, float, str]:
-        is_number = self.is_numeric and level.removeprefix("-").replace(".", "", 1).isdecimal()
-        return level in (MISSING_LEVEL, POOLED_LEVEL), float(level) if is_number else np.inf, level
+        def rank(level: str) -> tuple[bool, float, float, str]:
+            is_number = self.is_numeric and level.removeprefix("-").replace(".", "", 1).isdecimal()
+            is_last = level in (MISSING_LEVEL, POOLED_LEVEL)
+            return is_last, places.get(level, np.inf), float(level) if is_number else np.inf, level
+
+        learned = self.changed(levels=sorted({*kept, POOLED_LEVEL} if pooled else kept, key=rank), pooled=pooled)
+        if self.base is None:
+            return learned
+        if (slot := learned.slot_of_value().get(self.base)) is None or self.base in pooled:
+            raise InputError(
+                f"--base: {self.of!r} has no level {self.base!r} in training, but {listed(learned.levels)}."
+            )
+        return learned.changed(base=learned.levels[slot])
+
+    def shares(self, training: TrainingColumns) -> tuple[float, ...]:
+        """Of the training rows, in each level."""
+        counts, slots = training.levels[self.name], self.slot_of_value()
+        return tuple(np.bincount([slots[value] for value in counts], list(counts.values())) / counts.total())
+
+    def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
+        """They get the weighted mean effect. Levels that are `separated` have no finite effect to average."""
+        counted = means
+        if separated is not None and (finite := means * ~separated).sum() > 0.5:
+            counted = finite / finite.sum()
+        effects[..., means <= 0] = (effects @ counted)[..., None]
 
     def slot_of_value(self) -> dict[str, int]:
         """For every value that training saw, in each spelling that a format may give it."""
@@ -80,6 +119,10 @@ class Levels(CodedTerm):
         found = slots[cells.places(known, unknown=-1, missing=-1)]
         found[-1] = missing
         cells.recoded(found, out)
+
+    def entries(self, frame: Frame) -> Entries:
+        self.encode(frame, slots := np.empty(len(frame), np.int32))
+        return Entries(slots[None], np.ones((1, len(frame))))
 
     def slots_in(self, later: Self) -> Sequence[int | None]:
         slots, unseen = later.slot_of_value(), len(later.levels)

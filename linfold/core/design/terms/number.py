@@ -1,43 +1,44 @@
 """Terms of one slot: a slope, and the indicator of a missing value."""
 
-from collections.abc import Hashable
 from typing import Literal
 
-from linfold.core.design.expression import Expression, columns_in, evaluate, spelled
+import numpy as np
+
 from linfold.core.design.frame import Frame
-from linfold.core.design.terms.term import DenseTerm
+from linfold.core.design.terms.term import DenseTerm, Entries
 from linfold.core.types import Floats
 
 MISSING_LEVEL = "(missing)"
 
 
 class Number(DenseTerm):
-    """Ordered levels and times are read as numbers, so this and every other numeric term takes them too."""
+    """Ordered levels, times and expressions are read as numbers, so every numeric term takes them."""
 
     kind: Literal["number"] = "number"
-    of: Expression
+    of: str
 
     @property
     def name(self) -> str:
-        return spelled(self.of)
-
-    @property
-    def key(self) -> Hashable:
-        return self.kind, self.of
+        return self.of
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return columns_in(self.of)
+        return (self.of,)
 
     def encode(self, frame: Frame, out: Floats) -> None:
-        out[:, 0] = evaluate(self.of, frame)
+        out[:, 0] = frame.number(self.of)
+
+    def entries(self, frame: Frame) -> Entries:
+        return Entries(np.zeros((1, len(frame)), np.int32), frame.number(self.of)[None])
 
 
 class Missing(DenseTerm):
     kind: Literal["missing"] = "missing"
     of: str
 
-    is_standardized = False
+    @property
+    def is_standardized(self) -> bool:
+        return False
 
     @property
     def name(self) -> str:

@@ -8,7 +8,6 @@ from typing import Literal, Self
 
 import numpy as np
 
-from linfold.core.design.expression import Expression, columns_in, evaluate, spelled
 from linfold.core.design.frame import Frame
 from linfold.core.design.terms.term import DenseTerm
 from linfold.core.types import Floats
@@ -18,12 +17,12 @@ class Polynomial(DenseTerm):
     """Every monomial of degree 2 to `degree`. Those of degree 1 are terms of their own."""
 
     kind: Literal["polynomial"] = "polynomial"
-    of: tuple[Expression, ...]
+    of: tuple[str, ...]
     degree: int
 
     @property
     def name(self) -> str:
-        return f"poly({', '.join(spelled(part, 0) for part in self.of)}, {self.degree})"
+        return f"poly({', '.join(self.of)}, {self.degree})"
 
     @property
     def key(self) -> Hashable:
@@ -31,20 +30,20 @@ class Polynomial(DenseTerm):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return tuple(name for part in self.of for name in columns_in(part))
+        return self.of
 
     @cached_property
-    def monomials(self) -> list[tuple[tuple[Expression, int], ...]]:
+    def monomials(self) -> list[tuple[tuple[str, int], ...]]:
         """Each as its factors with their powers."""
         degrees = range(2, self.degree + 1)
         return [tuple(Counter(parts).items()) for d in degrees for parts in combinations_with_replacement(self.of, d)]
 
     @cached_property
     def slot_names(self) -> Sequence[str]:
-        return ["*".join(spelled(part) + f"^{p}" * (p > 1) for part, p in factors) for factors in self.monomials]
+        return ["*".join(part + f"^{p}" * (p > 1) for part, p in factors) for factors in self.monomials]
 
     def encode(self, frame: Frame, out: Floats) -> None:
-        values, needed = {part: evaluate(part, frame) for part in self.of}, {f for m in self.monomials for f in m}
+        values, needed = {part: frame.number(part) for part in self.of}, {f for m in self.monomials for f in m}
         # One pow is accurate to the last bit, where repeated products would round at every step.
         with np.errstate(over="ignore", invalid="ignore"):
             powers = {(part, power): values[part] ** power for part, power in needed}

@@ -8,12 +8,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from linfold.core.design.frame import Frame
-from linfold.core.design.terms.term import SparseTerm
+from linfold.core.design.terms.term import Term
 from linfold.core.types import Ints
 from linfold.errors import InputError
 
 
-class SparseColumns(SparseTerm):
+class SparseColumns(Term):
     kind: Literal["sparse"] = "sparse"
     count: int
     start: int = 0
@@ -36,6 +36,10 @@ class SparseColumns(SparseTerm):
     @property
     def width(self) -> int:
         return self.count
+
+    @property
+    def is_standardized(self) -> bool:
+        return True
 
     @cached_property
     def indices(self) -> Ints:

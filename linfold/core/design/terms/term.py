@@ -2,35 +2,41 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
-from scipy.sparse import csr_array
+import numpy as np
 
 from linfold.core.design.frame import Frame
 from linfold.core.design.value import Value
-from linfold.core.types import Floats, Ints
+from linfold.core.types import Floats, Ints, Mask
 
 
 @dataclass(frozen=True)
 class TrainingColumns:
     """What terms may learn from: summaries of the training rows, and the options that limit levels."""
 
-    levels: Mapping[str, Counter[str]]
+    levels: Mapping[str, Counter[str]] = field(default_factory=dict)
     """By column, the rows of each level."""
+    distributions: Mapping[str, tuple[Floats, Floats]] = field(default_factory=dict)
+    """For each of the terms' `quantile_inputs`: its values in order, perhaps rounded, and the weight of each."""
     min_level_count: int | None = None
     max_levels: int | None = None
+
+
+class Entries(NamedTuple):
+    """The (k, n) slots in which each of n rows may be other than zero, in rising order, and its values there."""
+
+    slots: Ints
+    values: Floats
 
 
 class Term(Value):
     """One effect in a model. It owns some adjacent columns of the design matrix, called its slots."""
 
-    is_standardized: ClassVar[bool] = True
-    """Whether a penalty applies to the coefficients of its slots at unit variance, or as they are."""
-
     @property
     def name(self) -> str:
-        """For people. Two terms may share one, as a column `a*b` and the product of `a` and `b` do."""
+        """For people. Two terms may share one, as the levels and the slope of a column do."""
         raise NotImplementedError
 
     @property
@@ -40,7 +46,7 @@ class Term(Value):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The columns that it is computed from."""
+        """The encoder's columns that it is computed from."""
         raise NotImplementedError
 
     @property
@@ -51,8 +57,43 @@ class Term(Value):
     def width(self) -> int:
         return len(self.slot_names)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of its coefficients, which for an interaction have an axis for each factor."""
+        return (self.width,)
+
+    @property
+    def is_shown(self) -> Mask:
+        """Which slots users see as coefficients."""
+        return np.ones(self.width, bool)
+
+    @property
+    def is_standardized(self) -> bool:
+        """Whether --alpha penalises its coefficients as if its slots had unit variance."""
+        return False
+
+    @property
+    def quantile_inputs(self) -> tuple[str, ...]:
+        """The numeric columns whose distribution it learns from."""
+        return ()
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it has a penalty of its own, whose strength is chosen from the data."""
+        return False
+
+    def penalty_bases(self, means: Floats) -> list[Floats | None]:
+        """Given the mean of each slot: for each axis of the coefficients, the basis in which that penalty is a ridge.
+
+        None stands for the identity.
+        """
+        return [None]
+
     def learn(self, training: TrainingColumns) -> Self:
         return self
+
+    def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
+        """Set the (..., width) coefficients of slots that no training row had, given the mean of each slot."""
 
     def slots_in(self, later: Self) -> Sequence[int | None]:
         """Where each slot is in a term with the same key that learned from other rows; None where it has no equal."""
@@ -60,22 +101,17 @@ class Term(Value):
 
 
 class DenseTerm(Term):
+    @property
+    def is_standardized(self) -> bool:
+        return True
+
     def encode(self, frame: Frame, out: Floats) -> None:
         """Fill `out`, which is (n, width)."""
         raise NotImplementedError
 
 
-class CodedTerm(Term):
-    """Each row is 1 in one slot and 0 in the rest, so only the slot's number is stored."""
+class BasisTerm(Term):
+    """Each row is zero in all but a few of its slots, so a block stores it in its sparse part."""
 
-    is_standardized = False
-
-    def encode(self, frame: Frame, out: Ints) -> None:
-        """Fill `out`, which is (n,)."""
-        raise NotImplementedError
-
-
-class SparseTerm(Term):
-    def encode(self, frame: Frame) -> csr_array:
-        """(n, width), with each row's entries in the order of their slots."""
+    def entries(self, frame: Frame) -> Entries:
         raise NotImplementedError

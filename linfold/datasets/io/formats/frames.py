@@ -117,7 +117,7 @@ def _to_array(values: Any) -> Any:
         levels = levels.map(str) if levels.dtype.name.startswith(("interval", "period")) else levels  # of `pandas.cut`
         missing = codes < 0 if codes.min(initial=0) < 0 else None
         names = pa.chunked_array(_to_array(levels.to_series())).combine_chunks()
-        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), names, safe=False)
+        return pa.DictionaryArray.from_arrays(pa.array(codes, mask=missing), names, ordered=True, safe=False)
     try:
         return pa.array(values, from_pandas=True)
     except pa.ArrowNotImplementedError:

@@ -1,0 +1,216 @@
+"""`--terms smooth` and `--terms pairs`: extends the linear terms of some rows by splines and their interactions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations
+from math import log
+
+import numpy as np
+
+from linfold.core.block import Block
+from linfold.core.data.checks import check_features
+from linfold.core.data.problems import Problems
+from linfold.core.data.rows import Rows
+from linfold.core.design.design_info import DesignInfo
+from linfold.core.design.terms import AnyTerm, Interaction, Levels, Missing, Number, Spline
+from linfold.core.design.terms.interaction import as_margin
+from linfold.core.design.terms.spline import MOST_KNOTS
+from linfold.core.design.terms.term import TrainingColumns
+from linfold.core.engine.keyed import Keyed
+from linfold.core.jit import kernel
+from linfold.core.linalg.tile import tiles
+from linfold.core.losses.loss import Loss
+from linfold.core.optimize.smoothing import best_ridge, in_bases, inner_slots
+from linfold.core.summaries.histogram import KNOT_VALUES, Histogram
+from linfold.core.training.fit import Fit
+from linfold.core.training.limits import widest_hessian
+from linfold.core.types import Floats, Ints
+from linfold.errors import InputError
+
+MOST_PAIRS = 12
+PAIRS_PER_PASS = 3
+MOST_PASSES = 6
+LARGEST_EFFECT = 2
+"""Of a rough fit, in standard deviations of the noise. The quadratic model holds no further."""
+MOST_CANDIDATES = 40
+"""Of a wider table, only the columns with the largest effects are tried in pairs."""
+MOST_CELLS = 1500
+"""Of one pair."""
+PAIR_SLOTS = 3000
+"""Of all the pairs together."""
+
+Margin = Levels | Number | Spline
+
+
+def with_splines(rows: Rows) -> tuple[Rows, list[Margin]]:
+    """One pass. Also gives each column as it would enter an interaction."""
+    design = rows.design
+    if design.sparse or len(design.dense) > len(design.plain_slots) + sum(isinstance(t, Missing) for t in design.terms):
+        raise InputError("--terms smooth and pairs need plain columns: no --degree, formula or sparse data.")
+    trains = np.arange(len(rows.counts)) < rows.split.folds
+    found = rows.holding(trains[:, None]).fold(partial(_histograms, design, rows.split.folds), "knots")
+    training = TrainingColumns(distributions={name: (h.values, h.rows) for name, h in found.items()})
+    curved = [name for name, histogram in found.items() if len(histogram.values) > 2]
+    # Fewer rows could not tell more knots apart, and a wide table must share the Hessian among its columns.
+    most = int(np.clip(min(np.sqrt(rows.counts[trains].sum()) / 2, 2000 / max(len(curved), 1)), 8, MOST_KNOTS))
+    splines = [Spline(of=name).learn(training, most) for name in curved]
+    terms = (term.changed(is_shrunk=True) if isinstance(term, Levels) else term for term in design.terms)
+    varying = (Spline(of=name) for name, histogram in found.items() if len(histogram.values) > 1)
+    margins = [*(as_margin(spline, training) for spline in varying), *design.categorical]
+    return with_terms(rows, (*terms, *splines)), margins
+
+
+def with_terms(rows: Rows, terms: Sequence[AnyTerm]) -> Rows:
+    design = replace(rows.design, terms=tuple(terms))
+    partitions = tuple(replace(p.map(design.completed), in_memory=False) for p in rows.partitions)
+    return replace(rows, design=design, partitions=partitions, files=(), lineage=(*rows.lineage, f"{len(terms)} terms"))
+
+
+def _histograms(design: DesignInfo, folds: int, block: Block) -> Keyed[str, Histogram]:
+    check_features(block, design, block.dense.sum(axis=0))
+    block = block if block.part is None else block[np.flatnonzero(block.part < folds)]
+    flags = {t.of: slots.start for t, slots in zip(design.terms, design.slots, strict=True) if isinstance(t, Missing)}
+    histograms: Keyed[str, Histogram] = Keyed()
+    for name, slot in design.plain_slots.items():
+        values = block.dense[:, slot]
+        values = np.where(block.dense[:, flags[name]] > 0, np.nan, values) if name in flags else values
+        histograms[name] = Histogram.of(values, block.weight, KNOT_VALUES)
+    return histograms
+
+
+def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interaction]]:
+    """For each training set, the pairs of columns that best explain what its additive fit has left.
+
+    Each of a few passes takes some more, and allows for rough effects of those taken before. Otherwise
+    the pairs of columns that are alike would fill every place.
+    """
+    plan, solution, sets = additive.plan, additive.solution, additive.plan.request.shape.sets
+    assert plan.loss is not None
+    margins = sorted(margins, key=partial(_effect_size, additive), reverse=True)[:MOST_CANDIDATES]
+    places = [
+        (a, b) for a, b in combinations(range(len(margins)), 2) if margins[a].width * margins[b].width <= MOST_CELLS
+    ]
+    pairs = [Interaction(factors=(margins[a], margins[b]), is_shrunk=True) for a, b in places]
+    ends, problems = np.cumsum([0, *(pair.width for pair in pairs)]), plan.request.problems
+    effects = np.zeros((len(problems), plan.loss.outputs, ends[-1]))
+    coef, dispersion = solution.coef[:, solution.best], solution.smooth_fits[len(problems) - 1].dispersion
+    cells = _PairCells(plan.rows.design, plan.loss, problems, coef, margins, np.array(places), ends, effects)
+    # All the sets' pairs share one Hessian, and they mostly agree.
+    spare = widest_hessian(plan.loss.outputs) - inner_slots(plan.rows.design).sum()
+    slots = min(PAIR_SLOTS, spare // min(sets, 3))
+    chosen: list[list[Interaction]] = [[] for _ in range(sets)]
+    for _ in range(MOST_PASSES * bool(pairs)):
+        before, sums = sum(map(len, chosen)), problems.within(plan.rows).fold(cells, "pairs")
+        for taken, by_output, effect in zip(
+            chosen, sums.reshape(sets, -1, ends[-1], 2), effects.reshape(sets, -1, ends[-1]), strict=True
+        ):
+            spans = list(map(slice, ends, ends[1:]))
+            fits = [_rough_fit(pair, by_output[:, span], dispersion) for pair, span in zip(pairs, spans, strict=True)]
+            used: list[str] = []
+            # Pairs of noise rarely gain more than the logarithm of their number.
+            for at in sorted(
+                (at for at, fit in enumerate(fits) if fit[0] > log(len(pairs))), key=lambda at: -fits[at][0]
+            ):
+                pair, room = pairs[at], slots - sum(other.width for other in taken)
+                has_place = len(taken) < MOST_PAIRS and pair.width <= room and len(used) < 2 * PAIRS_PER_PASS
+                if pair not in taken and has_place and sum(map(used.count, pair.inputs)) < 2:
+                    taken.append(pair)
+                    used += pair.inputs
+                    effect[:, spans[at]] = fits[at][1]
+        if sum(map(len, chosen)) in (before, sets * MOST_PAIRS):
+            break
+    return chosen
+
+
+def _effect_size(fit: Fit, margin: Margin) -> float:
+    design, predictor = fit.predictor.design, fit.predictor
+    spans = (slots for term, slots in zip(design.terms, design.slots, strict=True) if term.inputs == margin.inputs)
+    return float(sum(predictor.feature_variance[s] @ np.sum(predictor.coef[s] ** 2, axis=1) for s in spans))
+
+
+def _rough_fit(pair: Interaction, sums: Floats, dispersion: float) -> tuple[float, Floats]:
+    """The gain in marginal likelihood, and the effects, from (outputs, cells, 2) sums of gradient and curvature."""
+    gradient, curvature = np.moveaxis(sums, -1, 0)
+    gradient = gradient - curvature * _main_effects(gradient, curvature, pair.shape)
+    bases = pair.penalty_bases(curvature.sum(axis=0))
+    score = in_bases(gradient, pair.shape, bases)
+    precision = in_bases(curvature, pair.shape, [basis if basis is None else basis**2 for basis in bases])
+    ridge, gain = best_ridge(score.ravel(), precision.ravel(), dispersion)
+    shape = tuple(size if basis is None else basis.shape[1] for size, basis in zip(pair.shape, bases, strict=True))
+    delta = -score / (precision + ridge)
+    effects = in_bases(delta, shape, [basis if basis is None else basis.T for basis in bases])
+    effects -= _main_effects(effects * curvature, curvature, pair.shape)
+    # The coefficients are not quite independent, so the step goes only as far as the quadratic model falls.
+    length = -np.sum(effects * gradient) / (np.sum(curvature * effects**2) + ridge * np.sum(delta**2) + 1e-300)
+    return gain, np.clip(effects * length, -LARGEST_EFFECT * dispersion**0.5, LARGEST_EFFECT * dispersion**0.5)
+
+
+def _main_effects(sums: Floats, weights: Floats, shape: tuple[int, ...]) -> Floats:
+    """The part of each cell's weighted mean that its row and its column explain, by backfitting."""
+    sums, weights = sums.reshape(-1, *shape), weights.reshape(-1, *shape)
+    fitted = np.zeros(sums.shape)
+    for axis in (1, 2) * 3:
+        fitted += np.sum(sums - weights * fitted, axis, keepdims=True) / (weights.sum(axis, keepdims=True) + 1e-300)
+    return fitted.reshape(len(sums), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class _PairCells:
+    """Sums the gradient and curvature as (problems, outputs, cells, 2), with each row at its nearest knots."""
+
+    design: DesignInfo
+    loss: Loss
+    problems: Problems
+    coef: Floats
+    margins: Sequence[Margin]
+    pairs: Ints
+    ends: Ints
+    effects: Floats
+    """(problems, outputs, cells), which are added to the linear predictors."""
+
+    def __call__(self, block: Block) -> Floats:
+        frame, sizes = self.design.frame_of(block), np.array([margin.width for margin in self.margins])
+        entries = (margin.entries(frame) for margin in self.margins)
+        places = np.array([slots[0] + (values[0] < 0.5) for slots, values in entries], np.int32)
+        sums = np.zeros((len(self.problems), self.loss.outputs, self.ends[-1], 2))
+        for index, coef in enumerate(self.coef):
+            weights = self.problems.row_weights(index, block)
+            if block.target is None:
+                target = self.problems.outcomes[index][block.labels].astype(np.float64)
+            else:
+                target = block.target[:, self.problems.targets[index]]
+            slopes = np.ascontiguousarray(coef[:, 1:].T)
+            for tile in tiles(block, self.design, np.flatnonzero(weights), outputs=len(coef)):
+                linear = (
+                    tile.times(slopes) + coef[:, 0] + (0 if block.offset is None else block.offset[tile.rows, None])
+                )
+                cells = places[:, tile.rows].copy(), sizes, self.pairs, self.ends
+                _add_effects(*cells, self.effects[index], linear)
+                _, gradient, curvature = self.loss.derivatives(
+                    linear, target[tile.rows, None], weights[tile.rows, None]
+                )
+                _add_to_cells(*cells, gradient, curvature, sums[index])
+        return sums
+
+
+@kernel
+def _add_to_cells(
+    places: Ints, sizes: Ints, pairs: Ints, starts: Ints, gradient: Floats, curvature: Floats, sums: Floats
+) -> None:
+    for output in range(len(sums)):
+        for pair, (first, second) in enumerate(pairs):
+            cells, size = sums[output, starts[pair] :], sizes[second]
+            for row in range(len(gradient)):
+                cell = np.uint64(places[first, row] * size + places[second, row])
+                cells[cell, 0] += gradient[row, output]
+                cells[cell, 1] += curvature[row, output]
+
+
+@kernel
+def _add_effects(places: Ints, sizes: Ints, pairs: Ints, starts: Ints, effects: Floats, linear: Floats) -> None:
+    for output in range(len(effects)):
+        for pair, (first, second) in enumerate(pairs):
+            cells, size = effects[output, starts[pair] : starts[pair + 1]], sizes[second]
+            for row in range(len(linear) if cells.any() else 0):
+                linear[row, output] += cells[np.uint64(places[first, row] * size + places[second, row])]
