@@ -38,7 +38,7 @@ FORMULAS = [
         "np.minimum(y, 3) ~ I(a / b) + I(b > 3) + np.sqrt(b) + abs(a)",
     ),
     ("y ~ I(-a^2 + 2^(b - 1)) + max(a, 0) + I(g == 'q')", "y ~ I(-a**2 + 2**(b - 1)) + np.maximum(a, 0) + I(g == 'q')"),
-    ("y ~ year(t) + C(weekday(t)) + hour(t) + month(t)", "y ~ t.dt.year + C(t.dt.weekday) + t.dt.hour + t.dt.month"),
+    ("y ~ year(t) + C(weekday(t)) + hour(t) + month(t)", "y ~ t.dt.year + C(t.dt.day_of_week) + t.dt.hour + t.dt.month"),
     ("y ~ . - t - w - k + a:b", "y ~ a * b + g + h"),
 ]
 

@@ -286,7 +286,8 @@ class Smoothing:
             goal = np.where(self.is_open, np.clip(best, first / reach, first * reach), first)
             step = np.log(goal / self.term_ridges).clip(-LONGEST_UPDATE, LONGEST_UPDATE)
             gaps = np.abs(self._freedom(precision, self.term_ridges * np.exp(pace * step)) - self.freedom)
-            if not remaining or (gaps < 0.1 + self.freedom / 10).all():
+            room = np.minimum(self.freedom, self._freedom(precision, self.term_ridges / 1e3) - self.freedom)
+            if not remaining or (gaps < 0.1 + room / 10).all():
                 break
             pace[step * last < 0] /= 2  # terms that can stand in for each other would swap for ever
             self.term_ridges *= np.exp(last := pace * step)
