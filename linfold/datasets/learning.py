@@ -68,7 +68,7 @@ def summarize_training(assignment: SplitAssignment, schema: Schema, incomplete: 
     codec = Codec("profile training rows", partial(_pack, labels), partial(_unpack, labels))
     partitions = assignment.assigned(profiled.values(summed.union(quantiles)))
     files = [file.keyed(sorted(summed), *quantiles) for file in assignment.files]
-    training = profiled.cache.fold(codec, files, [partition.then(summarize) for partition in partitions])
+    training: TrainingProfile = profiled.cache.fold(codec, files, [part.then(summarize) for part in partitions])
     return replace(training, sums=Keyed({name: sums for name, sums in training.sums.items() if name in wanted}))
 
 

@@ -1,5 +1,7 @@
 """Formulas give statsmodels' coefficients and errors, and their models take raw rows."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,7 +40,10 @@ FORMULAS = [
         "np.minimum(y, 3) ~ I(a / b) + I(b > 3) + np.sqrt(b) + abs(a)",
     ),
     ("y ~ I(-a^2 + 2^(b - 1)) + max(a, 0) + I(g == 'q')", "y ~ I(-a**2 + 2**(b - 1)) + np.maximum(a, 0) + I(g == 'q')"),
-    ("y ~ year(t) + C(weekday(t)) + hour(t) + month(t)", "y ~ t.dt.year + C(t.dt.day_of_week) + t.dt.hour + t.dt.month"),
+    (
+        "y ~ year(t) + C(weekday(t)) + hour(t) + month(t)",
+        "y ~ t.dt.year + C(t.dt.day_of_week) + t.dt.hour + t.dt.month",
+    ),
     ("y ~ . - t - w - k + a:b", "y ~ a * b + g + h"),
 ]
 
@@ -172,3 +177,18 @@ def test_a_bad_formula_is_refused_and_never_run(tmp_path, monkeypatch, formula, 
     with pytest.raises(lf.InputError, match=message):
         lf.LinearRegression().fit(lf.read(ROWS, formula=formula))
     assert not list(tmp_path.iterdir())
+
+
+def test_the_motor_example_is_the_published_glm(shared):
+    path = shared / "real" / "freMTPL2freq.csv.gz"
+    job = lf.Job.from_file(Path(__file__).parents[2] / "examples" / "motor.toml", data=str(path))
+    raw = pd.read_csv(path)[::8]
+    fitted = lf.GLM(job.family).fit(lf.read(raw, formula=job.formula, base=job.base))
+    reference = smf.poisson(
+        "np.minimum(ClaimNb, 4) ~ C(np.digitize(DrivAge, [21, 26, 31, 41, 51, 71]))"
+        " + VehBrand * C(np.digitize(VehAge, [1, 11])) + C(np.minimum(VehPower, 9)) + np.minimum(BonusMalus, 150)"
+        " + np.log(Density) + Area + VehGas + Region",
+        raw,
+        exposure=raw.Exposure.clip(upper=1),
+    ).fit(disp=False)
+    assert fitted.predict(raw) == pytest.approx(reference.predict(), rel=1e-5)

@@ -13,7 +13,7 @@ import linfold
 from linfold.errors import InputError
 
 STAGES = ["load", "split", "resample", "fit", "evaluate", "publish"]
-EXAMPLES = sorted(Path(__file__).parents[2].glob("examples/*.toml"))
+EXAMPLES = sorted(path for path in Path(__file__).parents[2].glob("examples/*.toml") if "\ndata =" in path.read_text())
 
 
 def test_a_run_is_recorded_in_both_and_linked_both_ways(train, loans, mlflow, prefect, artifact):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cache, reduce
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, Literal, cast
 
 from linfold.core.design.expression import FUNCTIONS, Call, Expression, IsLevel, band_names, columns_in, name_of
 from linfold.core.design.terms import AnyTerm, Interaction, Levels, Number, Spline
@@ -134,7 +134,7 @@ class _Builder:
         elif smooths and len(smooths[0].of) == 2:
             self._add_pair(*(_Factor("s", (part,)) for part in smooths[0].of))
         elif smooths:
-            self._add_smooth(smooths[0].of[0], smooths[0].setting)
+            self._add_smooth(smooths[0].of[0], cast("Literal[-1, 0, 1]", smooths[0].setting))
         else:
             levels = {self._levels(f.of[0]): c for f, c in zip(factors, contrasts, strict=True) if self._has_levels(f)}
             for numbers in product(*(_powers(factor) for factor in factors if not self._has_levels(factor))):
@@ -146,11 +146,12 @@ class _Builder:
         contrasts = (*levels.values(), *[False] * len(slope))
         self._append(parts[0] if len(parts) == 1 else Interaction(factors=tuple(parts), contrasts=contrasts))
 
-    def _add_smooth(self, expression: Expression, direction: int) -> None:
+    def _add_smooth(self, expression: Expression, direction: Literal[-1, 0, 1]) -> None:
         if not self._has_levels(_Factor("", (expression,))):
             slope = self._number(expression)
-            for term in [Spline(of=slope.of, direction=direction)] if direction else [slope, Spline(of=slope.of)]:
-                self._append(term)
+            if not direction:
+                self._append(slope)
+            self._append(Spline(of=slope.of, direction=direction))
         elif direction:
             raise InputError(f"In the formula, {name_of(expression)!r} has levels, which no order makes monotone.")
         else:

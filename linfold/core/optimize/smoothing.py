@@ -163,7 +163,7 @@ class SmoothFit:
     def variances(self, contrasts: Floats) -> Floats:
         """(outputs, m): the posterior variances of (m, width) combinations of the centred coefficients."""
         mixed = self.basis.from_slots(contrasts).T
-        return self.dispersion * np.array([np.sum(mixed * factor.solve(mixed), axis=0) for factor in self.factors])
+        return np.array([self.dispersion * np.sum(mixed * factor.solve(mixed), axis=0) for factor in self.factors])
 
 
 class Smoothing:
@@ -184,7 +184,11 @@ class Smoothing:
         loss = self.structure.loss
         is_squared = isinstance(loss, GLMLoss) and (loss.name, loss.link) == ("gaussian", "identity")
         design, is_inner = self.structure.design, inner_slots(self.structure.design)
-        self.is_quadratic, self.inner_basis, self.inner = is_squared and is_inner.all(), basis, np.arange(basis.size)
+        self.is_quadratic, self.inner_basis, self.inner = (
+            is_squared and bool(is_inner.all()),
+            basis,
+            np.arange(basis.size),
+        )
         if not is_inner.all():
             terms = tuple(term for term, slots in zip(design.terms, design.slots, strict=True) if is_inner[slots.start])
             means, free = objective.columns.mean[is_inner], objective.free[:width][np.r_[True, is_inner]]
@@ -206,7 +210,7 @@ class Smoothing:
         self.null_loss = here.loss
         for _ in range(MOST_ROUNDS):
             here = self._choose_ridges(here, MOST_UPDATES * (1 + 4 * self.is_quadratic) if is_near else 1)
-            decrement = -here.gradient @ self._direction(here, [])
+            decrement = -float(here.gradient @ self._direction(here, []))
             if self.is_quadratic or (is_near and decrement < self.dispersion * (1 + self.freedom.sum() / 4)):
                 break
             here, _ = yield from self._descend(here, self.dispersion * max(decrement / 1e3, 0.3))
@@ -218,8 +222,8 @@ class Smoothing:
             here = yield from self._measure(here.theta)
             self._factorise()
         keys = [term.key for term in basis.terms]
-        chosen = (dict(zip(keys, values.tolist(), strict=True)) for values in (self.term_ridges, self.freedom))
-        return SmoothFit(here.theta.reshape(delta.shape), *chosen, self.dispersion, basis, self.factors)
+        ridges, freedom = (dict(zip(keys, values.tolist(), strict=True)) for values in (self.term_ridges, self.freedom))
+        return SmoothFit(here.theta.reshape(delta.shape), ridges, freedom, self.dispersion, basis, self.factors)
 
     def _by_coefficient(self, plain: Floats | float, by_term: Floats | Mask) -> Floats:
         sizes = [span.stop - span.start for span in self.basis.spans]
@@ -239,7 +243,7 @@ class Smoothing:
 
     def _penalised(self, point: Point, ridges: Floats) -> Point:
         pull = np.tile(ridges, self.outputs) * point.theta
-        return point._replace(value=point.value + pull @ point.theta / 2, gradient=point.gradient + pull)
+        return point._replace(value=point.value + float(pull @ point.theta) / 2, gradient=point.gradient + pull)
 
     def _measure(self, delta: Floats) -> Passes[Point]:
         """One pass, or two where some terms have only their diagonal."""
@@ -305,7 +309,7 @@ class Smoothing:
             self.hessians, self.factors, deltas, gradients, curvature, strict=True
         ):
             step = _conjugate_gradients(hessian, ridges, factor, -(gradient + ridges * delta))
-            loss += step @ (gradient + (hessian @ step) / 2)
+            loss += float(step @ (gradient + (hessian @ step) / 2))
             variances = factor.variances()
             scores.append((delta + step) / variances)
             precisions.append(np.clip(1 / variances - ridges, 0, diagonal))

@@ -45,7 +45,7 @@ class Histogram:
                 return np.ceil(values / step) * step if step else values
 
         def fits(step: float) -> bool:
-            return np.count_nonzero((cells := rounded(step))[1:] != cells[:-1]) < (limit or MOST_VALUES)
+            return int(np.count_nonzero((cells := rounded(step))[1:] != cells[:-1])) < (limit or MOST_VALUES)
 
         if not fits(step):
             step = 2.0 ** _EXPONENTS[bisect_left(_EXPONENTS, True, key=lambda e: 2.0**e > step and fits(2.0**e))]

@@ -97,7 +97,7 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
     coef, dispersion = solution.coef[:, solution.best], solution.smooth_fits[len(problems) - 1].dispersion
     cells = _PairCells(plan.rows.design, plan.loss, problems, coef, margins, np.array(places), ends, effects)
     # All the sets' pairs share one Hessian, and they mostly agree.
-    spare = widest_hessian(plan.loss.outputs) - inner_slots(plan.rows.design).sum()
+    spare = widest_hessian(plan.loss.outputs) - int(inner_slots(plan.rows.design).sum())
     slots = min(PAIR_SLOTS, spare // min(sets, 3))
     chosen: list[list[Interaction]] = [[] for _ in range(sets)]
     for _ in range(MOST_PASSES * bool(pairs)):
