@@ -51,6 +51,11 @@ class Block:
         return {name: values for name, values in vars(self).items() if values is not None and name != "source"}
 
     @property
+    def fields(self) -> list[str]:
+        """Those that it has for each row."""
+        return list(self._columns())
+
+    @property
     def nbytes(self) -> int:
         return sum(map(nbytes_of, self._columns().values()))
 

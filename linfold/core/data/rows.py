@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -95,6 +96,16 @@ class Rows:
         partitions = (replace(p.map(partial(_in_cells, cells)), in_memory=False) for p in rows.partitions)
         return replace(rows, partitions=tuple(partitions), cell_counts=rows.cell_counts * cells)
 
+    def coarsened(self, rows: int) -> Rows:
+        """With small neighbouring partitions as one block of about so many rows, while every thread still has one."""
+        sizes = self.cell_counts.sum(axis=(1, 2))
+        count = max(sizes.sum() // max(rows, 1), engine.parallelism())
+        groups = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
+        starts = np.flatnonzero(np.diff(groups, prepend=-1))
+        joined = (self.partitions[start:end] for start, end in pairwise([*starts, len(sizes)]))
+        partitions = tuple(some[0] if len(some) == 1 else Partition.joined(some).then(_stacked) for some in joined)
+        return replace(self, partitions=partitions, cell_counts=np.add.reduceat(self.cell_counts, starts), files=())
+
     def cached(self) -> Rows:
         """For fits that make many passes."""
         return self if self.is_sample else replace(self, partitions=tuple(engine.cache(self.partitions)))
@@ -108,6 +119,10 @@ class Rows:
 
 def _in_cells(cells: Mask, block: Block) -> Block:
     return block[np.flatnonzero(cells.ravel().take(block.cells(cells.shape[1])))]
+
+
+def _stacked(blocks: Iterable[Block]) -> Iterator[Block]:
+    return (Block.stack(list(alike)) for _, alike in groupby(blocks, lambda block: block.fields))
 
 
 def _number(before: Ints, blocks: Iterable[Block]) -> Iterator[Block]:

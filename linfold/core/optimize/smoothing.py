@@ -60,11 +60,13 @@ def best_ridge(score: Floats, precision: Floats, dispersion: float) -> tuple[flo
 
 
 def in_bases(values: Floats, shape: tuple[int, ...], bases: list[Floats | None]) -> Floats:
-    """(m, slots) values times the Kronecker product of `bases`, an axis at a time."""
+    """(m, slots) values times the Kronecker product of one or two `bases`."""
+    *first, last = bases
     cells = values.reshape(len(values), *shape)
-    for axis, basis in enumerate(bases, 1):
-        if basis is not None:
-            cells = np.moveaxis(np.tensordot(cells, basis, (axis, 0)), -1, axis)
+    if last is not None:
+        cells = (cells.reshape(-1, len(last)) @ last).reshape(*cells.shape[:-1], -1)
+    if first and first[0] is not None:
+        cells = first[0].T @ cells
     return cells.reshape(len(values), -1)
 
 

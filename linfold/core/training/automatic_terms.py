@@ -39,6 +39,8 @@ MOST_CELLS = 1500
 """Of one pair."""
 PAIR_SLOTS = 3000
 """Of all the pairs together."""
+MOST_HESSIAN, HESSIAN_VALUES_PER_ROW = 4000, 100
+"""In a block of fewer rows than these imply, making and merging its Hessian costs more than filling it."""
 
 Margin = Levels | Number | Spline
 
@@ -63,6 +65,7 @@ def with_splines(rows: Rows) -> tuple[Rows, list[Margin]]:
 
 def with_terms(rows: Rows, terms: Sequence[AnyTerm]) -> Rows:
     design = replace(rows.design, terms=tuple(terms))
+    rows = rows.coarsened(min(design.width, MOST_HESSIAN) ** 2 // HESSIAN_VALUES_PER_ROW)
     partitions = tuple(replace(p.map(design.completed), in_memory=False) for p in rows.partitions)
     return replace(rows, design=design, partitions=partitions, files=(), lineage=(*rows.lineage, f"{len(terms)} terms"))
 
@@ -93,7 +96,7 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
     ]
     pairs = [Interaction(factors=(margins[a], margins[b]), is_shrunk=True) for a, b in places]
     ends, problems = np.cumsum([0, *(pair.width for pair in pairs)]), plan.request.problems
-    effects = np.zeros((len(problems), plan.loss.outputs, ends[-1]))
+    spans, effects = list(map(slice, ends, ends[1:])), np.zeros((len(problems), plan.loss.outputs, ends[-1]))
     coef, dispersion = solution.coef[:, solution.best], solution.smooth_fits[len(problems) - 1].dispersion
     cells = _PairCells(plan.rows.design, plan.loss, problems, coef, margins, np.array(places), ends, effects)
     # All the sets' pairs share one Hessian, and they mostly agree.
@@ -102,22 +105,26 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
     chosen: list[list[Interaction]] = [[] for _ in range(sets)]
     for _ in range(MOST_PASSES * bool(pairs)):
         before, sums = sum(map(len, chosen)), problems.within(plan.rows).fold(cells, "pairs")
-        for taken, by_output, effect in zip(
-            chosen, sums.reshape(sets, -1, ends[-1], 2), effects.reshape(sets, -1, ends[-1]), strict=True
-        ):
-            spans = list(map(slice, ends, ends[1:]))
-            fits = [_rough_fit(pair, by_output[:, span], dispersion) for pair, span in zip(pairs, spans, strict=True)]
+        by_set = sums.reshape(sets, -1, ends[-1], 2), effects.reshape(sets, -1, ends[-1])
+        for taken, by_output, effect in zip(chosen, *by_set, strict=True):
+            bases: dict[int, Floats | None] = {}
+            for pair, sides, span in zip(pairs, places, spans, strict=True):
+                if not bases.keys() >= set(sides):  # a column has the same basis in all its pairs
+                    bases |= zip(sides, pair.penalty_bases(by_output[:, span, 1].sum(axis=0)), strict=True)
+            fits = [
+                _RoughFit(pair.shape, [bases[side] for side in sides], by_output[:, span], dispersion)
+                for pair, sides, span in zip(pairs, places, spans, strict=True)
+            ]
             used: list[str] = []
             # Pairs of noise rarely gain more than the logarithm of their number.
-            for at in sorted(
-                (at for at, fit in enumerate(fits) if fit[0] > log(len(pairs))), key=lambda at: -fits[at][0]
-            ):
+            worthwhile = (at for at, fit in enumerate(fits) if fit.gain > log(len(pairs)))
+            for at in sorted(worthwhile, key=lambda at: -fits[at].gain):
                 pair, room = pairs[at], slots - sum(other.width for other in taken)
                 has_place = len(taken) < MOST_PAIRS and pair.width <= room and len(used) < 2 * PAIRS_PER_PASS
                 if pair not in taken and has_place and sum(map(used.count, pair.inputs)) < 2:
                     taken.append(pair)
                     used += pair.inputs
-                    effect[:, spans[at]] = fits[at][1]
+                    effect[:, spans[at]] = fits[at].effects(dispersion)
         if sum(map(len, chosen)) in (before, sets * MOST_PAIRS):
             break
     return chosen
@@ -129,30 +136,38 @@ def _effect_size(fit: Fit, margin: Margin) -> float:
     return float(sum(predictor.feature_variance[s] @ np.sum(predictor.coef[s] ** 2, axis=1) for s in spans))
 
 
-def _rough_fit(pair: Interaction, sums: Floats, dispersion: float) -> tuple[float, Floats]:
-    """The gain in marginal likelihood, and the effects, from (outputs, cells, 2) sums of gradient and curvature."""
-    gradient, curvature = np.moveaxis(sums, -1, 0)
-    gradient = gradient - curvature * _main_effects(gradient, curvature, pair.shape)
-    bases = pair.penalty_bases(curvature.sum(axis=0))
-    score = in_bases(gradient, pair.shape, bases)
-    precision = in_bases(curvature, pair.shape, [basis if basis is None else basis**2 for basis in bases])
-    ridge, gain = best_ridge(score.ravel(), precision.ravel(), dispersion)
-    shape = tuple(size if basis is None else basis.shape[1] for size, basis in zip(pair.shape, bases, strict=True))
-    delta = -score / (precision + ridge)
-    effects = in_bases(delta, shape, [basis if basis is None else basis.T for basis in bases])
-    effects -= _main_effects(effects * curvature, curvature, pair.shape)
-    # The coefficients are not quite independent, so the step goes only as far as the quadratic model falls.
-    length = -np.sum(effects * gradient) / (np.sum(curvature * effects**2) + ridge * np.sum(delta**2) + 1e-300)
-    return gain, np.clip(effects * length, -LARGEST_EFFECT * dispersion**0.5, LARGEST_EFFECT * dispersion**0.5)
+class _RoughFit:
+    """Of one pair, from (outputs, cells, 2) sums of gradient and curvature, as if its coefficients were independent."""
+
+    def __init__(self, shape: tuple[int, ...], bases: list[Floats | None], sums: Floats, dispersion: float) -> None:
+        self.shape, self.bases, self.curvature = shape, bases, sums[..., 1]
+        self.gradient = sums[..., 0] - self.curvature * _main_effects(sums[..., 0], self.curvature, shape)
+        score = in_bases(self.gradient, shape, bases)
+        precision = in_bases(self.curvature, shape, [basis if basis is None else basis**2 for basis in bases])
+        self.ridge, self.gain = best_ridge(score.ravel(), precision.ravel(), dispersion)
+        self.delta = -score / (precision + self.ridge)
+
+    def effects(self, dispersion: float) -> Floats:
+        sides, curvature = zip(self.shape, self.bases, strict=True), self.curvature
+        shape = tuple(size if basis is None else basis.shape[1] for size, basis in sides)
+        effects = in_bases(self.delta, shape, [basis if basis is None else basis.T for basis in self.bases])
+        effects -= _main_effects(effects * curvature, curvature, self.shape)
+        # The coefficients are not quite independent, so the step goes only as far as the quadratic model falls.
+        bend = np.sum(curvature * effects**2) + self.ridge * np.sum(self.delta**2) + 1e-300
+        largest = LARGEST_EFFECT * dispersion**0.5
+        return np.asarray(np.clip(-effects * np.sum(effects * self.gradient) / bend, -largest, largest))
 
 
 def _main_effects(sums: Floats, weights: Floats, shape: tuple[int, ...]) -> Floats:
     """The part of each cell's weighted mean that its row and its column explain, by backfitting."""
     sums, weights = sums.reshape(-1, *shape), weights.reshape(-1, *shape)
-    fitted = np.zeros(sums.shape)
-    for axis in (1, 2) * 3:
-        fitted += np.sum(sums - weights * fitted, axis, keepdims=True) / (weights.sum(axis, keepdims=True) + 1e-300)
-    return fitted.reshape(len(sums), -1)
+    row_sums, row_weights = sums.sum(2, keepdims=True), weights.sum(2, keepdims=True) + 1e-300
+    column_sums, column_weights = sums.sum(1, keepdims=True), weights.sum(1, keepdims=True) + 1e-300
+    rows = np.zeros(row_sums.shape)
+    for _ in range(3):
+        columns = (column_sums - rows.mT @ weights) / column_weights
+        rows = (row_sums - weights @ columns.mT) / row_weights
+    return np.asarray(rows + columns).reshape(len(sums), -1)
 
 
 @dataclass(frozen=True, eq=False)
