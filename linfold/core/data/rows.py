@@ -99,8 +99,8 @@ class Rows:
     def coarsened(self, rows: int) -> Rows:
         """With small neighbouring partitions as one block of about so many rows, while every thread still has one."""
         sizes = self.cell_counts.sum(axis=(1, 2))
-        count = max(sizes.sum() // max(rows, 1), engine.parallelism())
-        groups = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
+        count = max(int(sizes.sum()) // max(rows, 1), engine.parallelism())
+        groups = (np.cumsum(sizes) - sizes / 2) * count // max(int(sizes.sum()), 1)
         starts = np.flatnonzero(np.diff(groups, prepend=-1))
         joined = (self.partitions[start:end] for start, end in pairwise([*starts, len(sizes)]))
         partitions = tuple(some[0] if len(some) == 1 else Partition.joined(some).then(_stacked) for some in joined)
