@@ -27,6 +27,7 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.terms
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.cluster speed

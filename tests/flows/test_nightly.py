@@ -16,6 +16,7 @@ from pyarrow import parquet
 import linfold
 from linfold.cli import display
 from linfold.core.engine.meter import begin_pass
+from linfold.datasets.schema.plan import plan_reading
 from linfold.errors import InputError
 
 ROWS = 400
@@ -34,7 +35,7 @@ def scanned(monkeypatch):
     names, original = set(), parquet.ParquetFile.iter_batches
 
     def iter_batches(file, *arguments, **options):
-        if not any(frame.f_code.co_name == "draft" for frame, _ in walk_stack(None)):
+        if not any(frame.f_code is plan_reading.__code__ for frame, _ in walk_stack(None)):
             names.add(file.schema_arrow.metadata[b"day"].decode())
         return original(file, *arguments, **options)
 

@@ -34,8 +34,8 @@ def stack(tmp_path_factory):
     with Machine(tmp_path_factory.mktemp("stack"), **IMPATIENT) as machine:
         stack = Stack(machine)
         with stack.postgres():
-            stack.start("prefect", "mlflow", "dask-scheduler", "dask-worker")
-            stack.start("prefect-worker")
+            stack.start("prefect", "mlflow", "dask-scheduler")
+            stack.start("dask-worker", "prefect-worker")  # once those that they depend on are healthy
             wait_until(lambda: stack.prefect("work_pools/filter"))  # it is healthy a moment before it makes its pool
             yield stack
 

@@ -80,7 +80,8 @@ def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
     _, whole = run(
         case, case.write(case.rows, tmp_path / "all"), test_size=0, **{name: chosen[name] for name in choices}
     )
-    assert refitted.model.encoder.design == whole.model.encoder.design
+    assert refitted.model.encoder.terms == whole.model.encoder.terms
+    assert refitted.model.encoder.fills == pytest.approx(whole.model.encoder.fills, rel=1e-12)
     assert_same(refitted.predict_frame(case.new), whole.predict_frame(case.new))
 
 

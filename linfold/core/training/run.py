@@ -79,7 +79,8 @@ def refit(rows: Rows, fitted: Fit) -> Fit:
         recipe, penalty=replace(recipe.penalty, alphas=(fitted.alpha,)), threshold=None if tuned else recipe.threshold
     )
     cell_counts = np.pad(rows.cell_counts.sum(axis=1, keepdims=True), ((0, 0), (0, 1), (0, 0)))
-    rows = replace(rows.map(partial(replace, part=None), "refit"), cell_counts=cell_counts, split=Split())
+    split = Split(labels=rows.split.labels)  # kept summaries name their classes by these
+    rows = replace(rows.map(partial(replace, part=None), "refit"), cell_counts=cell_counts, split=split)
     whole = train(rows, recipe)
     if tuned:
         rule = with_thresholds(whole.predictor.rule, np.atleast_1d(np.array(fitted.threshold)))
