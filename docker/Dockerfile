@@ -2,7 +2,7 @@
 FROM python:3.14-slim-bookworm
 
 RUN --mount=type=bind,target=/source,rw \
-    pip install --no-cache-dir --constraint /source/constraints.txt '/source[postgres,s3,zarr]'
+    pip install --no-cache-dir --constraint /source/constraints.txt '/source[delta,postgres,s3,zarr]'
 
 # New volumes take their owner from these folders.
 RUN useradd --create-home --uid 1000 linfold \

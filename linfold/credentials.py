@@ -1,6 +1,7 @@
 """Keeps the credentials that a URL may carry out of everything that is printed or stored."""
 
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 MASK = "***"
@@ -27,3 +28,11 @@ def secrets_in(url: str) -> list[str]:
     passwords = [found["token"] or found["login"].split(":", 1)[1] for found in _CREDENTIALS.finditer(url)]
     secrets = [*passwords, *(query for _, query in _QUERY.findall(url))]
     return [secret for secret in dict.fromkeys([*secrets, *map(unquote, secrets)]) if secret]
+
+
+def masked(message: str, secrets: Iterable[str]) -> str:
+    """A library's message on one line, without these secrets or those of any URL."""
+    message = conceal(" ".join(message.split()))
+    for secret in secrets:
+        message = message.replace(secret, MASK)
+    return message

@@ -117,7 +117,12 @@ class Job(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, hide_input_in_errors=True, defer_build=True
     )
 
-    data: Locations = option(DATA, "DATA...", "files, folders, globs or fsspec URLs", default=())
+    data: Locations = option(
+        DATA, "DATA...", "files, folders, globs, fsspec URLs, a Delta Lake table or a database's URL", default=()
+    )
+    table: str | None = option(DATA, "NAME", "the table or view to read from a database")
+    query: str | None = option(DATA, "SQL", "the query to read from a database")
+    where: str | None = option(DATA, "SQL", "keep the rows that meet a condition, such as dt >= current_date - 90")
     target: Names = option(DATA, "A[,B]", "the label column; several give multi-label or multi-output", "", ())
     target_file: Location | None = option(DATA, "PATH", "labels for an array source (.npy, Zarr)")
     features: Names | None = option(
@@ -311,11 +316,12 @@ class Job(BaseModel):
 
 READING = ("target_file", "columns", "delimiter", "decimal", "quote", "encoding", "skip_rows", "sheet", "na_values")
 RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
-PREDICTING = {*READING, *RESOURCES} - {"target_file"}
-EVALUATING = {*READING, *RESOURCES, "experiment"}
+SELECTING = ("where", "table", "query")
+PREDICTING = {*READING, *SELECTING, *RESOURCES} - {"target_file"}
+EVALUATING = {*READING, *SELECTING, *RESOURCES, "experiment"}
 """The options that apply, beside the data, when a model is only used."""
 
-_EXCLUSIVE = [("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
+_EXCLUSIVE = [("table", "query"), ("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
 _PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save")
 
 
@@ -323,6 +329,8 @@ def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(item) for item in value]
+        if isinstance(value, str) and (database := re.fullmatch(r"((?:sqlite|duckdb):///)(.+)", value)):
+            return database[1] + anchor(database[2])
         is_path = isinstance(value, str) and "://" not in value and not value.startswith("sample:")
         return str(folder.absolute() / Path(value).expanduser()) if is_path else value
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from linfold.cli import display
+from linfold.credentials import conceal
 from linfold.flows import launch
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job, Names
@@ -56,14 +57,17 @@ def _evaluate(model: str, **options: Any) -> Outcome:
         return launch.evaluate(model, job), display.evaluation
 
 
-def _predict(model: str, out: str, keep: str = "", project: bool = False, **options: Any) -> Outcome:
+def _predict(
+    model: str, out: str, keep: str = "", partition_by: str = "", project: bool = False, **options: Any
+) -> Outcome:
     job = Job.of(options)
     from linfold.flows.predict import predict
 
     with display.progress():
-        written = predict(model, job, out, TypeAdapter(Names).validate_python(keep), project)
+        kept, keys = map(TypeAdapter(Names).validate_python, (keep, partition_by))
+        written = predict(model, job, out, kept, project, keys)
     display.tell(*written.notes)
-    return written, lambda _: display.say(f"Wrote {written.rows:,} predictions to {out}")
+    return written, lambda _: display.say(f"Wrote {written.rows:,} predictions to {conceal(out)}")
 
 
 def _compare(**options: Any) -> Outcome:

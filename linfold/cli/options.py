@@ -66,9 +66,15 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     train.add_argument("--job", metavar="FILE", help="a TOML file of these options; the command line wins")
     _add_job_options(train, Job.model_fields.keys() - {"data"})
 
-    predict = command("predict", "write a prediction for each row", "MODEL DATA... --out FILE [options]")
+    predict = command("predict", "write a prediction for each row", "MODEL DATA... --out FILE|FOLDER/ [options]")
     _add_model_and_data(predict)
-    predict.add_argument("--out", required=True, metavar="FILE", help="CSV or Parquet, by its suffix")
+    predict.add_argument(
+        "--out",
+        required=True,
+        metavar="FILE|FOLDER/",
+        help="a path or URL: CSV or Parquet by its suffix, or a folder of Parquet",
+    )
+    predict.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
     predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
     predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
     _add_job_options(predict, PREDICTING)
@@ -122,7 +128,8 @@ def _add_scheduling(parser: ArgumentParser) -> None:
     scoring = parser.add_argument_group("Scoring in place of training")
     scoring.add_argument("--evaluate", metavar="MODEL", help="record its scores and drift on the job's data")
     scoring.add_argument("--predict", metavar="MODEL", help="write its predictions for the job's data")
-    scoring.add_argument("--out", metavar="FILE", help="for the predictions; {time} stands for the run's time")
+    scoring.add_argument("--out", metavar="FILE|FOLDER/", help="for the predictions; {time} stands for the run's time")
+    scoring.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
     scoring.add_argument("--keep", metavar="A,B", help="columns to copy to the predictions")
 
 

@@ -20,10 +20,12 @@ from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
 from linfold.core.prediction.model import Model
 from linfold.core.types import Array
+from linfold.credentials import conceal
 from linfold.datasets.encode import to_block
+from linfold.datasets.io.folders import Draft, is_folder, replacing_folder
 from linfold.datasets.io.source import Batch, Piece, batch_rows
 from linfold.datasets.io.table import Table, frame_table
-from linfold.datasets.io.writers import format_of, replacing
+from linfold.datasets.io.writers import Destination, format_of, replacing
 from linfold.datasets.prepare import header_notes, unseen_notes
 from linfold.datasets.schema.parser import Parser
 from linfold.errors import InputError
@@ -50,6 +52,16 @@ class _Predicted:
     with_missing: frozenset[str]
     headers: int
     escaped: int = 0
+
+    def __add__(self, other: _Predicted) -> _Predicted:
+        """The counts alone."""
+        found = self.unseen + other.unseen, self.with_missing | other.with_missing
+        return _Predicted(
+            None, self.rows + other.rows, *found, self.headers + other.headers, self.escaped + other.escaped
+        )
+
+
+_NOTHING = _Predicted(None, 0, Counter(), frozenset(), 0)
 
 
 class _Features:
@@ -153,30 +165,72 @@ def prediction_schema(model: Model) -> pa.Schema:
 
 
 def write_predictions(
-    model: Model, table: Table, out: str | Path, keep: Sequence[str] = (), project: bool = False
+    model: Model,
+    table: Table,
+    out: str | Path,
+    keep: Sequence[str] = (),
+    project: bool = False,
+    partition_by: Sequence[str] = (),
 ) -> Written:
-    """Write CSV or Parquet by suffix. `out` is replaced whole, or not at all."""
-    output, predict = format_of(out), _Predict(model, table, keep, project)
-    if any(file.is_local and Path(file.path).resolve() == Path(out).resolve() for file in table.files):
-        raise InputError(f"{out} is also the input, which the predictions would replace. Choose another --out.")
-    rows, escaped, headers, unseen, with_missing = 0, 0, 0, Counter[str](), frozenset[str]()
+    """Write CSV or Parquet by suffix, or a folder of Parquet. `out` is replaced whole, or not at all."""
+    check_out(str(out), partition_by)
+    if any(map(Destination.of(str(out)).holds, (*table.files, *table.unread))):
+        fault = "holds the input" if is_folder(out) else "is also the input"
+        raise InputError(f"{conceal(str(out))} {fault}, which the predictions would replace. Choose another --out.")
+    predict = _Predict(model, table, keep, project)
+    if copied := [name for name in dict.fromkeys(partition_by) if name not in predict.schema.names]:
+        predict = _Predict(model, table, [*keep, *copied], project)
+    total = (
+        _write_folder(predict, table, str(out), partition_by) if is_folder(out) else _write_file(predict, table, out)
+    )
+    notes = [*table.notes, *header_notes(total.headers), *unseen_notes(total.unseen)]
+    if total.with_missing:
+        notes.append(f"Filled missing values of {listed(sorted(total.with_missing))} with the training mean.")
+    if total.escaped:
+        notes.append(
+            f"Put ' before {counted(total.escaped, 'cell')} that a spreadsheet would run; Parquet output needs none."
+        )
+    return Written(total.rows, dict(total.unseen), tuple(notes))
+
+
+def check_out(out: str, partition_by: Sequence[str]) -> None:
+    if not is_folder(out):
+        if partition_by:
+            raise InputError("--partition-by needs a folder to write. End --out with a slash.")
+        format_of(out)
+
+
+def _write_file(predict: _Predict, table: Table, out: str | Path) -> _Predicted:
+    output, total = format_of(out), _NOTHING
     with replacing(out) as file, output.writer(file, predict.schema) as write:
         for predicted in _in_order(predict, table, partial(_rendered, output.render)):
             write(predicted.columns)
-            rows, escaped, with_missing = (
-                rows + predicted.rows,
-                escaped + predicted.escaped,
-                with_missing | predicted.with_missing,
-            )
-            unseen, headers = unseen + predicted.unseen, headers + predicted.headers
-    notes = [*table.notes, *header_notes(headers), *unseen_notes(unseen)]
-    if with_missing:
-        notes.append(f"Filled missing values of {listed(sorted(with_missing))} with the training mean.")
-    if escaped:
-        notes.append(
-            f"Put ' before {counted(escaped, 'cell')} that a spreadsheet would run; Parquet output needs none."
-        )
-    return Written(rows, dict(unseen), tuple(notes))
+            total += predicted
+    return total
+
+
+def _write_folder(predict: _Predict, table: Table, out: str, keys: Sequence[str]) -> _Predicted:
+    """Each task writes its own rows, so that only counts and names come back."""
+    with replacing_folder(out, predict.schema, keys) as draft:
+        tasks = [
+            p.batches.then(predict).then(partial(_write_part, draft, n)) for n, p in enumerate(predict.pieces(table))
+        ]
+        parts = [part for found in engine.each(tasks, list, "predict") for part in found]
+        draft.names.extend(name for names, _ in parts for name in names)
+    return sum((total for _, total in parts), _NOTHING)
+
+
+def _write_part(draft: Draft, task: int, predicted: Iterable[_Predicted]) -> Iterator[tuple[list[str], _Predicted]]:
+    total = _NOTHING
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        nonlocal total
+        for part in predicted:
+            total += part
+            yield part.columns
+
+    names = draft.write(task, batches())
+    yield names, total
 
 
 def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, get_args
 
 from linfold.core.design.encoder import MissingRule, ReadOptions
+from linfold.datasets.io.selection import Selection
 from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.schema.roles import Roles
 from linfold.errors import InputError
@@ -34,12 +35,12 @@ def read(
     target_file: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Reading:
-    """Open files, folders, globs, URLs or a frame for `fit` and `predict`. Only headers are read now.
+    """Open files, folders, globs, URLs, a table or a frame for `fit` and `predict`. Only headers are read now.
 
     The options are those of a job's data: `formula`, `terms`, `base`, `features`, `drop`,
     `categorical`, `ordinal`, `min_level_count`,
     `max_levels`, `weight`, `offset`, `exposure`, `missing`, `degree`, `columns`, `delimiter`, `decimal`,
-    `quote`, `encoding`, `skip_rows`, `sheet` and `na_values`.
+    `quote`, `encoding`, `skip_rows`, `sheet`, `na_values`, `where`, `table` and `query`.
     """
     paths = [*(data if isinstance(data, list | tuple) else [data]), target_file]
     with Keywords(paths=[os.fspath(path) for path in paths if isinstance(path, str | os.PathLike)]).in_errors():
@@ -53,10 +54,11 @@ def _read(data: Any, target_file: str | os.PathLike[str] | None, options: dict[s
     for name, value in given.items():
         _check(name, value)
     text = ReadOptions(**{name: given.pop(name) for name in given.keys() & ReadOptions.model_fields})
+    selection = Selection(**{key.name: given.pop(key.name, None) for key in fields(Selection)})
     if unknown := given.keys() - {field.name for field in fields(Roles)}:
         raise TypeError(f"read() got an unexpected keyword argument {min(unknown)!r}")
     roles = Roles(**given)
-    table = open_table(data, text, roles.target, target_file, roles.named_features)
+    table = open_table(data, text, roles.target, target_file, roles.named_features, selection=selection)
     roles = replace(roles, target=roles.target or table.target)
     table.require(roles.reserved)
     return Reading(table, roles)
@@ -67,5 +69,5 @@ def _check(name: str, value: Any) -> None:
         raise InputError(f"{name} cannot be {value!r}. Give a whole number from {_LEAST[name]}.")
     if name in _CHOICES and value not in _CHOICES[name]:
         raise InputError(f"{name} cannot be {value!r}. Give one of {listed(_CHOICES[name])}.")
-    if name in ("delimiter", "quote", "encoding", "sheet") and not isinstance(value, str):
+    if name in ("delimiter", "quote", "encoding", "sheet", "where", "table", "query") and not isinstance(value, str):
         raise InputError(f"{name} cannot be {value!r}. Give text.")

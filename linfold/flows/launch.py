@@ -14,7 +14,7 @@ def train(job: Job) -> TrainingResult:
     from linfold.flows.runtime.run import tracked
     from linfold.flows.train import flow
 
-    return tracked("train", job, job.options(), flow.train)
+    return tracked("train", _at_present(job), job.options(), flow.train)
 
 
 def evaluate(model: str, job: Job) -> EvaluationResult:
@@ -26,4 +26,13 @@ def evaluate(model: str, job: Job) -> EvaluationResult:
     location = str(model)
     given = {name: value for name, value in job.options().items() if name in job.model_fields_set}
     params = given | {"model": conceal(location)}
-    return tracked("evaluate", job, params, partial(evaluate, location), [location])
+    return tracked("evaluate", _at_present(job), params, partial(evaluate, location), [location])
+
+
+def _at_present(job: Job) -> Job:
+    """A run has one date throughout, and its stored job selects the same rows on any later day."""
+    if job.where is None:
+        return job
+    from linfold.datasets.io.where.condition import at_present
+
+    return job.model_copy(update={"where": at_present(job.where)})

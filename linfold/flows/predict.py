@@ -11,6 +11,8 @@ import pandas as pd
 from linfold.core.design.encoder import ReadOptions
 from linfold.core.prediction.model import Model
 from linfold.core.types import Array
+from linfold.datasets.io.databases import is_database
+from linfold.datasets.io.selection import Selection
 from linfold.datasets.io.table import Table, open_for
 from linfold.datasets.predictions import Written, predict_frame, write_predictions
 from linfold.errors import InputError
@@ -33,16 +35,25 @@ def read_options(job: Job) -> ReadOptions:
     return ReadOptions(**{name: getattr(job, name) for name in ReadOptions.model_fields})
 
 
+def selection_of(job: Job, is_test: bool = False) -> Selection:
+    """The condition holds for test data too, which is never a database."""
+    if is_test and any(map(is_database, job.test or ())):
+        raise InputError("--test takes files. To test on a database's latest rows, give --time.")
+    return Selection(job.where) if is_test else Selection(job.where, job.table, job.query)
+
+
 def table_for(model: Model, job: Job) -> Table:
-    table = open_for(model.encoder, list(job.data), read_options(job), job.target_file)
+    table = open_for(model.encoder, list(job.data), read_options(job), job.target_file, selection_of(job))
     require_visible(table)
     return table
 
 
-def predict(location: str, job: Job, out: str, keep: tuple[str, ...], project: bool) -> Written:
+def predict(
+    location: str, job: Job, out: str, keep: tuple[str, ...], project: bool, partition_by: tuple[str, ...] = ()
+) -> Written:
     model = open_model(location)
     with resources(job), watching():
-        return write_predictions(model, table_for(model, job), out, keep, project)
+        return write_predictions(model, table_for(model, job), out, keep, project, partition_by)
 
 
 def load(location: str | Path) -> TrainedModel:

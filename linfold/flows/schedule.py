@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 from contextlib import suppress
 from datetime import datetime
@@ -19,7 +20,8 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from linfold.credentials import secrets_in
-from linfold.datasets.io.writers import format_of
+from linfold.datasets.io.where.condition import parse
+from linfold.datasets.predictions import check_out
 from linfold.errors import InputError
 from linfold.flows.scheduled import Routine, scheduled_flow
 from linfold.flows.servers.connect import prefect_server
@@ -74,11 +76,15 @@ def _routine(job: Job, options: dict[str, Any]) -> Routine:
     if any(secrets_in(location) for location in (*job.locations, *paths.values())):
         raise InputError(
             "A schedule is stored by Prefect, so its URLs cannot hold credentials or a query. Give them to the "
-            "processes that run it in their environment, such as AWS_ACCESS_KEY_ID."
+            "processes that run it in their environment, such as AWS_ACCESS_KEY_ID or PGPASSWORD."
         )
     if "out" in paths:
-        format_of(paths["out"])
-    absolute = {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if ":/" not in path}
+        check_out(paths["out"], options.get("partition_by", ()))
+    if job.where is not None:
+        parse(job.where)
+    absolute = {
+        name: os.path.join(Path.cwd(), os.path.expanduser(path)) for name, path in paths.items() if ":/" not in path
+    }
     if len(job.model_dump_json()) > MOST_JOB_BYTES:
         raise InputError(
             f"Prefect stores a scheduled job of up to {MOST_JOB_BYTES // 1000} kB. Name its files by a folder or glob."

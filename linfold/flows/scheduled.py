@@ -35,6 +35,7 @@ class Routine(BaseModel):
     predict: Location | None = None
     out: Location | None = None
     keep: Names = ()
+    partition_by: Names = ()
     retries: Annotated[int, Field(ge=0, le=20)] = 3
     retry_delay: Annotated[float, Field(ge=0)] = 60
 
@@ -46,8 +47,8 @@ class Routine(BaseModel):
     def _check_options_apply(self) -> Self:
         if self.evaluate and self.predict:
             raise ValueError("--evaluate and --predict cannot be used together. Make a schedule for each.")
-        if bool(self.predict) != bool(self.out) or (self.keep and not self.predict):
-            raise ValueError("--predict and --out need each other, and --keep needs both.")
+        if bool(self.predict) != bool(self.out) or ((self.keep or self.partition_by) and not self.predict):
+            raise ValueError("--predict and --out need each other, and --keep and --partition-by need both.")
         applying = {"evaluate": EVALUATING, "predict": PREDICTING}.get(self.command, Job.model_fields.keys())
         if idle := self.job.model_dump(exclude_defaults=True).keys() - {"data", *applying}:
             raise ValueError(f"The job's key {min(idle)!r} does not apply to --{self.command}. Remove it.")
@@ -96,7 +97,9 @@ def _perform(routine: Routine, time: str) -> Registration | None:
         launch.evaluate(routine.evaluate, routine.job)
     elif routine.predict:
         out = str(routine.out).replace("{time}", time)
-        written = predict(routine.predict, routine.job, out, routine.keep, project=False)
+        written = predict(
+            routine.predict, routine.job, out, routine.keep, project=False, partition_by=routine.partition_by
+        )
         for note in (*written.notes, f"Wrote {written.rows:,} predictions to {out}"):
             get_run_logger().info("%s", note)
     else:

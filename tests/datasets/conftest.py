@@ -25,3 +25,19 @@ def cut_into(monkeypatch):
         monkeypatch.setattr(source, "MOST_BATCH_ROWS", rows)
 
     return cut_into
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
+    system = fsspec.filesystem("s3", key="someone", secret="s3cr/et")
+    system.mkdir("loans")
+    yield system
+    system.rm("loans", recursive=True)  # moto keeps its buckets in the process
+    server.stop()

@@ -81,3 +81,9 @@ def people(rows=60, seed=0):
 
 def assert_same_rows(loaded, expected):
     pd.testing.assert_frame_equal(loaded.frame, expected, check_like=True, check_dtype=False, check_exact=True)
+
+
+def column_of(reading, name):
+    """The cells as the source holds them."""
+    batches = (batch for piece in reading.table.scan([name]) for batch in piece.read_here())
+    return [cell for batch in batches for cell in batch[name].to_pylist()]

@@ -182,7 +182,7 @@ def test_the_files_of_a_lakehouse_table_are_refused(put, write, log, pattern):
     os.symlink("t/data/day=1", "link")
     assert load(pattern).dataset.counts["read"] == 60
     write("{}", f"t/{log}")
-    with pytest.raises(InputError, match=r"(Delta Lake|Hudi|Iceberg) table 't'.*deleted"):
+    with pytest.raises(InputError, match=r"(Delta Lake|Hudi|Iceberg) table 't'.*deleted|log of the Delta Lake table t"):
         load(pattern)
 
 

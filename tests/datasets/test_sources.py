@@ -293,22 +293,6 @@ def test_a_web_server_without_ranges(write, tmp_path, cut_into):
     assert loaded.block.source.endswith("/data.csv?***")
 
 
-@pytest.fixture
-def bucket(monkeypatch):
-    import fsspec
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": endpoint})
-    system = fsspec.filesystem("s3", key="someone", secret="s3cr/et")
-    system.mkdir("loans")
-    yield system
-    system.rm("loans", recursive=True)  # moto keeps its buckets in the process
-    server.stop()
-
-
 def test_s3_with_credentials_that_never_show(bucket, cut_into):
     cut_into(1000)
     bucket.pipe("loans/all/a.parquet", PEOPLE[:20].to_parquet())

@@ -34,6 +34,12 @@ def to_days(cells: pa.Array, na_values: Sequence[str]) -> pa.Array:
     return pc.divide(moments.cast(pa.float64(), safe=False), _MICROSECONDS_A_DAY)
 
 
+def to_moments(text: pa.Array, na_values: Sequence[str]) -> pa.Array:
+    """Timestamps in UTC, or times of day."""
+    is_clock = matches(tidy(text, (*NUMBER_MARKERS, *na_values)).drop_null()[:1], _CLOCK).any()
+    return _microseconds(text, na_values).cast(pa.time64("us") if is_clock else pa.timestamp("us"))
+
+
 def plain_times(text: pa.Array) -> pa.Array:
     """One spelling for each time, without its trailing zeros. Dates with the year last stay as they are."""
     try:

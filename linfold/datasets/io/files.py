@@ -21,9 +21,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from linfold.credentials import MASK, conceal
+from linfold.credentials import masked
 from linfold.errors import ChangedError, InputError, LinfoldError, UnavailableError
 
+NULL_KEY = "__HIVE_DEFAULT_PARTITION__"
 REQUEST_THREADS = 16
 RETRY_SECONDS = (0.25, 1.0, 2.0)
 READ_AHEAD = 1 << 14
@@ -85,7 +86,7 @@ class File:
     def keys(self) -> dict[str, str]:
         """The columns that Hive-style folders such as `day=2026-01-01/` stand for."""
         pairs = (folder.split("=", 1) for folder in self.name.split("/")[:-1] if "=" in folder)
-        return {unquote(k): "" if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
+        return {unquote(k): "" if v == NULL_KEY else unquote(v) for k, v in pairs}
 
     @contextmanager
     def open(self, in_order: bool = False) -> Iterator[Any]:
@@ -180,9 +181,7 @@ def explained(location: str, secrets: Sequence[str], is_remote: bool) -> Iterato
     except LinfoldError, MemoryError:
         raise
     except Exception as error:
-        reason = conceal(" ".join(str(error).split()))
-        for secret in secrets:
-            reason = reason.replace(secret, MASK)
+        reason = masked(str(error), secrets)
         # Within a folder or glob, the file or folder that is at fault.
         place = location if is_remote else getattr(error, "filename", None) or location
         if isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -9,7 +9,10 @@ from pathlib import PurePosixPath
 from linfold.datasets.io.files import REQUEST_THREADS, File
 from linfold.errors import InputError
 
+DELTA_LOG = "_delta_log"
 _NEVER_THEIRS = {".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".xlsx", ".npy"}
+_AS_A_TABLE = "Name the table's own folder and nothing else, and choose its rows with --where."
+_BY_EXPORT = "Export its rows as Parquet to another folder, or read it with its own library and pass the data frame."
 
 
 def refuse_lake_tables(files: Sequence[File]) -> None:
@@ -26,14 +29,13 @@ def refuse_lake_tables(files: Sequence[File]) -> None:
             if kind:
                 raise InputError(
                     f"{file.location} is part of the {kind} table {PurePosixPath(folder).name!r}, whose files keep "
-                    "deleted and replaced rows. Export the table's rows as Parquet to another folder, or read it "
-                    "with its own library and pass the data frame."
+                    f"deleted and replaced rows. {_AS_A_TABLE if kind == 'Delta Lake' else _BY_EXPORT}"
                 )
 
 
 def _table_kind(folder: str, file: File) -> str | None:
     with file.explained(), suppress(PermissionError, FileNotFoundError):  # a user may have rights to the data alone
-        for kind, log in (("Delta Lake", "_delta_log"), ("Hudi", ".hoodie"), ("Iceberg", "metadata")):
+        for kind, log in (("Delta Lake", DELTA_LOG), ("Hudi", ".hoodie"), ("Iceberg", "metadata")):
             if file.system.isdir(path := f"{folder}/{log}") and (
                 kind != "Iceberg" or any(".metadata.json" in name for name in file.system.ls(path, detail=False))
             ):

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -14,11 +15,14 @@ from fsspec.implementations.local import LocalFileSystem
 
 from linfold.credentials import conceal, secrets_in
 from linfold.datasets.io.files import File, explained, info_of, is_hidden, is_web, version_of
-from linfold.datasets.io.lakes import refuse_lake_tables
-from linfold.errors import InputError
+from linfold.datasets.io.lakes import DELTA_LOG, refuse_lake_tables
+from linfold.errors import ChangedError, InputError
 
 Info = dict[str, Any]
 """fsspec's description of a file or folder."""
+
+INCOMPLETE = "_INCOMPLETE"
+"""Marks a folder of predictions while it holds parts of two results."""
 
 _MAGIC = re.compile(r"[*?[]")
 _ZARR_MARKERS = {"zarr.json", ".zarray", ".zgroup"}
@@ -50,6 +54,17 @@ def find_files_and_links(patterns: Sequence[str]) -> tuple[list[File], list[File
     return [file for file in files if file not in links], list(links)
 
 
+def find_delta_table(location: str) -> File | None:
+    """The folder, if it is that of a Delta Lake table."""
+    shown, secrets = conceal(location).rstrip("/"), tuple(secrets_in(location))
+    with explained(shown, secrets, "://" in location), suppress(PermissionError, FileNotFoundError):
+        system, path = connect(location)
+        system.invalidate_cache()
+        if not is_web(path) and system.isdir(f"{path.rstrip('/')}/{DELTA_LOG}"):
+            return File(PurePosixPath(path).name, shown, 0, "", system, path.rstrip("/"), secrets, is_folder=True)
+    return None
+
+
 def by_name(file: Named) -> tuple[str, str, str]:
     """Numbers count by value, so that part.2 comes before part.10, as it did for Dask when it wrote them."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name), file.name, file.location
@@ -58,7 +73,7 @@ def by_name(file: Named) -> tuple[str, str, str]:
 def _expand(pattern: str) -> list[File]:
     shown, secrets = conceal(pattern), tuple(secrets_in(pattern))
     with explained(shown, secrets, "://" in pattern):
-        system, path = _connect(pattern)
+        system, path = connect(pattern)
         system.invalidate_cache()
         root, wildcards = _literal_start(system, path)
         top = {"name": root, "type": "directory"} if wildcards else info_of(system, root)
@@ -77,7 +92,7 @@ def _expand(pattern: str) -> list[File]:
     return files
 
 
-def _connect(url: str) -> tuple[Any, str]:
+def connect(url: str) -> tuple[Any, str]:
     options = {}
     if signed := re.fullmatch(r"(s3a?://)([^/:@]+):(.*)@([^@]*)", url):  # s3fs takes these only as options
         url, options = signed[1] + signed[4], {"key": unquote(signed[2]), "secret": unquote(signed[3])}
@@ -111,6 +126,8 @@ def _matches(system: Any, info: Info, wildcards: Sequence[str], above: tuple[str
     if folder in above:  # a link back up
         return
     entries = _entries(system, info["name"])
+    if INCOMPLETE in entries:
+        raise ChangedError(f"The predictions in {info['name']} are being replaced. Wait, or write them again.")
     if not wildcards and not _ZARR_MARKERS.isdisjoint(entries):
         yield info
         return

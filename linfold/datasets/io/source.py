@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
+import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
@@ -13,7 +14,7 @@ from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES
 from linfold.core.data.rows import PARTITIONS_PER_THREAD, SMALLEST_PARTITION_BYTES
 from linfold.core.engine import Partition
-from linfold.core.types import Array
+from linfold.core.types import Array, Ints, Mask
 from linfold.datasets.cells.notation import Notation
 from linfold.datasets.io.files import File
 
@@ -45,6 +46,8 @@ class Batch:
     """How many rows of its partition come before this batch."""
     rows_before: Callable[[], int] = int
     """Counts the file's rows before its partition. It may read them, so only messages call it."""
+    positions: Ints | None = None
+    """Of its rows among those that were read, where a condition has left some out."""
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -55,7 +58,36 @@ class Batch:
         return pa.array(self.matrix[:, int(name[1:])])
 
     def place(self, row: int) -> str:
+        row = row if self.positions is None else int(self.positions[row])
         return f"{self.location}, row {self.rows_before() + self.start + row + 1}"
+
+    def take(self, rows: Ints) -> Batch:
+        columns = self.columns.take(rows) if self.columns.num_columns else no_columns(len(rows))
+        matrix, sparse = (None if values is None else values[rows] for values in (self.matrix, self.sparse))
+        return replace(self, columns=columns, matrix=matrix, sparse=sparse, positions=rows)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What is known of a column, without reading it, in each of some files or row groups."""
+
+    low: pa.Array
+    high: pa.Array
+    """Both are null where they are unknown."""
+    is_complete: Mask
+    """No value is missing."""
+    is_constant: Mask
+    """Every value is `low`, which may then be null."""
+    is_spelled: bool = False
+    """They are text that may stand for any type, as folders' names are."""
+
+    @staticmethod
+    def of(values: pa.Array, is_spelled: bool = False) -> Bounds:
+        return Bounds(values, values, np.ones(len(values), bool), np.ones(len(values), bool), is_spelled)
+
+    @staticmethod
+    def unknown(count: int) -> Bounds:
+        return Bounds(pa.nulls(count), pa.nulls(count), np.zeros(count, bool), np.zeros(count, bool))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +137,11 @@ class Source(ABC):
     @abstractmethod
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         """Pieces of about `size` of its `nbytes`, where it can be cut."""
+
+    @property
+    def stamp(self) -> str:
+        """Tells versions apart, for a source that has no file."""
+        return ""
 
     def incomplete(self) -> set[str]:
         """The columns that are known, without reading them, to have missing values."""

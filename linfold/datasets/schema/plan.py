@@ -107,7 +107,7 @@ def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> Readin
     )
     encoder, terms = choose_terms(encoder, roles, columns.as_levels, columns.category_orders())
     if columns.sample.is_whole and all(kind == "blank" for kind in columns.kinds.values()):
-        raise InputError(f"There are no rows in {table.sources[0].location}. Give data with rows.")
+        raise InputError(table.no_rows(table.sources[0].location))
     parser = Parser(encoder, table.options.na_values or (), needs_units=True)
     if not columns.sample.is_whole:
         parser = replace(parser, identifiers=tuple(name for name in identifiers if name not in corrections.distinct))

@@ -108,4 +108,4 @@ def _why_no_rows(table: Table, profile: Profile) -> str:
         return f"Every row of {location} has a missing value. Drop the emptiest columns, or use --missing impute."
     if profile.unlabelled:
         return f"No row of {location} has a target. Check --target and --na-values."
-    return f"There are no rows in {location}. Give data with rows."
+    return table.no_rows(location)

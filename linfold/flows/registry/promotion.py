@@ -26,10 +26,11 @@ from linfold.core.selection.metrics import HIGHER_IS_BETTER, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
 from linfold.core.selection.scoring import score_block
 from linfold.core.types import Floats, Mask
+from linfold.datasets.io.databases.snapshot import one_snapshot
 from linfold.datasets.io.table import open_for
 from linfold.datasets.prepare import labelled_rows
 from linfold.errors import InputError, TransientError
-from linfold.flows.predict import read_options
+from linfold.flows.predict import read_options, selection_of
 from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
 from linfold.flows.results import Metrics, Promotion
 from linfold.flows.runtime.redaction import Redactor
@@ -196,7 +197,8 @@ def _fair_rows(
 ) -> tuple[Rows, Rows, RowIds]:
     """The rows as each model encodes them, and which of them are test rows that are new to both."""
     model = challenger.model
-    ours, theirs = rows or _labelled(job, model, challenger.files), _labelled(job, champion, challenger.files)
+    with one_snapshot():
+        ours, theirs = rows or _labelled(job, model, challenger.files), _labelled(job, champion, challenger.files)
     if rows and model.about["held_out"] and champion.about["held_out"] == model.about["held_out"]:
         # Both held out these very rows, so training rows with equal values are coincidences.
         ids = RowIds.sampling(ours).among(ours, None).among(theirs, None)
@@ -212,7 +214,7 @@ def _fair_rows(
 
 def _labelled(job: Job, model: Model, files: tuple[str, ...] | None) -> Rows:
     data, labels = (job.test, None) if job.test else (job.data, job.target_file)
-    table = open_for(model.encoder, list(data), read_options(job), labels)
+    table = open_for(model.encoder, list(data), read_options(job), labels, selection_of(job, bool(job.test)))
     if files is not None:
         wanted = set(files)
         table = replace(table, sources=tuple(source for source in table.sources if source.location in wanted))

@@ -45,8 +45,13 @@ def of_job(job: Job, **resolved: Any) -> Entry:
 def of_data(table: Table, test: Table | None = None) -> Entry:
     tables = {"data": table} | ({"test": test} if test else {})
     files = [(role, f.location, f.size, f.stamp) for role, source in tables.items() for f in source.files]
+    selected = {
+        "linfold.where": table.filtered and table.filtered.condition,
+        "linfold.delta_version": table.delta_version,
+    }
     return Entry(
-        tags={f"linfold.{role}_fingerprint": source.fingerprint for role, source in tables.items()},
+        tags={f"linfold.{role}_fingerprint": source.fingerprint for role, source in tables.items()}
+        | as_params({name: value for name, value in selected.items() if value is not None}),
         files={"files.csv": as_csv(("role", "location", "bytes", "stamp"), files)},
     )
 

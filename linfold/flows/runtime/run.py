@@ -24,6 +24,7 @@ from prefect.states import Failed
 from linfold import __version__
 from linfold.core.engine import Meter
 from linfold.credentials import conceal
+from linfold.datasets.io.databases.snapshot import one_snapshot
 from linfold.errors import LinfoldError
 from linfold.flows.runtime.cluster import resources, watching
 from linfold.flows.runtime.redaction import Redactor
@@ -142,7 +143,7 @@ class Run:
             versions = {"linfold": __version__, "python": platform.python_version()}
             versions |= {name: version(name) for name in _LIBRARIES}
             self.log(Entry(as_params(params), files={"versions.json": json.dumps(versions, indent=2)}))
-            with resources(self.job), self.meter.running():
+            with resources(self.job), one_snapshot(), self.meter.running():
                 yield self
 
     def closing_entry(self) -> Entry:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from linfold.core.data.rows import Rows
@@ -19,7 +20,7 @@ from linfold.datasets.schema.inference import Schema, infer_schema
 from linfold.errors import InputError, LinfoldError
 from linfold.flows.planning.candidates import Candidate, candidates_of
 from linfold.flows.planning.recipes import metric_of, recipe_of, roles_of, split_of
-from linfold.flows.predict import read_options
+from linfold.flows.predict import read_options, selection_of
 from linfold.flows.registry.promotion import check_conditions
 from linfold.flows.report import artifacts
 from linfold.flows.runtime.cluster import require_visible
@@ -103,10 +104,11 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
     check_conditions(job.require or ())
     roles, options = roles_of(job), read_options(job)
-    table = open_table(list(job.data), options, roles.target, job.target_file, roles.named_features)
-    test = open_table(list(job.test), options, roles.target, features=roles.named_features) if job.test else None
+    opening = partial(open_table, options=options, target=roles.target, features=roles.named_features)
+    table = opening(list(job.data), target_file=job.target_file, selection=selection_of(job))
+    test = opening(list(job.test), selection=selection_of(job, is_test=True)) if job.test else None
     if job.save:
-        _check_destination(Path(job.save), [*table.files, *(test.files if test else ())])
+        _check_destination(Path(job.save), [f for t in filter(None, (table, test)) for f in (*t.files, *t.unread)])
     for opened in filter(None, (table, test)):
         require_visible(opened)
     # A NaN that only the fit came upon would change the profile of every file.

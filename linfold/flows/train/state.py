@@ -108,6 +108,10 @@ def state_of(job: Job) -> Iterator[JobState]:
     """One run at a time has a job's state. Of two at once, an incremental one waits, and another does without."""
     options = job.options()
     given = {name: options[name] for name in job.model_dump(exclude_defaults=True).keys() - _BESIDE_THE_FIT}
+    if job.where is not None:
+        from linfold.datasets.io.where.condition import outline
+
+        given["where"] = outline(job.where)  # each file's version holds the part of it that matters to that file
     folder, owner = home() / "state" / digest([_places(options["data"]), given]), _Owner(digest(given), options["data"])
     with ExitStack() as stack:
         state = JobState(job, folder if _acquire(stack, folder, wait=job.incremental) else None)

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import groupby
 from math import ceil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from linfold.core.types import Mask
 from linfold.datasets.io.files import File
 from linfold.datasets.io.source import (
     BOUNDED_BYTES,
     Batch,
+    Bounds,
     FileSource,
     batch_rows,
     batches_of,
@@ -45,12 +49,41 @@ class Parquet(FileSource):
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         self.rows = [group.num_rows for group in groups]
         self.with_nulls = {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
+        self.skipped: frozenset[int] = frozenset()
 
     def incomplete(self) -> set[str]:
         return self.with_nulls
 
     def spans(self, size: int) -> list[tuple[range, float]]:
-        return grouped_spans([rows * self.row_bytes for rows in self.rows], size)
+        runs = ([*run] for skips, run in groupby(range(len(self.rows)), self.skipped.__contains__) if not skips)
+        return [
+            (range(run[0] + span.start, run[0] + span.stop), nbytes)
+            for run in runs
+            for span, nbytes in grouped_spans([self.rows[group] * self.row_bytes for group in run], size)
+        ]
+
+    def skip(self, groups: Mask) -> None:
+        self.skipped = frozenset(np.flatnonzero(groups).tolist())
+        self.nbytes -= self.row_bytes * sum(self.rows[group] for group in self.skipped)
+
+    def bounds(self, column: str) -> Bounds | None:
+        """In each row group, from the footer's statistics."""
+        footer = _footer(self.file)
+        leaves = [index for index in range(footer.num_columns) if footer.schema.column(index).path == column]
+        if len(leaves) != 1 or self.schema.get_field_index(column) < 0:
+            return None
+        kind = self.schema.field(column).type
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        found = [footer.row_group(group).column(leaves[0]).statistics for group in range(len(self.rows))]
+        nulls = np.array([s.null_count if s is not None and s.has_null_count else -1 for s in found])
+        try:
+            ends = [(s.min, s.max) if s is not None and s.has_min_max else (None, None) for s in found]
+            low, high = (pa.array([pair[end] for pair in ends], kind) for end in (0, 1))
+        except pa.ArrowException, ValueError, TypeError, OverflowError:
+            return None
+        is_complete = (nulls == 0) & (not pa.types.is_floating(kind))  # the statistics say nothing of NaN
+        is_single = np.array([least is not None and least == most for least, most in ends], bool)
+        return Bounds(low, high, is_complete, (is_complete & is_single) | (nulls == self.rows))
 
     def read(self, columns: Sequence[str], span: range) -> Iterator[Batch]:
         rows = sum(self.rows[span.start : span.stop])
