@@ -25,7 +25,7 @@ from .estimators.scatter import GaussianAnomalyDetector as GaussianAnomalyDetect
 from .estimators.scatter import LinearDiscriminantAnalysis as LinearDiscriminantAnalysis
 from .flows.launch import evaluate as evaluate
 from .flows.launch import train as train
-from .flows.predict import load as load
+from .flows.trained_model import load as load
 from .job import Job as Job
 
 __version__: str

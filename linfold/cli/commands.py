@@ -58,16 +58,30 @@ def _evaluate(model: str, **options: Any) -> Outcome:
 
 
 def _predict(
-    model: str, out: str, keep: str = "", partition_by: str = "", project: bool = False, **options: Any
+    model: str,
+    out: str,
+    keep: str = "",
+    partition_by: str = "",
+    project: bool = False,
+    explain: int | None = None,
+    **options: Any,
 ) -> Outcome:
     job = Job.of(options)
     from linfold.flows.predict import predict
 
     with display.progress():
         kept, keys = map(TypeAdapter(Names).validate_python, (keep, partition_by))
-        written = predict(model, job, out, kept, project, keys)
+        written = predict(model, job, out, kept, project, keys, explain)
     display.tell(*written.notes)
     return written, lambda _: display.say(f"Wrote {written.rows:,} predictions to {conceal(out)}")
+
+
+def _export(model: str, out: str, keep: str = "", **options: Any) -> Outcome:
+    from linfold.export.files import export
+    from linfold.flows.predict import open_model
+
+    export(open_model(model), out, keep=TypeAdapter(Names).validate_python(keep), **options)
+    return f"Wrote {conceal(out)}", display.say
 
 
 def _compare(**options: Any) -> Outcome:
@@ -115,5 +129,15 @@ def _stop() -> Outcome:
     return "Stopped the Prefect server." if was_running else "No server is running.", display.say
 
 
-_RUNNERS: tuple[Callable[..., Outcome], ...] = (_train, _evaluate, _predict, _compare, _schedule, _publish, _ui, _stop)
+_RUNNERS: tuple[Callable[..., Outcome], ...] = (
+    _train,
+    _evaluate,
+    _predict,
+    _export,
+    _compare,
+    _schedule,
+    _publish,
+    _ui,
+    _stop,
+)
 _COMMANDS = {runner.__name__.removeprefix("_"): runner for runner in _RUNNERS}

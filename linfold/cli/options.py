@@ -77,11 +77,19 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     predict.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
     predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
     predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
+    predict.add_argument("--explain", type=int, metavar="N", help="add the N terms that move each row the most")
     _add_job_options(predict, PREDICTING)
 
     evaluate = command("evaluate", "score a model on labelled data and report drift", "MODEL DATA... [options]")
     _add_model_and_data(evaluate)
     _add_job_options(evaluate, EVALUATING)
+
+    export = command("export", "write a model as SQL, ONNX or a rating table", "MODEL --out FILE [options]")
+    export.add_argument("model", metavar="MODEL", help="a file written by --save, or an MLflow model URI")
+    export.add_argument("--out", required=True, metavar="FILE", help="ending in .sql, .onnx or .csv")
+    export.add_argument("--dialect", metavar="NAME", help="of SQL, such as postgres or sqlite (default: duckdb)")
+    export.add_argument("--from", dest="table", metavar="TABLE", help="the table that the SQL reads (default: data)")
+    export.add_argument("--keep", metavar="A,B", help="columns that the SQL copies to its output")
 
     compare = command("compare", "rank the tracked runs of an experiment", "[options]")
     compare.add_argument("--experiment", metavar="NAME", help="(default: linfold)")

@@ -18,6 +18,7 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
+from linfold.core.prediction.explanation import Explainer
 from linfold.core.prediction.model import Model
 from linfold.core.types import Array
 from linfold.credentials import conceal
@@ -92,13 +93,14 @@ def warn_of_unseen(columns: Iterable[str]) -> None:
 
 
 class _Predict:
-    def __init__(self, model: Model, table: Table, keep: Sequence[str], project: bool) -> None:
+    def __init__(self, model: Model, table: Table, keep: Sequence[str], project: bool, explain: int | None) -> None:
         if project and model.predictor.projection is None:
             raise InputError("Only a native LDA model has discriminant coordinates. Leave out --project.")
         table.require([*model.encoder.inputs, *keep])
         self.model, self.project, self.features = model, project, _Features(model, table)
         self.kept = pa.schema([(name, _common_type(table.types[name])) for name in keep])
-        results = _results(model, project, _no_rows(model))
+        self.explainer = None if explain is None else Explainer(model.predictor, explain)
+        results = _results(model, project, _no_rows(model), self.explainer)
         if twice := [name for name, count in Counter([*keep, *results]).items() if count > 1]:
             raise InputError(f"The output would have two columns named {twice[0]!r}. Change --keep.")
         self.schema = pa.schema([*self.kept, *((name, cells.type) for name, cells in results.items())])
@@ -108,14 +110,15 @@ class _Predict:
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[_Predicted]:
         design = self.model.design
-        step = batch_rows(len(self.schema) + max(len(design.dense) - len(self.model.encoder.numbers), 0))
+        explained = 3 * len(design.terms) * (self.explainer is not None)
+        step = batch_rows(len(self.schema) + max(len(design.dense) - len(self.model.encoder.numbers), 0) + explained)
         for batch in batches:
             values = self.features.extract(batch)
             kept = [batch[field.name].cast(field.type) for field in self.kept]
             for start in range(0, len(batch), step):
                 block = to_block(design, (), values[start : start + step], batch.location, batch.start)
                 try:
-                    results = _results(self.model, self.project, block)
+                    results = _results(self.model, self.project, block, self.explainer)
                 except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
                     first = batch.rows_before() + batch.start + start
                     results = _results(self.model, self.project, replace(block, records=first + np.arange(len(block))))
@@ -126,7 +129,7 @@ class _Predict:
                 )
 
 
-def _results(model: Model, project: bool, block: Block) -> dict[str, pa.Array]:
+def _results(model: Model, project: bool, block: Block, explainer: Explainer | None = None) -> dict[str, pa.Array]:
     predictor, targets = model.predictor, model.encoder.targets
     value, probabilities, score = predictor.predict(block)
     results: dict[str, Array | pa.Array] = {}
@@ -141,6 +144,11 @@ def _results(model: Model, project: bool, block: Block) -> dict[str, pa.Array]:
         results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
     if project:
         results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
+    if explainer is not None:
+        (reasons, contributions), terms = explainer(block, value), pa.array(explainer.names, pa.string())
+        for rank, (reason, contribution) in enumerate(zip(reasons.T, contributions.T, strict=True), 1):
+            results[f"reason_{rank}"] = terms.take(pa.array(reason, mask=reason < 0))
+            results[f"contribution_{rank}"] = pa.array(contribution, mask=reason < 0)
     return {name: pa.array(cells) for name, cells in results.items()}
 
 
@@ -149,10 +157,12 @@ def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
     return [piece.batches.map(_Features(model, table)) for piece in table.scan(model.encoder.inputs)]
 
 
-def predict_frame(model: Model, frame: Any, keep: Sequence[str] = (), project: bool = False) -> Any:
+def predict_frame(
+    model: Model, frame: Any, keep: Sequence[str] = (), project: bool = False, explain: int | None = None
+) -> Any:
     """A pandas frame, which has the index of `frame` if that is one. `frame` may also be a `Table`."""
     table = frame if isinstance(frame, Table) else frame_table(frame)
-    predict = _Predict(model, table, keep, project)
+    predict = _Predict(model, table, keep, project, explain)
     predicted = list(_in_order(predict, table, lambda part: part))
     warn_of_unseen(sum((part.unseen for part in predicted), Counter[str]()))
     results = pa.Table.from_batches([part.columns for part in predicted], predict.schema).to_pandas()
@@ -171,15 +181,16 @@ def write_predictions(
     keep: Sequence[str] = (),
     project: bool = False,
     partition_by: Sequence[str] = (),
+    explain: int | None = None,
 ) -> Written:
     """Write CSV or Parquet by suffix, or a folder of Parquet. `out` is replaced whole, or not at all."""
     check_out(str(out), partition_by)
     if any(map(Destination.of(str(out)).holds, (*table.files, *table.unread))):
         fault = "holds the input" if is_folder(out) else "is also the input"
         raise InputError(f"{conceal(str(out))} {fault}, which the predictions would replace. Choose another --out.")
-    predict = _Predict(model, table, keep, project)
+    predict = _Predict(model, table, keep, project, explain)
     if copied := [name for name in dict.fromkeys(partition_by) if name not in predict.schema.names]:
-        predict = _Predict(model, table, [*keep, *copied], project)
+        predict = _Predict(model, table, [*keep, *copied], project, explain)
     total = (
         _write_folder(predict, table, str(out), partition_by) if is_folder(out) else _write_file(predict, table, out)
     )

@@ -66,13 +66,14 @@ class Decoder:
         if self.is_one_vs_rest:
             return normalised(expit(np.maximum(margins, -700)))
         # Price et al.: 1/pₖ = 1 + Σ odds against k, exact for one against one. Others meet each rival often.
-        shares = normalised(1 / (1 + self._summed(margins, _ODDS) / self._meetings))
+        shares = normalised(1 / (1 + self._summed(margins, _ODDS) / self.meetings))
         if np.count_nonzero(self.code) > 2 * self.code.shape[1]:
             _bradley_terry(expit(margins), self.starts, self.entries, shares)
         return shares
 
     @cached_property
-    def _meetings(self) -> Floats:
+    def meetings(self) -> Floats:
+        """How often each class meets a rival, on average."""
         plus, minus = self.code > 0, self.code < 0
         return (plus @ minus.sum(axis=0) + minus @ plus.sum(axis=0)) / (len(self.code) - 1)
 

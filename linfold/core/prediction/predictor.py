@@ -40,6 +40,21 @@ class Predictor:
     def has_probabilities(self) -> bool:
         return isinstance(self.rule, MultiLabel) or (isinstance(self.rule, Classification) and bool(self.rule.link))
 
+    @property
+    def predictor_names(self) -> list[str]:
+        """What each coefficient vector predicts: a class, a target or a column of the code."""
+        labels, code = self.design.classes or self.design.targets, self.code
+        if code is None:
+            return list(map(str, labels))
+
+        def named(index: int, column: Ints) -> str:
+            sides = [np.flatnonzero(column == sign) for sign in (1, -1)]
+            if min(map(len, sides)) > 1 or (max(map(len, sides)) > 1 and not column.all()):
+                return f"column {index}"
+            return " vs ".join(str(labels[side[0]]) if len(side) == 1 else "rest" for side in sides)
+
+        return [named(index, column) for index, column in enumerate(code.T)]
+
     def named_coefficients(self) -> tuple[float, dict[str, float]] | None:
         """The intercept and the slopes by term, where there is one coefficient vector."""
         if len(self.intercept) != 1 or not isinstance(self.rule, Classification | Regression):

@@ -30,7 +30,7 @@ def to_numbers(
     """As float64, where a missing value is null or NaN. Text has `unit` in every cell or, unless it needs it, none."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
-    codes = _missing_codes(na_values, cells.type)
+    codes = missing_codes(na_values, cells.type)
     if is_text(cells.type) or pa.types.is_temporal(cells.type):
         cells = cells.cast(pa.string())
         if unit:
@@ -47,7 +47,7 @@ def to_numbers(
     return pc.if_else(pc.is_in(cells, pa.array(codes)), None, cells) if codes else cells
 
 
-def _missing_codes(na_values: Sequence[str], kind: pa.DataType) -> list[float]:
+def missing_codes(na_values: Sequence[str], kind: pa.DataType) -> list[float]:
     """The numbers among them, also as a narrower float rounds them."""
     codes: list[float] = []
     for value in (value for value in na_values if not re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", value)):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from linfold.datasets.cells.text import NUMBER_MARKERS, BadCell, matches, tidy
 
-_MICROSECONDS_A_DAY = 86_400e6
+MICROSECONDS_A_DAY = 86_400e6
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DAYS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
@@ -31,7 +31,7 @@ def to_days(cells: pa.Array, na_values: Sequence[str]) -> pa.Array:
     for value in na_values if pa.types.is_temporal(cells.type) else ():
         with suppress(BadCell):
             moments = pc.if_else(pc.equal(moments, _microseconds(pa.array([value]), ())[0]), None, moments)
-    return pc.divide(moments.cast(pa.float64(), safe=False), _MICROSECONDS_A_DAY)
+    return pc.divide(moments.cast(pa.float64(), safe=False), MICROSECONDS_A_DAY)
 
 
 def to_moments(text: pa.Array, na_values: Sequence[str]) -> pa.Array:

@@ -251,8 +251,7 @@ class Parser:
                 unit = self.encoder.units.get(column.name, "")
                 return to_numbers(cells, self._notation(batch, cells), self.na_values, unit, self.needs_units)
             order = to_levels(pa.array(column.order), (), Notation()).values
-            markers = [marker for marker in (*MARKERS, *DOT_MARKERS, *self.na_values) if marker not in column.order]
-            levels = to_levels(cells, markers, self._notation(batch, cells))
+            levels = to_levels(cells, ordinal_markers(column, self.na_values), self._notation(batch, cells))
             ranks = levels.recoded(levels.places(order, unknown=-2, missing=-1))
             if (ranks == -2).any():
                 known = ", ".join(column.order)
@@ -295,7 +294,7 @@ class Parser:
         markers, cells = self.na_values, batch[column.name]
         # A model from a format with nulls may meet text, where NA is missing unless it is one of the levels.
         if not column.is_literal or (batch.notation is not None and self.encoder.terms):
-            markers += self._markers.get(column.name) or _markers_of(column)
+            markers += self._markers.get(column.name) or markers_of(column)
         with _reading(batch, column.name):
             return to_levels(
                 cells, markers, self._notation(batch, cells) if column.is_numeric else None, column.is_time
@@ -303,7 +302,7 @@ class Parser:
 
     @cached_property
     def _markers(self) -> dict[str, tuple[str, ...]]:
-        return {column.name: _markers_of(column) for column in self.encoder.categorical}
+        return {column.name: markers_of(column) for column in self.encoder.categorical}
 
     def _target(self, batch: Batch, target: TargetColumn, missing_cells: _MissingCells) -> Coded | Floats:
         if target.kind != "text":
@@ -312,9 +311,13 @@ class Parser:
         return missing_cells.coded(target.name, self._levels(batch, column))
 
 
-def _markers_of(column: LevelColumn) -> tuple[str, ...]:
+def markers_of(column: LevelColumn) -> tuple[str, ...]:
     markers = {*MARKERS, *(DOT_MARKERS if column.is_numeric else ())}
     return tuple(markers.difference(column.literals))
+
+
+def ordinal_markers(column: NumberColumn, na_values: Sequence[str]) -> tuple[str, ...]:
+    return tuple(marker for marker in (*MARKERS, *DOT_MARKERS, *na_values) if marker not in column.order)
 
 
 class _MissingCells(dict[str, Mask]):

@@ -24,7 +24,7 @@ from linfold.datasets.predictions import prediction_schema
 from linfold.datasets.prepare import Dataset
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.planning.recipes import split_of
-from linfold.flows.report.model_cards import predictor_names, ratios
+from linfold.flows.report.model_cards import ratios
 from linfold.flows.results import CandidateResult
 from linfold.flows.tracking.records import Entry, as_params
 from linfold.job import Job
@@ -131,7 +131,7 @@ def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
         return Entry()
     rows = [("intercept", *predictor.intercept.tolist())]
     rows += ((predictor.design.slot_names[slot], *predictor.coef[slot].tolist()) for slot in slots)
-    header = ["term", *(predictor_names(predictor) if width > 1 else ["coef"])]
+    header = ["term", *(predictor.predictor_names if width > 1 else ["coef"])]
     if ratio := ratios(predictor):
         header.append(ratio[0].replace(" ", "_"))
         rows = [(*row, value) for row, value in zip(rows, ratio[1][[0, *(1 + slots)]].tolist(), strict=True)]

@@ -23,21 +23,6 @@ SHOWN_PATHS = 40
 CODE_WORDS, CODE_COLUMNS, NARROW_CODE = 40, 400, 30
 
 
-def predictor_names(predictor: Predictor) -> list[str]:
-    """What each coefficient vector predicts: a class, a target or a column of the code."""
-    labels, code = predictor.design.classes or predictor.design.targets, predictor.code
-    if code is None:
-        return list(map(str, labels))
-
-    def named(index: int, column: Ints) -> str:
-        sides = [np.flatnonzero(column == sign) for sign in (1, -1)]
-        if min(map(len, sides)) > 1 or (max(map(len, sides)) > 1 and not column.all()):
-            return f"column {index}"
-        return " vs ".join(str(labels[side[0]]) if len(side) == 1 else "rest" for side in sides)
-
-    return [named(index, column) for index, column in enumerate(code.T)]
-
-
 def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
     """The name of the link's ratio, and its value for the intercept and then each slot, for one coefficient vector.
 
@@ -134,7 +119,7 @@ def _effect(value: float, low: float, high: float) -> Markup:
 
 
 def _matrix(predictor: Predictor, shown: Ints, caption: str) -> Markup:
-    names, coef = predictor_names(predictor), predictor.coef[shown, :SHOWN_PREDICTORS]
+    names, coef = predictor.predictor_names, predictor.coef[shown, :SHOWN_PREDICTORS]
     effects = coef * np.sqrt(predictor.feature_variance[shown, None])
     effects /= np.abs(effects).max(initial=0) or 1
     body = [

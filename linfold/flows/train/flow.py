@@ -100,6 +100,8 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
     )
     page = runs.of_training(job, result, dataset, winner, fit.predictor, inference)
     model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
+    if inference is not None:
+        model.about["summary"] = {"table": inference.table.to_dict("split"), "statistics": inference.statistics}
     entry = run.unlogged + run.closing_entry() + page.entry()
     delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
     sent, candidates = _deliver(run, delivery, comparison)

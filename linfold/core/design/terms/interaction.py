@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
 from linfold.core.design.terms.levels import Levels
 from linfold.core.design.terms.number import Number
 from linfold.core.design.terms.spline import Spline
@@ -102,6 +103,18 @@ class Interaction(BasisTerm):
             slots = (slots[:, None] * np.int32(factor.width) + more.slots).reshape(shape if len(frame) else (0, 0))
             values = (values[:, None] * more.values).reshape(slots.shape)
         return Entries(slots, values * self.is_fitted[slots] if any(self.contrasts) else values)
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        """Slots that are not fitted have coefficients of zero."""
+        first, values = self.factors[0].symbolic(row)
+        for factor in self.factors[1:]:
+            more = factor.symbolic(row)
+            first = first * factor.width + more.first
+            values = {a * factor.width + b: values[a] * more.values[b] for a in values for b in more.values}
+        return SymbolicEntries(first, values)
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [axis for factor in self.factors for axis in factor.rating_axes()]
 
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
         cells = effects.reshape(*effects.shape[:-1], *self.shape).copy()

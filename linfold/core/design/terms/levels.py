@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow, as_node
 from linfold.core.design.terms.number import MISSING_LEVEL
 from linfold.core.design.terms.term import Entries, Term, TrainingColumns
 from linfold.core.types import Array, Floats, Ints, Mask
@@ -134,3 +135,16 @@ class Levels(Term):
 
         knows_more = not slots.keys() <= self.slot_of_value().keys()
         return [*map(slot_of, self.levels), None if knows_more else unseen]
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        unseen = int(self._lookup[1][-1])
+        return SymbolicEntries(row.slot(self.of, self.slot_of_value(), unseen), {0: as_node(1)})
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        slots = self.slot_of_value()
+        return [
+            [
+                *((level, slots[level]) for level in dict.fromkeys(self.levels + self.pooled)),
+                ("(unseen)", int(self._lookup[1][-1])),
+            ]
+        ]

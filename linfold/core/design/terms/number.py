@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow, choose
 from linfold.core.design.terms.term import DenseTerm, Entries
 from linfold.core.types import Floats
 
@@ -31,6 +32,12 @@ class Number(DenseTerm):
     def entries(self, frame: Frame) -> Entries:
         return Entries(np.zeros((1, len(frame)), np.int32), frame.number(self.of)[None])
 
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        return SymbolicEntries.dense(row.number(self.of))
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [[("(per unit)", 0)]]
+
 
 class Missing(DenseTerm):
     kind: Literal["missing"] = "missing"
@@ -50,3 +57,9 @@ class Missing(DenseTerm):
 
     def encode(self, frame: Frame, out: Floats) -> None:
         out[:, 0] = frame.is_missing(self.of)
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        return SymbolicEntries.dense(choose(row.is_missing(self.of), 1, 0))
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [[(MISSING_LEVEL, 0)]]

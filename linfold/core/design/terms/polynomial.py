@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations_with_replacement
+from operator import mul
 from typing import Literal, Self
 
 import numpy as np
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
 from linfold.core.design.terms.term import DenseTerm
 from linfold.core.types import Floats
 
@@ -55,3 +57,10 @@ class Polynomial(DenseTerm):
     def slots_in(self, later: Self) -> Sequence[int | None]:
         slots = {frozenset(factors): slot for slot, factors in enumerate(later.monomials)}
         return [slots[frozenset(factors)] for factors in self.monomials]
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        powers = ([row.number(part) ** power for part, power in factors] for factors in self.monomials)
+        return SymbolicEntries.dense(*(reduce(mul, factors) for factors in powers))
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [[(f"(per unit of {name})", slot) for slot, name in enumerate(self.slot_names)]]

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
 from linfold.core.design.terms.term import Term
 from linfold.core.types import Ints
 from linfold.errors import InputError
@@ -63,3 +64,9 @@ class SparseColumns(Term):
     def slots_in(self, later: Self) -> Sequence[int | None]:
         slots = {index: slot for slot, index in enumerate(later.indices.tolist())}
         return list(map(slots.get, self.indices.tolist()))
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        raise InputError("SQL and ONNX cannot express the sparse columns, which have no names. Export a .csv table.")
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [[(f"(per unit of {name})", slot) for slot, name in enumerate(self.slot_names)]]

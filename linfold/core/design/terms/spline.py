@@ -7,6 +7,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow, as_node, band, greatest, least, take
 from linfold.core.design.terms.term import BasisTerm, Entries, TrainingColumns
 from linfold.core.jit import kernel
 from linfold.core.types import Floats, Ints
@@ -65,6 +66,17 @@ class Spline(BasisTerm):
         if len(self.knots) == 1:
             return Entries(np.zeros((1, len(frame)), np.int32), np.ones((1, len(frame))))
         return Entries(*_interpolate(np.ascontiguousarray(frame.number(self.of)), np.array(self.knots)))
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        if len(self.knots) == 1:
+            return SymbolicEntries.dense(as_node(1))
+        value, knots = row.number(self.of), np.array(self.knots)
+        below = band(value, self.knots[1:-1])
+        share = least(greatest((value - take(below, knots[:-1])) / take(below, np.diff(knots)), 0), 1)
+        return SymbolicEntries(below, {0: 1 - share, 1: share})
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        return [[(knot, slot) for slot, knot in enumerate(self.knots)]]
 
     def penalty_bases(self, means: Floats) -> list[Floats | None]:
         """The penalty is the sum of the squared steps from knot to knot. Each function has a mean of zero."""

@@ -8,8 +8,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from linfold.core.design.frame import Frame
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
 from linfold.core.design.value import Value
 from linfold.core.types import Floats, Ints, Mask
+from linfold.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,14 @@ class Term(Value):
     def slots_in(self, later: Self) -> Sequence[int | None]:
         """Where each slot is in a term with the same key that learned from other rows; None where it has no equal."""
         return range(self.width) if self == later else [None] * self.width
+
+    def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
+        """Its slots in one row, from which SQL, ONNX and the prediction of single rows all follow."""
+        raise InputError(f"SQL and ONNX cannot express the term {self.name!r}. Score with `linfold predict`.")
+
+    def rating_axes(self) -> list[list[tuple[str | float, int]]]:
+        """For each axis of its coefficients, the lines of a rating table: a level or knot, and its place there."""
+        raise InputError(f"A rating table cannot express the term {self.name!r}. Score with `linfold predict`.")
 
 
 class DenseTerm(Term):
