@@ -79,6 +79,20 @@ def generate(seed, kinds=KINDS, counts=False, gaps=True):
     return case
 
 
+def add_terms(case, smooth=True):
+    """Half the cases get a formula or, where the model has a likelihood and no L1 penalty, smooth terms."""
+    levels = "g" if "g" in case.rows else "cut(t, [150, 300])"
+    formulas = [f"~ a + abs(b) + c * {levels}", f"~ a + poly(c, 2) + I(b > 0):c + {levels}"]
+    choices = [{"formula": formula} for formula in formulas]
+    if smooth and case.model["model"] in ("linear", "glm", "logistic") and not case.model.get("l1_ratio"):
+        choices += [{"terms": "smooth"}, {"terms": "pairs"}, {"formula": f"~ s(a, b) + c + s({levels})"}]
+    if case.chance(0.5):
+        case.roles |= case.pick(*choices)
+        if "formula" in case.roles:
+            del case.roles["features"]
+    return case
+
+
 def _add_role(case, role, values):
     case.rows[role], case.roles[role] = values, role
 

@@ -8,7 +8,7 @@ import pytest
 from distributed import Client
 
 import linfold as lf
-from tests.parity.cases import answers, assert_same, generate
+from tests.parity.cases import add_terms, answers, assert_same, generate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* has levels unseen in training")
 
@@ -50,7 +50,7 @@ def add_what_only_jobs_have(case, samplers):
 
 
 def test_job_equals_estimator_equals_saved_file_equals_served_model(case_seed, run, mlflow, tmp_path, request):
-    case = generate(case_seed)
+    case = add_terms(generate(case_seed))
     data, split = write_split(case, tmp_path)
     refit = not split.keys() & {"time", "test"} or case.chance(0.5)
     result, saved = run(case, data, refit=refit, **split)
@@ -68,7 +68,7 @@ def test_job_equals_estimator_equals_saved_file_equals_served_model(case_seed, r
 
 def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
     case = generate(case_seed, ("logistic", "linear", "lda", "glm", "logistic", "anomaly", "log-linear"))
-    add_what_only_jobs_have(case, (None, *SAMPLERS))
+    add_what_only_jobs_have(add_terms(case), (None, *SAMPLERS))
     data, split = write_split(case, tmp_path)
     if "g" in case.rows and case.chance(0.3):
         case.roles["max_levels"] = 3
@@ -87,7 +87,7 @@ def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
 
 def test_weights_equal_repeated_rows(case_seed, run, tmp_path):
     case = generate(case_seed, ("logistic", "lda", "glm", "logistic", "linear", "log-linear", "anomaly"), counts=True)
-    add_what_only_jobs_have(case, SAMPLERS)
+    add_what_only_jobs_have(add_terms(case, smooth=False), SAMPLERS)
     early, refit = case.pick(len(case.rows), 300), case.chance(0.5)
 
     def trained(rows, name, **options):
