@@ -109,6 +109,14 @@ def test_an_unseen_level_gets_the_mean_effect_in_its_interactions_too():
         assert model.predict(row.assign(g="new")) == pytest.approx(ROWS.g.value_counts(True).sort_index() @ by_level)
 
 
+def test_an_unseen_level_gets_the_same_effect_from_weights_as_from_repeated_rows():
+    rows, new = ROWS.assign(w=ROWS.w + 5 * (ROWS.g == "q")), ROWS[:9].assign(g="new")
+    weighted = lf.LinearRegression().fit(lf.read(rows, formula="y ~ g * a", weight="w"))
+    repeated = lf.LinearRegression().fit(lf.read(rows.loc[rows.index.repeat(rows.w)], formula="y ~ g * a"))
+    with pytest.warns(UserWarning, match="unseen"):
+        assert weighted.predict(new) == pytest.approx(repeated.predict(new))
+
+
 def test_missing_values_get_one_indicator_for_each_column():
     frame = ROWS.assign(b=ROWS.b.mask(ROWS.k == 8))
     model = lf.LinearRegression().fit(lf.read(frame, formula="y ~ a + b + log(b)"))

@@ -112,8 +112,10 @@ class DesignInfo:
 
     def fill_unseen(self, slopes: Floats, means: Floats, separated: Mask | None = None) -> None:
         """Give the slots that no training row had their (..., width) `slopes`, given the mean of every slot."""
+        shares = {term.of: means[slots] for term, slots in zip(self.categorical, self.level_slots, strict=True)}
         for term, slots in self._past_dense:
-            term.fill_unseen(slopes[..., slots], means[slots], None if separated is None else separated[slots])
+            is_separated = None if separated is None else separated[slots]
+            term.with_shares(shares).fill_unseen(slopes[..., slots], means[slots], is_separated)
 
     @cached_property
     def is_numeric(self) -> Mask:

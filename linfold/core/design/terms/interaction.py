@@ -1,6 +1,6 @@
 """The product of levels with other levels, a number or a spline. It is never expanded into dense columns."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, reduce
 from itertools import product
 from math import prod
@@ -116,11 +116,15 @@ class Interaction(BasisTerm):
     def rating_axes(self) -> list[list[tuple[str | float, int]]]:
         return [axis for factor in self.factors for axis in factor.rating_axes()]
 
+    def with_shares(self, shares: Mapping[str, Floats]) -> Self:
+        known = zip(self.factors, self.shares, strict=False)
+        return self.model_copy(update={"shares": [shares[f.of][:-1] if f.of in shares else rows for f, rows in known]})
+
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
         cells = effects.reshape(*effects.shape[:-1], *self.shape).copy()
         for axis, shares in enumerate(self.shares, effects.ndim - 1):
             by_level = np.moveaxis(cells, axis, -1)
-            by_level[..., -1] = by_level[..., :-1] @ np.array(shares)
+            by_level[..., np.r_[shares, 0] <= 0] = (by_level[..., :-1] @ np.array(shares))[..., None]
         effects[:] = cells.reshape(effects.shape)
 
     def penalty_bases(self, means: Floats) -> list[Floats | None]:

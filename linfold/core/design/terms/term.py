@@ -94,6 +94,10 @@ class Term(Value):
     def learn(self, training: TrainingColumns) -> Self:
         return self
 
+    def with_shares(self, shares: Mapping[str, Floats]) -> Self:
+        """Given, for each column that is a categorical term, the share of the training weight in each slot."""
+        return self
+
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
         """Set the (..., width) coefficients of slots that no training row had, given the mean of each slot."""
 
