@@ -25,6 +25,7 @@ from linfold.core.optimize.lbfgs import QuasiNewton, Start
 from linfold.core.optimize.lockstep import RAPID, Point, Progress, Status, run_in_lockstep
 from linfold.core.optimize.objective import Objective
 from linfold.core.recipe import Recipe
+from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.derivatives import HessianStructure
 from linfold.core.summaries.pools import Pools, Totals
 from linfold.core.types import Floats
@@ -169,7 +170,8 @@ class Checkpoint:
     """
 
     def __init__(self, rows: Rows, recipe: Recipe, coef: Floats) -> None:
-        cache, design = rows.cache, rows.design
+        design = rows.design
+        cache = SummaryCache() if design.is_smooth else rows.cache  # smoothing starts afresh
         self.cache, self.design, self.coef, self.saved_at = cache, design, coef, -np.inf
         variant = recipe.model, recipe.multiclass, recipe.rebalance.method, recipe.penalty.alphas
         self.key = *variant, rows.lineage, design.classes, design.positive, coef.shape[:-1]
