@@ -137,6 +137,17 @@ def test_weights_of_classes_are_repeated_rows():
     assert weighted == pytest.approx(scores(fitted("yes", repeated, features=None, formula=formula)), abs=1e-4)
 
 
+@pytest.mark.parametrize("target", ["yes", "count", "y"])
+def test_the_scale_of_a_surveys_weights_changes_nothing(target):
+    rows = ROWS[:1000].assign(w=lambda rows: rows.w + 10)
+    model = lf.LogisticRegression(C=np.inf) if target == "yes" else MODELS[target]()
+    small, large = (
+        scores(model.fit(lf.read(rows.assign(w=rows.w * scale), target, features=FEATURES, terms="smooth", weight="w")))
+        for scale in (1e-4, 1e3)
+    )
+    assert small == pytest.approx(large, rel=1e-3, abs=1e-4)
+
+
 def test_very_many_levels_need_only_their_diagonal(monkeypatch):
     frame = ROWS.assign(g=(ROWS.index % 300).astype(str))
     frame["y"] += np.sin(frame.index % 300) + frame.g.astype(int) / 300

@@ -28,6 +28,7 @@ from linfold.core.optimize.solution import Request, Solution, automatic_alphas, 
 from linfold.core.optimize.warm_start import Checkpoint, first_pass, warm_starts
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.derivatives import HessianPrecision, HessianStructure
+from linfold.core.summaries.design_effect import design_effects
 from linfold.core.summaries.pools import Totals
 from linfold.core.types import Floats
 from linfold.errors import InputError
@@ -186,12 +187,23 @@ class Likelihood:
                 for checkpoint in due:
                     checkpoint.save()
 
-        solvers = list(map(self._minimise, fits, starts, (path for path, _ in places)))
+        paths = [path for path, _ in places]
+        if self.design.is_smooth:
+            solvers = list(map(self._smooth, fits, paths, design_effects(self.rows, problems).tolist()))
+        else:
+            solvers = list(map(self._minimise, fits, starts, paths))
         method = "with a Hessian" if self.full_structure else "gd" if recipe.solver == "gd" else "matrix-free"
         run_in_lockstep(self.rows, problems, solvers, recipe.max_passes or MOST_PASSES[method], keep_progress)
         for (path, at), progress in zip(places, fits, strict=True):
             path.coef[at] = conclude(progress, path.solution, path.problem >= path.request.final.start, recipe)
             path.solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
+
+    def _smooth(self, progress: Progress, path: _PenaltyPath, design_effect: float) -> Passes[None]:
+        request, problem, progress.theta = path.request, path.problem, path.null
+        excluded = request.excluded[problem // request.shape.per_set] if request.excluded else ()
+        solver = Smoothing(progress, self.recipe.tolerance, design_effect, request.smooth_starts.get(problem), excluded)
+        if (fit := (yield from solver.run())) is not None:
+            path.solution.smooth_fits[problem] = fit
 
     def _minimise(self, progress: Progress, start: Start, path: _PenaltyPath) -> Passes[None]:
         """Descend, and finish by Newton's method whatever that leaves unproven."""
@@ -199,13 +211,6 @@ class Likelihood:
         def newton(progress: Progress, structure: HessianStructure, null: Floats) -> Passes[None]:
             return Newton(progress, exact_structure(structure), null, path.mean_target, self.recipe.tolerance).run()
 
-        if self.design.is_smooth:
-            request, problem, progress.theta = path.request, path.problem, start.null
-            excluded = request.excluded[problem // request.shape.per_set] if request.excluded else ()
-            solver = Smoothing(progress, self.recipe.tolerance, request.smooth_starts.get(problem), excluded)
-            if (fit := (yield from solver.run())) is not None:
-                path.solution.smooth_fits[problem] = fit
-            return
         if self.full_structure is not None:
             if self.needs_barrier:
                 progress.theta = start.null  # the barrier's path begins far from the edge

@@ -172,7 +172,12 @@ class Smoothing:
     """The solver of one problem. The terms with `excluded` keys stay at zero."""
 
     def __init__(
-        self, progress: Progress, tolerance: float, start: SmoothFit | None = None, excluded: Collection[Hashable] = ()
+        self,
+        progress: Progress,
+        tolerance: float,
+        design_effect: float,
+        start: SmoothFit | None = None,
+        excluded: Collection[Hashable] = (),
     ) -> None:
         self.progress, self.tolerance, self.start, objective = progress, tolerance, start, progress.objective
         self.structure, self.outputs, width = progress.structure, objective.outputs, progress.structure.width
@@ -182,7 +187,7 @@ class Smoothing:
         self.always = self._by_coefficient(1.0, np.zeros(len(basis.terms))) > 0
         self.always[basis.bounded] = True
         self.plain_ridges, self.term_ridges = objective.l2[basis.plain], np.full(len(basis.terms), np.nan)
-        self.freedom, self.dispersion = np.zeros(len(basis.terms)), 1.0
+        self.freedom, self.design_effect, self.dispersion = np.zeros(len(basis.terms)), design_effect, design_effect
         loss = self.structure.loss
         is_squared = isinstance(loss, GLMLoss) and (loss.name, loss.link) == ("gaussian", "identity")
         design, is_inner = self.structure.design, inner_slots(self.structure.design)
@@ -215,7 +220,7 @@ class Smoothing:
             decrement = -float(here.gradient @ self._direction(here, []))
             if self.is_quadratic or (is_near and decrement < self.dispersion * (1 + self.freedom.sum() / 4)):
                 break
-            here, _ = yield from self._descend(here, self.dispersion * max(decrement / 1e3, 0.3))
+            here, _ = yield from self._descend(here, max(decrement / 1e3, 0.3 * self.dispersion))
             here, is_near = (yield from self._measure(here.theta)), True
         while True:
             here, progress.status = yield from self._descend(here, self.dispersion * (30 * self.tolerance) ** 2)
@@ -278,8 +283,10 @@ class Smoothing:
         self.plain_ridges = np.maximum(self.plain_ridges, STABILISER * typical[:plain] * (self.basis.plain > 0))
         self.plain_ridges[0] += 1e-300
         for index in np.flatnonzero(np.isnan(self.term_ridges)):  # start with about five degrees of freedom
-            self.term_ridges[index] = np.sort(typical[spans[index]])[-5:].min(initial=inf, where=True) or 1.0
-        self.term_ridges[~np.isfinite(self.term_ridges)] = 1.0
+            largest = np.sort(typical[spans[index]])[-5:]
+            self.term_ridges[index] = (
+                largest.min(initial=typical.max(), where=largest > STABILISER * largest.sum()) or 1
+            )
         # The quadratic model holds only nearby, so a round may move a ridge only so far.
         pace, last, first = np.ones(len(spans)), np.zeros(len(spans)), self.term_ridges.copy()
         reach = inf if self.is_quadratic else ROUND_REACH
@@ -322,7 +329,7 @@ class Smoothing:
         family = self.structure.loss.family if isinstance(self.structure.loss, GLMLoss) else None
         if family is not None:
             estimate = 2 * max(loss, 1e-12 * self.null_loss, 1e-300) / max(self.progress.rows - freedom, 1)
-            self.dispersion = estimate if family.has_dispersion else max(estimate, 1.0)
+            self.dispersion = estimate if family.has_dispersion else max(estimate, self.design_effect)
 
     def _descend(self, here: Point, enough: float) -> Passes[tuple[Point, Status]]:
         """Until a full step would gain less deviance than is `enough`."""

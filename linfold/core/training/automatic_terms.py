@@ -105,6 +105,8 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
     chosen: list[list[Interaction]] = [[] for _ in range(sets)]
     for _ in range(MOST_PASSES * bool(pairs)):
         before, sums = sum(map(len, chosen)), problems.within(plan.rows).fold(cells, "pairs")
+        if not np.isfinite(sums).all() or sums[..., 1].min() < 0:  # the rough effects have left the mean's range
+            break
         by_set = sums.reshape(sets, -1, ends[-1], 2), effects.reshape(sets, -1, ends[-1])
         for taken, by_output, effect in zip(chosen, *by_set, strict=True):
             bases: dict[int, Floats | None] = {}
