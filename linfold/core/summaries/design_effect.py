@@ -20,7 +20,7 @@ def design_effects(rows: Rows, problems: Problems) -> Floats:
     sums = problems.within(rows).fold(partial(_sums, problems), "weights")
     weight, squares, squares_of_copies, fractions, ones, count = sums.T
     are_counts = (fractions == 0) & (ones >= FEWEST_ONES * count)
-    return np.where(are_counts, squares_of_copies, squares) / weight
+    return np.asarray(np.where(are_counts, squares_of_copies, squares) / weight)
 
 
 def _sums(problems: Problems, block: Block) -> Floats:
