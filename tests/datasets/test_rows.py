@@ -8,6 +8,7 @@ import tracemalloc
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
+import fsspec
 import numpy as np
 import openpyxl
 import pandas as pd
@@ -269,6 +270,7 @@ def web(monkeypatch):
             pass
 
     monkeypatch.setattr(files, "RETRY_SECONDS", (0.01,) * 3)
+    monkeypatch.setitem(fsspec.config.conf, "http", {"retry_wait": 0.001})
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.body, server.packet, server.failures, server.handle_error = CLEAN.encode(), 10, [], lambda *_: None
         server.url = f"http://127.0.0.1:{server.server_port}/a.csv"
