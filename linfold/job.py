@@ -43,6 +43,12 @@ def split_pairs(value: Any) -> Any:
     return {key.strip(): item for key, _, item in pairs}
 
 
+def split_repeated_pairs(value: Any) -> Any:
+    return (
+        value if isinstance(value, Mapping) else {k: v for text in as_list(value) for k, v in split_pairs(text).items()}
+    )
+
+
 def split_orders(value: Any) -> Any:
     if isinstance(value, Mapping):
         return value
@@ -133,6 +139,10 @@ class Job(BaseModel):
     ordinal: Orders | None = option(DATA, "A=S,M,L", "ordered levels as one number; repeat for each column")
     min_level_count: Count | None = option(DATA, "N", "pool levels with fewer training rows", "no pooling")
     max_levels: Count | None = option(DATA, "N", "pool all but a column's commonest levels", "no pooling")
+    hash: Annotated[dict[str, int], BeforeValidator(split_repeated_pairs)] | None = option(
+        DATA, "COLUMN=N", "hash a column's levels into N slots, with no dictionary; repeat for several"
+    )
+    cluster: Names | None = option(DATA, "A[,B]", "cluster the standard errors one or two ways")
     weight: str | None = option(DATA, "COLUMN", "row weights")
     offset: str | None = option(DATA, "COLUMN", "added to the linear predictor")
     exposure: str | None = option(DATA, "COLUMN", "fit the target per unit of this column, weighted by it")

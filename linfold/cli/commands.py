@@ -64,6 +64,8 @@ def _predict(
     partition_by: str = "",
     project: bool = False,
     explain: int | None = None,
+    interval: float | None = None,
+    interval_for: Any = None,
     **options: Any,
 ) -> Outcome:
     job = Job.of(options)
@@ -71,7 +73,7 @@ def _predict(
 
     with display.progress():
         kept, keys = map(TypeAdapter(Names).validate_python, (keep, partition_by))
-        written = predict(model, job, out, kept, project, keys, explain)
+        written = predict(model, job, out, kept, project, keys, explain, interval, interval_for)
     display.tell(*written.notes)
     return written, lambda _: display.say(f"Wrote {written.rows:,} predictions to {conceal(out)}")
 

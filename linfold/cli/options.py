@@ -12,7 +12,7 @@ from linfold.errors import InputError
 from linfold.job import EVALUATING, GROUPS, PREDICTING, RESOURCES, Job, flag
 
 _DATA_HELP = Job.model_fields["data"].description
-_REPEATED = ("base", "ordinal", "require", "test")
+_REPEATED = ("base", "hash", "ordinal", "require", "test")
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,12 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
     predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
     predict.add_argument("--explain", type=int, metavar="N", help="add the N terms that move each row the most")
+    predict.add_argument("--interval", type=float, metavar="LEVEL", help="add lower and upper, such as at 0.95")
+    predict.add_argument(
+        "--interval-for",
+        choices=("mean", "observation"),
+        help="a confidence interval, or for least squares a prediction interval (default: mean)",
+    )
     _add_job_options(predict, PREDICTING)
 
     evaluate = command("evaluate", "score a model on labelled data and report drift", "MODEL DATA... [options]")

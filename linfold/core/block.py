@@ -31,6 +31,8 @@ class Block:
     offset: Floats | None = None
     exposure: Floats | None = None
     """(n,) above 0. The target is a total over this much time, area or trials."""
+    clusters: Array | None = None
+    """(n, ways) uint64: the hash of each row's cluster, for standard errors."""
     part: Ints | None = None
     """(n,) int32: which fold of the split each row is in, or its test part. Absent means part 0."""
     ordinal: Ints | None = None
@@ -74,7 +76,9 @@ class Block:
 
     @staticmethod
     def stack(blocks: Sequence[Block]) -> Block:
-        """The rows of several blocks with the same fields, in order."""
+        """The rows of several blocks with the same fields, in order. Only test rows may lack clusters."""
+        if any(block.clusters is None for block in blocks):
+            blocks = [replace(block, clusters=None) for block in blocks]
         stacked: dict[str, Any] = {
             name: (vstack if name == "sparse" else np.concatenate)([getattr(block, name) for block in blocks])
             for name in blocks[0]._columns()

@@ -4,10 +4,11 @@ from hashlib import blake2b
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from linfold.core.jit import elementwise
-from linfold.core.types import Floats, Ints, Mask
+from linfold.core.jit import elementwise, kernel
+from linfold.core.types import Array, Floats, Ints, Mask
 
 Keys = NDArray[np.uint64]
 
@@ -45,3 +46,22 @@ def one_per_window(key: Keys, ordinal: Any, picks: Any, out_of: Any) -> tuple[Ma
     first, end = -(-window * out_of // divisor), -(-(window + 1) * out_of // divisor)
     chosen = first + np.int64(uniform(key, window) * (end - first))
     return (ordinal == chosen) & (picks > 0), window + ((ordinal > chosen) & (picks > 0))
+
+
+def hash_text(text: pa.Array) -> Keys:
+    """Of strings without nulls, the same on every platform. Saved models depend on it, so it must never change."""
+    _, offsets, characters = text.buffers()
+    ends = np.frombuffer(offsets or bytes(4), np.int32)[text.offset :][: len(text) + 1]
+    return _hash(np.frombuffer(characters or b"", np.uint8).copy(), ends.copy())
+
+
+@kernel
+def _hash(characters: Array, ends: Ints) -> Keys:
+    """FNV-1a, mixed so that the hashes are uniform."""
+    hashes = np.empty(len(ends) - 1, np.uint64)
+    for row in range(len(hashes)):
+        bits = np.uint64(0xCBF29CE484222325)
+        for character in characters[ends[row] : ends[row + 1]]:
+            bits = (bits ^ np.uint64(character)) * np.uint64(0x100000001B3)
+        hashes[row] = mix(bits, 1)  # type: ignore[arg-type]
+    return hashes

@@ -23,7 +23,7 @@ def to_block(design: DesignInfo, targets: Sequence[TargetColumn], values: Parsed
         columns = [label_indices(column, cells) if column.labels else np.asarray(cells) for column, cells in pairs]
         target = (columns[0][:, None] if len(columns) == 1 else np.column_stack(columns)).astype(float, copy=False)
     block = design.encode(Frame(values.numbers, values.positions, values.levels, values.sparse, fills, source))
-    roles = {name: getattr(values, name) for name in ("labels", "weight", "offset", "exposure", "part")}
+    roles = {name: getattr(values, name) for name in ("labels", "weight", "offset", "exposure", "part", "clusters")}
     return replace(block, target=target, records=values.records + first, **roles)
 
 

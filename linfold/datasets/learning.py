@@ -1,7 +1,7 @@
 """What an encoder learns from the training rows: levels, pools, means and the positive labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from operator import add
@@ -11,7 +11,7 @@ import numpy as np
 from linfold.core.design.design_info import in_storage_order
 from linfold.core.design.encoder import Encoder, LevelColumn, TargetColumn
 from linfold.core.design.terms import POOLED_LEVEL, AnyTerm, Missing, Number
-from linfold.core.design.terms.term import TrainingColumns
+from linfold.core.design.terms.term import Commonest, TrainingColumns
 from linfold.core.engine.keyed import Keyed
 from linfold.core.storage.cache import Codec
 from linfold.core.storage.records import Record
@@ -56,7 +56,7 @@ def summarize_training(assignment: SplitAssignment, schema: Schema, incomplete: 
     wanted = incomplete | all_numbers - {term.of for term in schema.terms if isinstance(term, Number)}
     quantiles = sorted({name for term in schema.terms for name in term.quantile_inputs})
     rarest = min((min(counts.values()) for counts in levels.values() if counts), default=np.inf)
-    needs_counts = schema.roles.min_level_count or schema.roles.max_levels or schema.roles.formula
+    needs_counts = bool(levels) and (schema.roles.pools or schema.roles.formula)
     # A level with many rows is all but certain to have some in training.
     levels_are_known = not split.test_size or (not needs_counts and split.test_size**rarest < NEGLIGIBLE_CHANCE)
     is_incremental = profiled.cache.is_incremental
@@ -113,7 +113,11 @@ def _summarize(
 
 
 def learn(
-    encoder: Encoder, terms: Sequence[AnyTerm], training: TrainingProfile, roles: Roles
+    encoder: Encoder,
+    terms: Sequence[AnyTerm],
+    training: TrainingProfile,
+    roles: Roles,
+    commonest: Mapping[str, Commonest],
 ) -> tuple[Encoder, list[str]]:
     """The encoder with its terms and fills, and notes on them."""
     sums = {c.name: training.sums[c.name].tolist() for c in encoder.numbers if c.name in training.sums}
@@ -125,12 +129,16 @@ def learn(
         if missing and weight and all({*encoder.raw([name])}.isdisjoint(encoder.raw([twin])) for twin in twins):
             flagged[name] = missing
     distributions = {name: (histogram.values, histogram.rows) for name, histogram in training.histograms.items()}
-    columns = TrainingColumns(training.levels, distributions, roles.min_level_count, roles.max_levels)
+    columns = TrainingColumns(training.levels, distributions, roles.min_level_count, roles.max_levels, commonest)
     learned = in_storage_order(term.learn(columns) for term in (*terms, *(Missing(of=name) for name in flagged)))
-    categorical = [_with_literals(column, training.levels[column.name]) for column in encoder.categorical]
+    levels = training.levels | {name: chosen.rows for name, chosen in commonest.items()}
+    categorical = [_with_literals(column, levels.get(column.name, Counter())) for column in encoder.categorical]
     encoder = encoder.changed(categorical=categorical, terms=learned, fills=fills)
-    pooling = (term for term in encoder.design.categorical if term.pooled)
-    return encoder, [f"Pooled {counted(len(t.pooled), 'rare level')} of {t.name!r} as {POOLED_LEVEL}." for t in pooling]
+    pooled = {term.name: len(term.pooled) for term in encoder.design.categorical}
+    pooled |= {name: chosen.pooled_levels for name, chosen in commonest.items()}
+    return encoder, [
+        f"Pooled {counted(n, 'rare level')} of {name!r} as {POOLED_LEVEL}." for name, n in pooled.items() if n
+    ]
 
 
 def _with_literals(column: LevelColumn, levels: Counter[str]) -> LevelColumn:

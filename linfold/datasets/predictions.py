@@ -142,6 +142,9 @@ def _results(model: Model, project: bool, block: Block, explainer: Explainer | N
     if probabilities is not None:
         names = targets[0].labels if len(targets) == 1 else [target.name for target in targets]
         results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
+    if model.interval is not None:
+        ends = model.interval.bounds(predictor, block).T
+        results |= {name: pa.array(end, from_pandas=True) for name, end in zip(("lower", "upper"), ends, strict=True)}
     if project:
         results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
     if explainer is not None:

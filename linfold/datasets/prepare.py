@@ -21,9 +21,10 @@ from linfold.core.types import Ints
 from linfold.datasets.cells.identifiers import UNIQUE_SHARE, is_entity
 from linfold.datasets.io.table import Table
 from linfold.datasets.learning import learn, positive_label, summarize_training
+from linfold.datasets.pooling import commonest_levels
 from linfold.datasets.schema.inference import Schema
 from linfold.datasets.schema.parser import Parser
-from linfold.datasets.schema.profile import MOST_CLASSES, Profile
+from linfold.datasets.schema.profile import MOST_CLASSES, LevelLimitError, Profile
 from linfold.datasets.schema.profiling import ProfiledTable, profile_table
 from linfold.datasets.splitting import SplitAssignment, SplitRule
 from linfold.errors import InputError
@@ -64,20 +65,22 @@ def prepare(
     assignment = _with_every_class(SplitAssignment(found, SplitRule(split, _classes(encoder), cuts)))
     assignments = [assignment]
     if test is not None:
-        tested = profile_table(test, Parser(encoder, found.parser.na_values), thorough=True)
+        parser = Parser(encoder, found.parser.na_values, clusters=found.parser.clusters * trains_on_test)
+        tested = profile_table(test, parser, True) if trains_on_test else _profile_new_rows(test, parser, True)
         _check_labels(tested, encoder)
         assignments.append(SplitAssignment(tested, replace(assignment.rule, is_test=not trains_on_test)))
-        profile = profile + tested.profile if trains_on_test else profile
+        profile = replace(profile, levels={}) + tested.profile if trains_on_test else profile
 
     with_missing = frozenset().union(*(each.profiled.profile.with_missing for each in assignments))
-    trained = (each for each in assignments if not each.rule.is_test)
+    trained = [each for each in assignments if not each.rule.is_test]
     training = reduce(add, (summarize_training(each, schema, with_missing) for each in trained))
     cell_counts = np.concatenate(
         [training.cell_counts, *(each.cell_counts() for each in assignments if each.rule.is_test)]
     )
     _check_split(schema, assignment, cell_counts.sum(axis=0))
     terms = [_sparse_term(profile)] if found.table.sources[0].is_sparse else []
-    encoder, notes = learn(encoder, [*schema.terms, *terms], training, roles)
+    crowded = [c.name for c in encoder.categorical if not c.is_counted and c.name not in roles.hash]
+    encoder, notes = learn(encoder, [*schema.terms, *terms], training, roles, commonest_levels(trained, crowded, roles))
     if imputed := [name for name in encoder.fills if name in with_missing]:
         notes.append(f"Filled missing values of {listed(imputed)} with the training mean.")
     if len(encoder.design.classes) == 2:
@@ -89,7 +92,10 @@ def prepare(
         notes.append(f"No row of {rare} is tested, since none would be left to train on.")
     dataset = _dataset(assignments, encoder, encoder.design, cell_counts, [*schema.notes, *notes])
     files = assignment.files if found.cache.is_incremental and files_at_once(dataset.rows) else ()
-    return replace(dataset, rows=replace(dataset.rows, cache=found.cache, files=tuple(files), terms=roles.terms))
+    rows = replace(
+        dataset.rows, cache=found.cache, files=tuple(files), terms=roles.terms, clusters=tuple(roles.cluster)
+    )
+    return replace(dataset, rows=rows)
 
 
 def labelled_rows(table: Table, model: Model) -> Dataset:
@@ -98,11 +104,20 @@ def labelled_rows(table: Table, model: Model) -> Dataset:
     if is_weightless := encoder.weight is not None and encoder.weight not in table.types:
         notes.append(f"There is no column {encoder.weight!r}, so every row has weight 1.")
     reading = encoder.changed(weight=None) if is_weightless else encoder
-    found = profile_table(table, Parser.for_new_rows(reading, table.options), thorough=encoder.missing == "drop")
+    found = _profile_new_rows(table, Parser.for_new_rows(reading, table.options), thorough=encoder.missing == "drop")
     found = replace(found, parser=replace(found.parser, unprofiled=frozenset()))  # the model has every mean
     _check_labels(found, encoder)
     assignment = SplitAssignment(found, SplitRule(Split(), _classes(encoder), is_test=True))
     return _dataset([assignment], encoder, model.design, assignment.cell_counts(), notes)
+
+
+def _profile_new_rows(table: Table, parser: Parser, thorough: bool) -> ProfiledTable:
+    """Their levels are counted only to tell of unseen ones, so they may be any number."""
+    try:
+        return profile_table(table, parser, thorough)
+    except LevelLimitError as error:
+        uncounted = parser.encoder.without_counts([error.column])
+    return _profile_new_rows(table, replace(parser, encoder=uncounted), thorough)
 
 
 def unseen_notes(unseen: Mapping[str, int]) -> list[str]:
@@ -154,10 +169,9 @@ def _dataset(
     dropped = {"without a target": unlabelled, "with a missing value": incomplete}
     unseen: Counter[str] = Counter()
     for column in design.categorical:
-        known = column.slot_of_value()
-        unseen[column.name] = sum(
-            n for t in profiles for level, n in t.levels[column.name].items() if level not in known
-        )
+        if found := [profile.levels[column.name] for profile in profiles if column.name in profile.levels]:
+            known = column.slot_of_value()
+            unseen[column.name] = sum(n for levels in found for level, n in levels.items() if level not in known)
     counts = {
         "read": int(cell_counts.sum()) + unlabelled + incomplete,
         "train": int(cell_counts[:, :-1].sum()),

@@ -13,7 +13,7 @@ from linfold.errors import InputError
 from linfold.keywords import Keywords
 from linfold.wording import listed
 
-_LISTS = ("target", "features", "drop", "categorical", "columns", "na_values")
+_LISTS = ("target", "features", "drop", "categorical", "cluster", "columns", "na_values")
 _LEAST = {"degree": 1, "min_level_count": 1, "max_levels": 1, "skip_rows": 0}
 _CHOICES = {"missing": get_args(MissingRule), "decimal": (".", ",")}
 
@@ -38,7 +38,7 @@ def read(
     """Open files, folders, globs, URLs, a table or a frame for `fit` and `predict`. Only headers are read now.
 
     The options are those of a job's data: `formula`, `terms`, `base`, `features`, `drop`,
-    `categorical`, `ordinal`, `min_level_count`,
+    `categorical`, `ordinal`, `hash`, `cluster`, `min_level_count`,
     `max_levels`, `weight`, `offset`, `exposure`, `missing`, `degree`, `columns`, `delimiter`, `decimal`,
     `quote`, `encoding`, `skip_rows`, `sheet`, `na_values`, `where`, `table` and `query`.
     """

@@ -18,7 +18,8 @@ from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter
-from linfold.core.inference import Inference, coefficient_table
+from linfold.core.inference import Inference, coefficient_table, with_inference
+from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Classification, Regression, Rule
@@ -28,7 +29,7 @@ from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
 from linfold.datasets.arrays import array_blocks, with_classes
 from linfold.datasets.io.lazy import check_paired, computed, is_lazy
-from linfold.errors import ConvergenceError, InputError, SeparationError
+from linfold.errors import ConvergenceError, InputError, LinfoldError, SeparationError
 from linfold.estimators import outputs
 from linfold.estimators.inputs import (
     OFFSET,
@@ -49,7 +50,7 @@ from linfold.estimators.inputs import (
 )
 from linfold.estimators.messages import keywords_for
 from linfold.estimators.parameters import check_parameters
-from linfold.estimators.running import RowsGoneError, without_rows
+from linfold.estimators.running import RowsGoneError, with_rows, without_rows
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -298,47 +299,113 @@ class Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 class Inferential(Estimator):
     """Has standard errors where the fit is unpenalised."""
 
-    _inferable: Fit | None
-    _inputs: Inputs | None
+    _inferable: Fit | str = "the coefficients did not come from a fit"
+    """Or why there are no standard errors."""
+    _inputs: Inputs | None = None
+    _clustered: Inference | None = None
 
     def summary(self, robust: bool = False) -> pd.DataFrame:
         """Coefficients with standard errors, tests and 95% intervals; `attrs` holds the deviance, AIC and more.
 
-        `robust` gives sandwich (HC0) errors. Only the classical errors of unweighted least squares come from
-        stored moments. The rest read the arguments of `fit` again, which a pickle leaves behind.
+        `robust` gives sandwich (HC0) errors, and `linfold.read(cluster=...)` clustered ones. Those come with the
+        fit, as do the classical errors of least squares. The rest read the arguments of `fit` again, which a
+        pickle leaves behind.
         """
+        inference = self._inference(robust)
+        table = inference.table.copy()
+        table.attrs = inference.statistics
+        return table
+
+    def cov_params(self, robust: bool = False) -> pd.DataFrame:
+        """The covariance matrix of the coefficients in `summary()`."""
+        return self._inference(robust).covariance_matrix()
+
+    def wald_test_terms(self, robust: bool = False) -> pd.DataFrame:
+        """For each term of several coefficients, the test that they are all zero."""
+        return self._inference(robust).term_tests.copy()
+
+    def predict_interval(
+        self,
+        X: Any,
+        level: float = 0.95,
+        *,
+        interval_for: IntervalFor = "mean",
+        robust: bool = False,
+        offset: Any = None,
+    ) -> Any:
+        """Each row's lower and upper end: for two classes, of the second one's probability."""
+        with keywords_for(self, X).in_errors():
+            model = self._with_inference(self._inference(robust)).with_interval(level, interval_for)
+        assert model.interval is not None
+        return self._apply(X, partial(model.interval.bounds, model.predictor), offset)
+
+    def save(self, path: str | Path) -> None:
+        """Write the model file that `linfold predict` and `linfold.load` read, with what intervals need."""
         check_is_fitted(self)
-        if getattr(self, "_inferable", None) is None:
-            raise InputError("summary() needs a converged fit without a penalty, of one target or two classes.")
-        with keywords_for(self, self._inputs and self._inputs.X).in_errors():
-            inference = self._inference(robust)
-        inference.table.attrs = inference.statistics
-        return inference.table
+        inference: Inference | str
+        try:
+            inference = self._inferable if isinstance(self._inferable, str) else self._inference(robust=False)
+        except LinfoldError, OSError:
+            inference = "its training rows were gone when it was saved"
+        self._with_inference(inference).save(path)
+
+    def _with_inference(self, inference: Inference | str) -> Model:
+        model = self.model_
+        is_fitted = model.predictor.coef is self._model.predictor.coef
+        return with_inference(model, inference if is_fitted else "its coefficients were changed after the fit")
 
     def _inference(self, robust: bool) -> Inference:
-        assert self._inferable is not None
-        try:
-            return coefficient_table(self._inferable, robust)
-        except RowsGoneError:
-            if self._inputs is None:
-                raise
-            return with_data(self._inputs, self._target, lambda data: coefficient_table(self._again(data), robust))
+        check_is_fitted(self)
+        fit = self._inferable
+        with keywords_for(self, self._inputs and self._inputs.X).in_errors():
+            if isinstance(fit, str):
+                raise InputError(f"There are no standard errors, since {fit}.")
+            try:
+                return self._clustered or coefficient_table(fit, robust)
+            except RowsGoneError:
+                if self._inputs is None:
+                    raise
+                return with_data(self._inputs, self._target, partial(_inference_again, fit, robust))
 
-    def _again(self, data: Data) -> Fit:
-        assert self._inferable is not None
-        fit, before = train(data.rows, self._inferable.recipe), self._inferable.solution.coef
-        now = fit.solution.coef
-        if now.shape != before.shape or np.abs(now - before).max() > 1e-5 * np.abs(before).max():
-            raise InputError("The training data has changed since fit, so it has no summary: fit again.")
-        return fit
+    def _trained(self, inputs: Inputs, data: Data) -> tuple[Data, Fit]:
+        """Clustered errors were asked for, so they take their pass while the rows are at hand."""
+        data, fit = super()._trained(inputs, data)
+        self._clustered = coefficient_table(fit) if data.rows.clusters and fit.has_inference else None
+        return data, fit
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:
         super()._adopt(data, fit, passes, inputs)
+        why, respelled = fit.why_no_inference, keywords_for(self, inputs and inputs.X)
         # The arguments are kept rather than the rows, which may hold a cache.
-        self._inferable, self._inputs = (without_rows(fit), inputs) if fit.has_inference else (None, None)
+        self._inferable, self._inputs = (why, None) if why else (without_rows(fit), inputs)
+        if not data.rows.clusters:
+            self._clustered = None
+        elif self._clustered:
+            self.notes_ += self._clustered.notes
+        else:
+            self.notes_.append(respelled(f"There are no standard errors, since {why}."))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: None if name == "_inputs" else value for name, value in super().__getstate__().items()}
+
+
+def _inference_again(fit: Fit, robust: bool, data: Data) -> Inference:
+    """On rows that have been opened anew. An unchanged deviance shows them to be the same; failing that, a new fit."""
+    solution, before = fit.solution, fit.plan.rebalanced.rows
+    if (
+        solution.factor is None
+        and data.rows.design == before.design
+        and np.array_equal(data.rows.counts, before.counts)
+    ):
+        inference = coefficient_table(with_rows(fit, data.rows.partitions, data.rows.cell_counts), robust)
+        deviance = 2 * solution.totals[-1].columns.weight * solution.train_loss[-1, solution.best]
+        if np.isclose(inference.statistics.get("deviance", np.nan), deviance, rtol=1e-10, atol=0):
+            return inference
+    again = train(data.rows, fit.recipe)
+    now, then = again.solution.coef, solution.coef
+    if now.shape != then.shape or np.abs(now - then).max() > 1e-5 * np.abs(then).max():
+        raise InputError("The training data has changed since fit, so it has no summary: fit again.")
+    return coefficient_table(again, robust)
 
 
 def as_coefficients(coef: Any, intercept: Any, shape: tuple[int, ...]) -> tuple[Floats, Floats]:

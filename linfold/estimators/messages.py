@@ -8,7 +8,7 @@ from linfold.keywords import Keywords
 
 _READING_ONLY = ("drop", "features", "categorical", "ordinal", "min-level-count", "max-levels", "na-values", "exposure")
 _WITHOUT_READING = {
-    **{f"--{name}": f"linfold.read's {name.replace('-', '_')}=" for name in (*_READING_ONLY, "missing")},
+    **{f"--{name}": f"linfold.read's {name.replace('-', '_')}=" for name in (*_READING_ONLY, "missing", "hash")},
     **{f"--missing {how}": f'linfold.read\'s missing="{how}"' for how in ("impute", "drop")},
     "missing, and --missing is error": "missing",
     "--target": "y",

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from linfold.core.block import Block
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, in_storage_order
@@ -43,8 +44,12 @@ def _unreadable(encoder: Encoder, design: DesignInfo, counts: Ints) -> Rows:
 
 
 def without_rows(fit: Fit) -> Fit:
+    return with_rows(fit, (Partition(_gone),), fit.plan.rebalanced.rows.counts[None])
+
+
+def with_rows(fit: Fit, partitions: tuple[Partition[Block], ...], cell_counts: Ints) -> Fit:
     rebalanced = fit.plan.rebalanced
-    rows = replace(rebalanced.rows, partitions=(Partition(_gone),), cell_counts=rebalanced.rows.counts[None])
+    rows = replace(rebalanced.rows, partitions=partitions, cell_counts=cell_counts)
     return replace(fit, plan=replace(fit.plan, rebalanced=replace(rebalanced, rows=rows)))
 
 
@@ -64,6 +69,8 @@ class RunningMoments:
     def read(data: Data, recipe: Recipe) -> RunningMoments:
         """One pass. A batch may have a single class, or no weight at all."""
         rows, design = data.rows, data.rows.design
+        if rows.clusters:
+            raise InputError("Clustered errors need all the rows at once: use fit, not partial_fit.")
         if design.is_smooth or rows.terms != "linear":
             raise InputError("Smooth terms need all the rows at once: use fit, not partial_fit.")
         if not (MODELS[recipe.model].is_direct(recipe, design) and scatter_fits(design, WIDEST_SCATTER)):

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from linfold.core.design.encoder import ReadOptions
+from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
 from linfold.datasets.io.databases import is_database
 from linfold.datasets.io.selection import Selection
@@ -49,7 +50,9 @@ def predict(
     project: bool,
     partition_by: tuple[str, ...] = (),
     explain: int | None = None,
+    interval: float | None = None,
+    interval_for: IntervalFor | None = None,
 ) -> Written:
-    model = open_model(location)
+    model = open_model(location).with_interval(interval, interval_for)
     with resources(job), watching():
         return write_predictions(model, table_for(model, job), out, keep, project, partition_by, explain)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.rules import Prediction, Regression
 from linfold.core.types import Array, Floats
@@ -88,10 +89,18 @@ class TrainedModel:
         with Keywords({"--from": "table="}, [str(path)]).in_errors():
             export(self.model, path, dialect, table, [keep] if isinstance(keep, str) else keep)
 
-    def predict_frame(self, rows: Any, project: bool = False, explain: int | None = None) -> pd.DataFrame:
+    def predict_frame(
+        self,
+        rows: Any,
+        project: bool = False,
+        explain: int | None = None,
+        interval: float | None = None,
+        interval_for: IntervalFor | None = None,
+    ) -> pd.DataFrame:
         """The columns that `linfold predict` writes."""
         with Keywords().in_errors():
-            return predict_frame(self.model, self._as_frame(rows), project=project, explain=explain)
+            model = self.model.with_interval(interval, interval_for)
+            return predict_frame(model, self._as_frame(rows), project=project, explain=explain)
 
     def predict(self, rows: Any) -> Array:
         """One label or number for each row, or a column of them for each target."""

@@ -25,6 +25,7 @@ from linfold.core.sampling.neighbours import Distance, Leaves, search
 from linfold.core.selection.ranking import BinnedRanking, ExactRanking
 from linfold.core.selection.scoring import score_block
 from linfold.core.summaries import distinct, histogram
+from linfold.core.summaries.by_key import SumsByKey
 from linfold.core.summaries.derivatives import Differentiator, HessianPrecision, HessianStructure
 from linfold.core.summaries.distinct import Distinct
 from linfold.core.summaries.histogram import Histogram
@@ -114,6 +115,11 @@ SUMMARIES = {
     "sample": (
         lambda b: Sample.of(replace(b, ordinal=b.records), np.full((2, 3), 0.5)),
         lambda s: [s.as_block().ordinal, s.as_block().dense],
+        True,
+    ),
+    "sums by key": (
+        lambda b: SumsByKey.of((b.records % 7).astype(np.uint64), b.dense, b.sparse, pa.array(b.records % 7)),
+        lambda s: [s.keys, s.dense, s.sparse.toarray(), s.names.to_numpy()],
         True,
     ),
     "exact distinct": (lambda b: sketch(b.labels), lambda s: [s.hashes, s.rows], True),

@@ -312,5 +312,5 @@ def test_failing_to_converge_warns(data):
         lf.LogisticRegression(max_iter=1).fit(data.X, data.two)
     with pytest.warns(ConvergenceWarning, match="separation by 'x0'"):
         model = lf.LogisticRegression(C=np.inf).fit(data.X[:, :1], data.X[:, 0] > 1)
-    with pytest.raises(lf.InputError, match="converged"):
+    with pytest.raises(lf.InputError, match="did not reach an optimum"):
         model.summary()

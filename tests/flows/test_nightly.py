@@ -164,7 +164,7 @@ def test_a_run_that_fails_on_its_options_fits_and_replaces_nothing(train, loans,
         (tmp_path / "wide.parquet", {"target": "y", "categorical": "level"}),
         (loans, {"target": "default", "alpha": 0, "resample": "under"}),
     ):
-        with pytest.raises(InputError, match="--robust needs"):
+        with pytest.raises(InputError, match="--robust needs standard errors"):
             train(data, robust=True, save=saved, **options)
     assert saved.read_text() == "yesterday's"
     assert "metrics.seconds_fit" not in mlflow.search_runs(experiment_names=[experiment])

@@ -135,3 +135,28 @@ def test_a_model_is_never_saved_over_the_data(train, loans):
 )
 def test_public_data_trains_at_default_settings(train, shared, file, options, metric, floor):
     assert train(shared / "real" / file, **options).metrics[f"test_{metric}"] > floor
+
+
+def test_a_clustered_job_logs_its_covariance_and_predicts_intervals(train, command, make_loans, artifact, tmp_path):
+    frame = make_loans().assign(branch=np.arange(1000) % 25)
+    frame[:700].to_csv(first := tmp_path / "first.csv", index=False)
+    frame[700:].to_csv(second := tmp_path / "second.csv", index=False)
+    options = {"target": "default", "cluster": "branch", "test": second, "refit": True, "positive": "no"}
+    result = train(first, alpha=0, save=tmp_path / "model", **options)
+    outside = sm.Logit.from_formula("repaid ~ income + debt + city", frame.assign(repaid=(frame.default == "no") * 1))
+    outside = outside.fit(cov_type="cluster", cov_kwds={"groups": frame.branch}, disp=0)
+
+    assert "Standard errors are clustered by 'branch' (25)." in result.notes
+    covariance = pd.read_csv(artifact(result.run_id, "covariance.csv"), index_col="term")
+    assert covariance.loc["income", "debt"] == pytest.approx(outside.cov_params().loc["income", "debt"], rel=1e-5)
+    joint = pd.read_csv(artifact(result.run_id, "term_tests.csv"), index_col="term")
+    assert joint.chi2["city"] == pytest.approx(outside.wald_test_terms(scalar=True).table.statistic["city"], rel=1e-5)
+    command("predict", tmp_path / "model", second, "--out", tmp_path / "out.csv", "--interval", 0.9)
+    expected = outside.get_prediction(frame[700:]).conf_int(alpha=0.1)
+    assert pd.read_csv(tmp_path / "out.csv")[["lower", "upper"]].to_numpy() == pytest.approx(expected, abs=1e-5)
+
+    with pytest.raises(InputError, match=r"--cluster.*--alpha 0"):
+        train(first, **options)
+    penalised = train(first, target="default", hash="branch=4")
+    assert "There are no standard errors, since the fit has a penalty, not --alpha 0." in penalised.notes
+    assert "branch=#3" in penalised.coefficients

@@ -38,6 +38,8 @@ class Rows:
     """What has been done to the rows since they were encoded. It is part of the key of their summaries."""
     is_weighted: bool = False
     has_exposure: bool = False
+    clusters: tuple[str, ...] = ()
+    """The columns by which standard errors are clustered."""
     terms: TermChoice = "linear"
     """The automatic terms that a fit adds, unless its recipe says otherwise."""
 
@@ -75,6 +77,13 @@ class Rows:
         self.cache.full_passes.append(purpose)
         partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
         return engine.fold(partitions, summarize, None if self.is_sample else purpose, local=self.is_sample)
+
+    def fold_in_waves[S](
+        self, summarize: Callable[[Block], S], purpose: str, size_of: Callable[[S], int], most_bytes: int
+    ) -> Iterator[S]:
+        self.cache.full_passes.append(purpose)
+        partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
+        return engine.fold_in_waves(partitions, summarize, purpose, size_of, most_bytes)
 
     def map(self, function: Callable[[Block], Block], *change: str) -> Rows:
         """Change each block's columns, keeping its rows. `change` joins the lineage."""

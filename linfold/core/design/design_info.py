@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from linfold.core.block import Block
 from linfold.core.design.frame import Coded, Frame
-from linfold.core.design.terms import AnyTerm, Levels, Number, SparseColumns
+from linfold.core.design.terms import AnyTerm, Hashed, Levels, Number, SparseColumns
 from linfold.core.design.terms.term import BasisTerm, DenseTerm, Term
 from linfold.core.jit import kernel
 from linfold.core.types import Floats, Ints, Label, Mask
@@ -151,7 +151,7 @@ class DesignInfo:
     def frame_of(self, block: Block) -> Frame:
         """The columns that are terms as they stand."""
         columns = zip(self.categorical, () if block.codes is None else block.codes.T, strict=False)
-        levels = {term.of: Coded(codes, pa.array([*term.levels, ""])) for term, codes in columns}
+        levels = {t.of: Coded(codes, pa.array([*t.levels, ""])) for t, codes in columns if not isinstance(t, Hashed)}
         return Frame(block.dense, self.plain_slots, levels)
 
     def _sparse_part(self, frame: Frame) -> csr_array:

@@ -1,6 +1,6 @@
 """All that a model knows about its data: how to read the columns, and which terms to compute from them."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Literal
 
@@ -58,6 +58,8 @@ class LevelColumn(Value):
     """NA and the like are values, as they are in a format that has nulls of its own."""
     literals: tuple[str, ...] = ()
     """Those of them that are values in text too, since blanks stood beside them or training had them as levels."""
+    is_counted: bool = True
+    """False where it may have any number of values, so that a profile does not list them."""
 
 
 class TargetColumn(Value):
@@ -108,6 +110,10 @@ class Encoder(Value):
     @property
     def features(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*(c.name for c in self.numbers), *(c.name for c in self.categorical)]))
+
+    def without_counts(self, names: Collection[str]) -> Encoder:
+        columns = [column.changed(is_counted=False) if column.name in names else column for column in self.categorical]
+        return self.changed(categorical=columns) if names else self
 
     def raw(self, names: Iterable[str]) -> tuple[str, ...]:
         """The columns of the data that these are, or are computed from."""

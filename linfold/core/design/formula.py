@@ -137,11 +137,15 @@ class _Builder:
             self._add_smooth(smooths[0].of[0], cast("Literal[-1, 0, 1]", smooths[0].setting))
         else:
             levels = {self._levels(f.of[0]): c for f, c in zip(factors, contrasts, strict=True) if self._has_levels(f)}
+            names = [
+                f"poly({name_of(f.of[0])}, {f.setting})" if f.basis == "poly" else name_of(f.of[0]) for f in factors
+            ]
+            power_of = ":".join(names) if any(factor.basis == "poly" for factor in factors) and not levels else None
             for numbers in product(*(_powers(factor) for factor in factors if not self._has_levels(factor))):
-                self._add_product(numbers, levels)
+                self._add_product(numbers, levels, power_of)
 
-    def _add_product(self, numbers: Sequence[Expression], levels: dict[Levels, bool]) -> None:
-        slope = [self._number(*numbers)] if numbers else []
+    def _add_product(self, numbers: Sequence[Expression], levels: dict[Levels, bool], power_of: str | None) -> None:
+        slope = [self._number(*numbers).changed(power_of=power_of)] if numbers else []
         parts: list[Levels | Number] = [*levels, *slope]
         contrasts = (*levels.values(), *[False] * len(slope))
         self._append(parts[0] if len(parts) == 1 else Interaction(factors=tuple(parts), contrasts=contrasts))

@@ -53,8 +53,12 @@ class Coded:
     def nbytes(self) -> int:
         return int(self.codes.nbytes + self.values.nbytes)
 
+    def count_each(self) -> Ints:
+        """The cells of each of the values, and last the missing ones."""
+        return _count(self.codes, len(self.values) + 1)
+
     def counts(self, missing: str) -> Counter[str]:
-        rows = _count(self.codes, len(self.values) + 1).tolist()
+        rows = self.count_each().tolist()
         counts: Counter[str] = Counter()
         for value, count in zip([*self.values.to_pylist(), missing], rows, strict=True):
             if count:

@@ -1,7 +1,7 @@
 """The few ways to execute over partitions. Nothing else in the core imports Dask."""
 
 from linfold.core.engine.cache import cache, keep
-from linfold.core.engine.execute import each, fold, stream
+from linfold.core.engine.execute import each, fold, fold_in_waves, stream
 from linfold.core.engine.meter import Meter
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import (
@@ -21,6 +21,7 @@ __all__ = [
     "cluster",
     "each",
     "fold",
+    "fold_in_waves",
     "keep",
     "limits",
     "local_threads",

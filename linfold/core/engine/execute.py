@@ -21,7 +21,14 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, one_blas_thread, parallelism, reuse_freed_memory
+from linfold.core.engine.resources import (
+    cluster,
+    local_threads,
+    one_blas_thread,
+    parallelism,
+    reuse_freed_memory,
+    summary_budget,
+)
 from linfold.errors import InputError
 
 # A worker would log each of our tasks that fails, with any cell that the error quotes. The driver raises the first.
@@ -45,6 +52,28 @@ def fold[T, R](
     if total is None:
         raise InputError("The data has no rows.")
     return total  # type: ignore[no-any-return]
+
+
+def fold_in_waves[T, R](
+    partitions: Sequence[Partition[T]],
+    summarize: Callable[[T], R],
+    purpose: str,
+    size_of: Callable[[R], int],
+    most_bytes: int,
+) -> Iterator[R]:
+    """One pass for a summary that may grow with the rows, up to `most_bytes`: its sum over each run of partitions.
+
+    The runs are as long as memory allows, going by the size of the last.
+    """
+    report, budget, done = begin_pass(purpose, len(partitions)), summary_budget(), 0
+    wave = len(partitions) * budget // max(most_bytes, 1)
+    while done < len(partitions):
+        wave = max(wave, local_threads())
+        total = _run(partitions[done : done + wave], partial(_summarize_all, summarize), None, local=False)
+        report(done := min(done + wave, len(partitions)))
+        if total is not None:
+            wave = min(wave * budget // max(size_of(total), 1), 4 * wave)
+            yield total
 
 
 def each[T, R](partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], R], purpose: str | None) -> list[R]:

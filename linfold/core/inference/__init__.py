@@ -1,20 +1,24 @@
 """Standard errors, tests and intervals of an unpenalised fit, as statsmodels defines them.
 
-Weights are precisions: the degrees of freedom count the rows that have any. Robust errors are the HC0
-sandwich. Least squares needs no further pass; the rest take one, and a few more for a dispersion, a null model with
-offsets or ill-conditioned columns.
+Weights are precisions: the degrees of freedom count the rows that have any. Robust errors are the HC0 sandwich, and
+clustered ones have fixest's small-sample corrections. Classical errors of least squares need no further pass; the rest
+take one, and a few more for a dispersion, a null model with offsets or ill-conditioned columns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
-from linfold.core.inference.covariance import standard_errors
+from linfold.core.inference.covariance import Covariance, covariance_of
 from linfold.core.inference.fit_statistics import FittedModel
+from linfold.core.inference.wald import coefficient_tests, term_tests
+from linfold.core.prediction.intervals import WIDEST_STORED, Uncertainty
+from linfold.core.prediction.model import Model
 from linfold.core.training import Fit
+from linfold.core.types import Ints
 from linfold.errors import InputError
+from linfold.wording import counted, listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,27 +28,82 @@ if TYPE_CHECKING:
 class Inference:
     table: pd.DataFrame
     statistics: dict[str, float]
+    term_tests: pd.DataFrame
+    """A joint test for each term of several coefficients."""
+    covariance: Covariance
+    shown: Ints
+    """The table's coefficients, among the intercept and the slots."""
+    uncertainty: Uncertainty | str
+    """What intervals need, or why a model cannot carry it."""
+    notes: tuple[str, ...]
+
+    def covariance_matrix(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self.covariance.among(self.shown), self.table.index, list(self.table.index))
 
 
 def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> Inference:
     """Wald tests and intervals: by Student's t for least squares, and otherwise by the normal."""
-    import pandas as pd
-
-    if not fit.has_inference:
-        raise InputError(
-            "Standard errors need a converged, unpenalised fit (alpha 0) of one target or two classes, "
-            "without resampling, on fewer than 3,000 terms."
-        )
-    model, spec = FittedModel(fit, robust), fit.plan.spec
-    errors, rank = standard_errors(model)
+    if why := fit.why_no_inference:
+        raise InputError(f"There are no standard errors, since {why}.")
+    model = FittedModel(fit, robust)
+    covariance = covariance_of(model)
     shown = np.flatnonzero(np.r_[fit.recipe.intercept, fit.predictor.has_coefficient])
-    names = [("intercept", *model.design.slot_names)[slot] for slot in shown]
-    coef, errors, ratio = model.coef[shown], errors[shown], spec.ratio_name(model.loss.link)
-    degrees = model.count - rank if spec.is_least_squares and not robust else None
-    with np.errstate(all="ignore"):
-        statistic = coef / errors
-        tail = ndtr(-np.abs(statistic)) if degrees is None else stdtr(degrees, -np.abs(statistic))
-        margin = errors * (ndtri((1 + level) / 2) if degrees is None else stdtrit(degrees, (1 + level) / 2))
-        columns = {"coef": coef, "std_err": errors, "statistic": statistic, "p_value": 2 * tail}
-        columns |= {"ci_low": coef - margin, "ci_high": coef + margin} | ({ratio: np.exp(coef)} if ratio else {})
-    return Inference(pd.DataFrame(columns, index=pd.Index(names, name="term")), model.statistics(rank))
+    statistics = model.statistics(covariance.rank)
+    if model.clusters:
+        statistics["clusters"] = min(model.cluster_counts)
+    table, joint = coefficient_tests(model, covariance, shown, level), term_tests(model, covariance)
+    notes = _notes(model, covariance, joint)
+    return Inference(table, statistics, joint, covariance, shown, _uncertainty(model, covariance), notes)
+
+
+def with_inference(model: Model, inference: Inference | str) -> Model:
+    """With its table and what intervals need, or else with the reason that it lacks them."""
+    if isinstance(inference, str):
+        return replace(model, about=model.about | {"no_intervals": inference})
+    summary = {"table": inference.table.to_dict("split"), "statistics": inference.statistics}
+    model = replace(model, about=model.about | {"summary": summary})
+    if isinstance(inference.uncertainty, str):
+        return with_inference(model, inference.uncertainty)
+    return replace(model, uncertainty=inference.uncertainty)
+
+
+def _uncertainty(model: FittedModel, covariance: Covariance) -> Uncertainty | str:
+    if (terms := int(model.design.is_shown.sum())) > WIDEST_STORED:
+        return f"it has {terms:,} terms, and a model keeps the covariance of at most {WIDEST_STORED:,}"
+    if why := _why_undefined(model, covariance):
+        return why
+    root, flat, design, columns = covariance.positive_root(), covariance.flat.copy(), model.design, model.columns
+    flat /= np.sqrt(np.r_[1, columns.variance] @ flat**2)
+    for matrix in (root, flat):  # an unseen level's effect is linear in the others
+        slopes = matrix[1:].T.copy()
+        columns.fill_unseen(design, slopes, None if (at := model.fit.solution.separated) is None else at[1:])
+        matrix[1:] = slopes.T
+    has_noise = model.fit.plan.spec.is_least_squares
+    noise = model.dispersion(covariance.rank) if has_noise else None
+    return Uncertainty(root, flat, model.centre, covariance.degrees, noise)
+
+
+def _why_undefined(model: FittedModel, covariance: Covariance) -> str | None:
+    if model.clusters and (fewest := min(model.cluster_counts)) < 2:
+        return f"{model.clusters[model.cluster_counts.index(fewest)]!r} has only one cluster in the training rows"
+    if np.isnan(covariance.middle).any():
+        return f"its {counted(model.count, 'row')} leave no degree of freedom beside the coefficients"
+    return None
+
+
+def _notes(model: FittedModel, covariance: Covariance, joint: pd.DataFrame) -> tuple[str, ...]:
+    if why := _why_undefined(model, covariance):
+        return (f"There are no standard errors, since {why}.",)
+    notes = []
+    if model.clusters:
+        ways = (f"{name!r} ({count:,})" for name, count in zip(model.clusters, model.cluster_counts, strict=True))
+        notes.append(f"Standard errors are clustered by {' and '.join(ways)}.")
+    if len(negative := np.flatnonzero(covariance.variances < 0)):
+        names = listed([("intercept", *model.design.slot_names)[slot] for slot in negative])
+        notes.append(f"Two-way clustering gives {names} a negative variance, and so no standard error.")
+    if untested := list(joint.index[joint["p_value"].isna()]):
+        cause = "the clusters are too few for so many coefficients" if model.clusters else "the covariance is singular"
+        notes.append(f"There is no joint test of {listed(untested)}, since {cause}.")
+    return tuple(notes)

@@ -3,18 +3,64 @@
 It is held as a square root, about the columns' centre. The intercept comes first.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 
+from linfold.core.inference.clusters import small_sample_factor
 from linfold.core.inference.fit_statistics import FittedModel
 from linfold.core.linalg.factor import Factor, Hessian
 from linfold.core.linalg.tile import Grams, symmetric
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.triangle import TSQR_ABOVE, can_take_root
-from linfold.core.types import Floats, Mask
+from linfold.core.types import Floats, Ints, Mask
 
 
-def standard_errors(model: FittedModel) -> tuple[Floats, int]:
-    """NaN where a coefficient is fixed, aliased or separated. Also gives the rank of the design."""
+@dataclass(frozen=True, eq=False)
+class Covariance:
+    """root · middle · rootᵀ. The product is formed last, since it loses digits."""
+
+    root: Floats
+    """(1 + width, rank): that of the inverse information, which is the sandwich's bread."""
+    middle: Floats
+    """The dispersion, with no axes; or (rank, rank), the meat in the root's coordinates."""
+    flat: Floats
+    """(1 + width, aliased): the null space of the design."""
+    centre: Floats
+    has_error: Mask
+    """False where a coefficient is fixed, aliased or separated."""
+    rank: int
+    degrees: int | None
+    """Of Student's t; None for the normal distribution."""
+
+    def root_of(self, slots: Ints) -> Floats:
+        """For these coefficients in raw units, which moves only the intercept."""
+        root = self.root[slots]
+        root[slots == 0] -= self.centre @ self.root[1:]
+        return root
+
+    @cached_property
+    def variances(self) -> Floats:
+        """NaN where there is no error. Two-way clustering can make one negative; rounding does not."""
+        root = self.root_of(np.arange(len(self.root)))
+        variances = np.sum(np.dot(root, self.middle) * root, axis=1)
+        rounding = 1e-12 * np.abs(self.middle).max(initial=0) * np.sum(root**2, axis=1)
+        return np.where(self.has_error, np.where(variances < -rounding, variances, np.maximum(variances, 0)), np.nan)
+
+    def among(self, slots: Ints) -> Floats:
+        root, has_error = self.root_of(slots), self.has_error[slots]
+        return np.where(np.outer(has_error, has_error), symmetric(np.dot(root, self.middle) @ root.T), np.nan)
+
+    def positive_root(self) -> Floats:
+        """W with W Wᵀ the covariance about the centre, less any negative part that two-way clustering gave it."""
+        if not self.middle.ndim:
+            return np.asarray(self.root * np.sqrt(self.middle))
+        values, vectors = np.linalg.eigh(self.middle)
+        return np.asarray(self.root @ (vectors[:, values > 0] * np.sqrt(values[values > 0])))
+
+
+def covariance_of(model: FittedModel) -> Covariance:
     solution, centre, intercept = model.fit.solution, model.centre, model.fit.recipe.intercept
     free = np.r_[intercept, model.columns.free(model.design, intercept, penalised=False)]
     if (factor := solution.factor) is None:
@@ -28,22 +74,26 @@ def standard_errors(model: FittedModel) -> tuple[Floats, int]:
             model.sums = model.read_sums(with_roots=True)
         root, flat = _least_squares_root(factor, model.columns, centre, intercept)
     rank = root.shape[1] if solution.rank is None else solution.rank + intercept
-    raw_root = np.vstack([root[0] - centre @ root[1:], root[1:]])
-    if model.robust:
-        variance = sandwich((raw_root, root), model.sums.meat)
+    degrees: int | None = None
+    if model.clusters:
+        middle = _whitened(model.sums.meat, root) * small_sample_factor(model.cluster_counts, model.count, rank)
+        degrees = min(model.cluster_counts) - 1
+    elif model.robust:
+        middle = _whitened(model.sums.meat, root)
     else:
-        variance = model.dispersion(rank) * np.sum(raw_root**2, axis=1)
+        middle, degrees = np.array(model.dispersion(rank)), model.count - rank
     has_error = free & ~_is_aliased(flat, centre) & (True if solution.separated is None else ~solution.separated)
-    return np.where(has_error, np.sqrt(np.maximum(variance, 0)), np.nan), rank
+    degrees = degrees if model.fit.plan.spec.is_least_squares else None
+    return Covariance(root, middle, flat, centre, has_error, rank, degrees)
 
 
-def sandwich(bread: tuple[Floats, Floats], meat: Grams) -> Floats:
-    """The diagonal of B · meat · Bᵀ. The bread B = L Rᵀ is given as (L, R), since the product loses digits."""
-    left, right = bread
-    if meat.roots is not None:
-        return np.asarray(np.sum((meat.roots[0] @ right @ left.T) ** 2, axis=0))
-    product = left @ right.T
-    return np.asarray(np.sum(product @ symmetric(meat.columns[0]) * product, axis=1))
+def _whitened(meat: Grams, root: Floats) -> Floats:
+    """rootᵀ · meat · root. Of three meats the last is subtracted, being that of the clusters' intersection."""
+    signs = np.array([1.0, 1.0, -1.0])[: len(meat.columns)]
+    if meat.roots is None:
+        return np.asarray(root.T @ symmetric(np.tensordot(signs, meat.columns, 1)) @ root)
+    halves = meat.roots @ root
+    return np.tensordot(signs, halves.mT @ halves, 1)
 
 
 def _information_factor(information: Grams, free: Mask, centre: Floats) -> Factor:

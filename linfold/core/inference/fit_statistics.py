@@ -1,6 +1,7 @@
 """Deviance, dispersion and log-likelihood, and the pass that sums them along with the information."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -9,10 +10,13 @@ from scipy.special import gammaln
 from linfold.core.block import Block
 from linfold.core.data.problems import Problems
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.engine.keyed import Keyed
+from linfold.core.inference.clusters import ClusterScores, add_outer_products, row_scores, sum_by_cluster
 from linfold.core.linalg.tile import Grams, tiles
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.optimize.least_squares import residuals_of
 from linfold.core.storage.cache import SummaryCache
+from linfold.core.summaries.by_key import total_bytes
 from linfold.core.training import Fit, train
 from linfold.core.types import Floats
 
@@ -25,12 +29,16 @@ class LikelihoodSums:
     information: Grams
     """Two matrices: from the rows with a positive second derivative, and from those with a negative one."""
     meat: Grams
-    """The outer products of the rows' gradients, for robust errors."""
+    """The outer products of the rows' gradients, for robust errors; or of the clusters', for each way."""
     totals: Floats
     """Rows, log weights, deviance, null deviance, Pearson's χ² and the saturated log-likelihood of counts."""
+    scores: ClusterScores = field(default_factory=Keyed)
+    """Until the pass has ended and they have become the meat."""
+    cluster_counts: tuple[int, ...] = ()
 
     def __add__(self, other: LikelihoodSums) -> LikelihoodSums:
-        return LikelihoodSums(self.information + other.information, self.meat + other.meat, self.totals + other.totals)
+        grams = self.information + other.information, self.meat + other.meat
+        return LikelihoodSums(*grams, self.totals + other.totals, self.scores + other.scores)
 
 
 class FittedModel:
@@ -39,7 +47,9 @@ class FittedModel:
     def __init__(self, fit: Fit, robust: bool) -> None:
         solution, loss = fit.solution, fit.plan.spec.likelihood(fit.recipe)
         assert loss is not None
-        self.fit, self.robust, self.loss, self.design = fit, robust, loss, fit.predictor.design
+        self.fit, self.loss, self.design = fit, loss, fit.predictor.design
+        self.clusters = fit.plan.rows.clusters
+        self.robust = robust or bool(self.clusters)
         self.problem, self.rows = fit.plan.request.problems[-1:], fit.plan.rows
         self.moments, self.columns = solution.totals[-1].moments, solution.totals[-1].columns
         self.coef = np.r_[fit.predictor.intercept, fit.predictor.coef[:, 0]]
@@ -89,7 +99,26 @@ class FittedModel:
 
     def read_sums(self, with_roots: bool) -> LikelihoodSums:
         point = self.design, self.problem, self.loss, self.coef, self.centre, self._null_intercept
-        return self.problem.within(self.rows).fold(partial(_sums, *point, self.robust, with_roots), "inference")
+        summarize, rows = partial(_sums, *point, self.robust, with_roots), self.problem.within(self.rows)
+        if not self.clusters:
+            return rows.fold(summarize, "inference")
+        ways, width, total = 2 * len(self.clusters) - 1, len(self.coef), None
+        most_bytes = int(rows.counts.sum()) * ways * 12 * (2 + len(self.design.dense) + len(self.design.terms))
+
+        def scores() -> Iterator[ClusterScores]:
+            nonlocal total
+            for sums in rows.fold_in_waves(summarize, "inference", lambda sums: total_bytes(sums.scores), most_bytes):
+                yield sums.scores
+                rest = replace(sums, scores=Keyed())
+                total = rest if total is None else total + rest
+
+        counts = add_outer_products(scores(), most_bytes, meat := Grams.zeros(ways, width, width, with_roots))
+        assert total is not None
+        return replace(total, meat=meat, cluster_counts=counts)
+
+    @property
+    def cluster_counts(self) -> tuple[int, ...]:
+        return self.sums.cluster_counts
 
     def _count_and_log_weights(self) -> tuple[float, float]:
         """The moments that the first release stored lack both. Unit weights imply them; others take a pass."""
@@ -142,9 +171,10 @@ def _sums(
     weights, targets, width = problem.row_weights(0, block), _target(block, problem), len(coef)
     theta = np.r_[coef[0] + centre @ coef[1:], coef[1:]][:, None]
     informer = replace(loss, information="observed" if robust else "expected")
-    information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(robust)))
-    totals = np.zeros(6)
-    for tile in tiles(block, design, np.flatnonzero(weights), 1, centre[None]):
+    by_row = robust and block.clusters is None
+    information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(by_row)))
+    totals, scores, used = np.zeros(6), [], np.flatnonzero(weights)
+    for tile in tiles(block, design, used, 1, centre[None]):
         tile.dense[:, 0] = 1
         weight, target = weights[tile.rows, None], targets[tile.rows]
         offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]
@@ -154,14 +184,17 @@ def _sums(
         tile.add_grams(np.maximum(derivatives.hessian, 0), information[:1])
         if (derivatives.hessian < 0).any():
             tile.add_grams(np.maximum(-derivatives.hessian, 0), information[1:])
-        if robust:
+        if by_row:
             tile.add_grams(derivatives.gradient**2, meat)
+        elif robust:
+            scores.append(row_scores(tile, derivatives.gradient, width))
         deviance = 2 * derivatives.loss.sum()
         null_deviance = 2 * loss.derivatives(offset + null_intercept, target, weight).loss.sum()
         pearson = np.sum(weight * (target - mean.value) ** 2 / np.maximum(loss.family.variance(mean)[0], 1e-300))
         saturated = 0 if loss.family.has_dispersion else _saturated_counts(loss, target, weight, exposure)
         totals += [len(weight), np.log(weight).sum(), deviance, null_deviance, pearson, saturated]
-    return LikelihoodSums(information, meat, totals)
+    by_cluster = Keyed() if block.clusters is None else sum_by_cluster(block.clusters[used], scores)
+    return LikelihoodSums(information, meat, totals, by_cluster)
 
 
 def _saturated_counts(loss: GLMLoss, target: Floats, weight: Floats, exposure: Floats | float) -> float:

@@ -8,6 +8,7 @@ from zipfile import BadZipFile
 
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
+from linfold.core.prediction.intervals import Interval, IntervalFor, Uncertainty
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Regression
 from linfold.core.storage.migrations import model_from_version_1
@@ -24,6 +25,9 @@ class Model:
     predictor: Predictor
     about: dict[str, Any] = field(default_factory=dict)
     """JSON values that describe how the model came to be."""
+    uncertainty: Uncertainty | None = None
+    interval: Interval | None = None
+    """The one that its predictions are to have. It is not saved."""
 
     def __post_init__(self) -> None:
         """A fit may have added automatic terms."""
@@ -38,11 +42,23 @@ class Model:
             design, fills={name: means[slot] for name, slot in design.plain_slots.items()} | {**design.fills}
         )
 
+    def with_interval(self, level: float | None, around: IntervalFor | None = None) -> Model:
+        if level is None:
+            if around is not None:
+                raise InputError("--interval-for needs a level, such as --interval 0.95.")
+            return self
+        if self.uncertainty is None:
+            why = self.about.get("no_intervals", "it was saved without its covariance. Train it again")
+            raise InputError(f"This model gives no intervals, since {why}.")
+        return replace(self, interval=Interval(self.uncertainty, level, around or "mean"))
+
     def save(self, path: str | Path) -> None:
         """Replace `path` whole, or not at all."""
         rule = self.predictor.rule
         values = {f"rule.{f.name}": getattr(rule, f.name) for f in fields(rule)}
         values |= {f.name: getattr(self.predictor, f.name) for f in fields(Predictor) if f.name != "design"}
+        if self.uncertainty is not None:
+            values |= {f"uncertainty.{name}": value for name, value in vars(self.uncertainty).items()}
         record = {
             **values,
             "version": FORMAT_VERSION,
@@ -67,7 +83,10 @@ class Model:
             raise InputError(f"{path} is not a linfold model, or is damaged: give a file written by --save.") from None
         if version > FORMAT_VERSION:
             raise InputError(f"{path} has model format {version}, which needs a newer linfold.")
-        settings = {name.removeprefix("rule."): values.pop(name) for name in list(values) if name.startswith("rule.")}
+        settings, uncertainty = (
+            {name.removeprefix(part): values.pop(name) for name in list(values) if name.startswith(part)}
+            for part in ("rule.", "uncertainty.")
+        )
         encoder = Encoder.model_validate(encoding)
         predictor = Predictor(design=encoder.design, rule=_RULES[rule](**settings), **values)
-        return Model(encoder, predictor, about)
+        return Model(encoder, predictor, about, Uncertainty(**uncertainty) if uncertainty else None)

@@ -5,9 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from linfold.core.jit import kernel
-from linfold.core.random import Keys, mix
-from linfold.core.types import Array, Ints
+from linfold.core.random import Keys, hash_text
 
 KEPT_HASHES = 1 << 14
 
@@ -22,9 +20,7 @@ class Distinct:
     @staticmethod
     def of(text: pa.Array) -> Distinct:
         """Of strings without nulls."""
-        _, offsets, characters = text.buffers()
-        ends = np.frombuffer(offsets or bytes(4), np.int32)[text.offset :][: len(text) + 1]
-        return Distinct(_hash(np.frombuffer(characters or b"", np.uint8).copy(), ends.copy()), len(text)) + Distinct()
+        return Distinct(hash_text(text), len(text)) + Distinct()
 
     def __add__(self, other: Distinct) -> Distinct:
         hashes = np.sort(np.append(self.hashes, other.hashes))
@@ -36,15 +32,3 @@ class Distinct:
         if len(self.hashes) < KEPT_HASHES:
             return len(self.hashes)
         return min(round((KEPT_HASHES - 1) * 2.0**64 / float(self.hashes[-1])), self.rows)
-
-
-@kernel
-def _hash(characters: Array, ends: Ints) -> Keys:
-    """FNV-1a, mixed so that the hashes are uniform."""
-    hashes = np.empty(len(ends) - 1, np.uint64)
-    for row in range(len(hashes)):
-        bits = np.uint64(0xCBF29CE484222325)
-        for character in characters[ends[row] : ends[row + 1]]:
-            bits = (bits ^ np.uint64(character)) * np.uint64(0x100000001B3)
-        hashes[row] = mix(bits, 1)  # type: ignore[arg-type]
-    return hashes

@@ -13,7 +13,7 @@ from linfold.core.data.checks import check_features
 from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.design.terms import AnyTerm, Interaction, Levels, Missing, Number, Spline
+from linfold.core.design.terms import AnyTerm, Hashed, Interaction, Levels, Missing, Number, Spline
 from linfold.core.design.terms.interaction import as_margin
 from linfold.core.design.terms.spline import MOST_KNOTS
 from linfold.core.design.terms.term import TrainingColumns
@@ -59,7 +59,8 @@ def with_splines(rows: Rows) -> tuple[Rows, list[Margin]]:
     splines = [Spline(of=name).learn(training, most) for name in curved]
     terms = (term.changed(is_shrunk=True) if isinstance(term, Levels) else term for term in design.terms)
     varying = (Spline(of=name) for name, histogram in found.items() if len(histogram.values) > 1)
-    margins = [*(as_margin(spline, training) for spline in varying), *design.categorical]
+    named = (term for term in design.categorical if not isinstance(term, Hashed))  # a block has no value to hash
+    margins = [*(as_margin(spline, training) for spline in varying), *named]
     return with_terms(rows, (*terms, *splines)), margins
 
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from linfold.core.losses.links import LINKS
 from linfold.core.models.spec import fixed_thresholds
-from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.optimize.solution import Solution
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Classification, MultiLabel, Rule
@@ -14,6 +13,7 @@ from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import tuned_thresholds
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Totals
+from linfold.core.training.limits import why_no_inference
 from linfold.core.training.plan import Plan
 from linfold.core.types import Floats
 from linfold.errors import LinfoldError
@@ -98,13 +98,13 @@ class Fit:
 
     @property
     def has_inference(self) -> bool:
-        """Standard errors need one unpenalised coefficient vector, fitted to the rows as they are."""
-        recipe, predictor = self.recipe, self.predictor
-        spec, design = self.plan.spec, predictor.design
-        likelihood = spec.likelihood(recipe) is not None and (spec.has_probabilities(design) or not design.classes)
-        untouched = recipe.rebalance.method == "none" and recipe.priors is None and self.failure is None
-        narrow = len(predictor.intercept) == 1 and predictor.design.width < WIDEST_HESSIAN
-        return likelihood and untouched and narrow and self.alpha == 0 and not predictor.design.is_smooth
+        return self.why_no_inference is None
+
+    @property
+    def why_no_inference(self) -> str | None:
+        if self.failure is not None:
+            return "the fit did not reach an optimum"
+        return why_no_inference(self.recipe, self.predictor.design, self.alpha)
 
 
 def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None) -> Fit:

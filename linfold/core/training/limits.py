@@ -8,6 +8,7 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.terms import Spline
 from linfold.core.models import MODELS
 from linfold.core.models.spec import scatter_fits
+from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.optimize.smoothing import inner_slots
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import TUNABLE
@@ -37,6 +38,24 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
             f"come from {widest}; the limit is {limit:,} ({WIDEST_SCATTER:,} with enough --memory-limit). "
             "Pool levels (--max-levels), drop columns, or use the logistic model."
         )
+
+
+def why_no_inference(recipe: Recipe, design: DesignInfo, alpha: float = 0) -> str | None:
+    """Standard errors need one unpenalised coefficient vector, fitted to the rows as they are."""
+    spec = MODELS[recipe.model]
+    obstacles = {
+        f"the {recipe.model} model has no likelihood for this target": spec.likelihood(recipe) is None
+        or (bool(design.classes) and not spec.has_probabilities(design)),
+        f"the target has {design.strata:,} classes, not two": design.strata > 2,
+        f"there are {len(design.targets):,} targets, not one": len(design.targets) > 1,
+        "smooth terms are penalised": design.is_smooth or recipe.terms not in (None, "linear"),
+        "the fit has a penalty, not --alpha 0": alpha > 0,
+        "--resample changes the rows": recipe.rebalance.method != "none",
+        "--priors moves the intercept": recipe.priors is not None,
+        f"the model has {design.is_shown.sum():,} terms, and the limit is {WIDEST_HESSIAN - 1:,}": design.width
+        >= WIDEST_HESSIAN,
+    }
+    return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
 
 
 def widest_hessian(outputs: int) -> int:

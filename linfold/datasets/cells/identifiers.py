@@ -89,11 +89,12 @@ def is_unique(distinct: int, rows: int) -> bool:
     return rows >= FEWEST_ROWS and distinct >= UNIQUE_SHARE * rows
 
 
-def why_not_levels(is_number: bool, distinct: int, rows: int) -> str | None:
+def why_not_levels(is_number: bool, distinct: int, rows: int, is_pooled: bool = False) -> str | None:
     """For text, or numbers named as an id."""
     if is_number:
         is_few = distinct <= min(MOST_NUMBERED_LEVELS, rows / 2)
         return None if is_few else "an id, not a measurement (name in --categorical or --features to use)"
     if is_unique(distinct, rows):
         return "text that differs in nearly every row (name in --categorical to use)"
-    return f"over {MOST_LEVELS:,} different values, the limit for levels" if distinct > MOST_LEVELS else None
+    is_crowded = distinct > MOST_LEVELS and not is_pooled
+    return f"over {MOST_LEVELS:,} different values (give --max-levels or --hash to use)" if is_crowded else None

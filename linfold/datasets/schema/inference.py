@@ -63,11 +63,14 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
             if not is_new or plan_reading(table, roles, corrections).parser == plan.parser:
                 raise
         except LevelLimitError as error:
-            if not plan.possible_ids.get(error.column):
+            if plan.possible_ids.get(error.column):
+                corrections = replace(corrections, distinct={**corrections.distinct, error.column: _ALL_DIFFER})
+            elif roles.pools:
+                corrections = replace(corrections, uncounted=corrections.uncounted | {error.column})
+            else:
                 raise
-            corrections = replace(corrections, distinct={**corrections.distinct, error.column: _ALL_DIFFER})
         else:
-            if corrections == (corrections := _revised(corrections, plan, found)):
+            if corrections == (corrections := _revised(corrections, plan, found, roles)):
                 break
     check_features(table, roles, replace(plan, parser=found.parser))
     _refuse_numbers_among_words(found, roles)
@@ -79,24 +82,29 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
     return Schema(found, roles, targets, plan.terms, (*notes, *_spelling_notes(spellings)), distinct)
 
 
-def _revised(corrections: Corrections, plan: ReadingPlan, found: ProfiledTable) -> Corrections:
+def _revised(corrections: Corrections, plan: ReadingPlan, found: ProfiledTable, roles: Roles) -> Corrections:
     """The findings, with any that all the rows add."""
     profile, distinct, literals = found.profile, dict(corrections.distinct), dict(corrections.literals)
     for name in plan.possible_ids.keys() - distinct.keys():
         if name in profile.distinct:
             counts = profile.distinct[name].count, profile.distinct[name].rows
-            if why_not_levels(plan.possible_ids[name], *counts) != why_not_levels(
+            if why_not_levels(plan.possible_ids[name], *counts, roles.pools) != why_not_levels(
                 plan.possible_ids[name], *_ALL_DIFFER
             ):
                 distinct[name] = counts
         elif levels := profile.levels.get(name):
             counts = len(levels) - (MISSING_LEVEL in levels), levels.total() - levels[MISSING_LEVEL]
-            if why_not_levels(plan.possible_ids[name], *counts):
+            if why_not_levels(plan.possible_ids[name], *counts, roles.pools):
                 distinct[name] = counts
     for name, spelling in sorted(profile.markers):
-        if spelling in WORD_MARKERS and spelling not in found.parser.na_values and (name, "") in profile.markers:
+        if (
+            name not in roles.hash
+            and spelling in WORD_MARKERS
+            and spelling not in found.parser.na_values
+            and (name, "") in profile.markers
+        ):
             literals[name] = (*literals.get(name, ()), spelling)
-    return Corrections(distinct, literals, corrections.unread)
+    return replace(corrections, distinct=distinct, literals=literals)
 
 
 def _refuse_numbers_among_words(found: ProfiledTable, roles: Roles) -> None:

@@ -15,7 +15,7 @@ from linfold.core.block import nbytes_of
 from linfold.core.design.encoder import Encoder, LevelColumn, NumberColumn, ReadOptions, TargetColumn
 from linfold.core.design.expression import Call, Expression, UndefinedError, band_names, columns_in, evaluate, spelled
 from linfold.core.design.frame import Coded, Frame
-from linfold.core.random import Keys
+from linfold.core.random import Keys, hash_text
 from linfold.core.summaries.distinct import Distinct
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.datasets.cells.levels import to_levels
@@ -27,7 +27,19 @@ from linfold.datasets.io.source import Batch, matrix_names
 from linfold.errors import InputError
 
 EVIDENCE_CELLS = 2_000
-_ROW_FIELDS = ("numbers", "sparse", "weight", "offset", "exposure", "group", "time", "records", "labels", "part")
+_ROW_FIELDS = (
+    "numbers",
+    "sparse",
+    "weight",
+    "offset",
+    "exposure",
+    "group",
+    "time",
+    "records",
+    "labels",
+    "part",
+    "clusters",
+)
 
 
 class HiddenMissing(Exception):
@@ -69,6 +81,9 @@ class ParsedRows:
     headers: int = 0
     labels: Ints | None = None
     part: Ints | None = None
+    clusters: Keys | None = None
+    uncounted: frozenset[str] = frozenset()
+    """The columns of levels that a profile does not list."""
 
     def __len__(self) -> int:
         return len(self.records)
@@ -102,6 +117,7 @@ class Parser:
     """Columns of which only the distinct values are counted."""
     needs_units: bool = False
     """In training, a number without its column's unit may be in another."""
+    clusters: tuple[LevelColumn, ...] = ()
 
     @staticmethod
     def for_new_rows(encoder: Encoder, options: ReadOptions, keeps_rows: bool = False) -> Parser:
@@ -115,7 +131,9 @@ class Parser:
     def names(self) -> list[str]:
         """Of all that it gives, some of which may be computed from the columns."""
         encoder = self.encoder
-        others = [column.name for column in (*encoder.targets, self.group, self.time) if column is not None]
+        others = [
+            column.name for column in (*encoder.targets, self.group, self.time, *self.clusters) if column is not None
+        ]
         return [
             *encoder.features,
             *filter(None, (encoder.offset, encoder.exposure)),
@@ -149,6 +167,10 @@ class Parser:
         group = None
         if self.group is not None:
             group = _hashes(missing_cells.coded(self.group.name, self._levels(batch, self.group)))
+        clusters = [
+            _cluster_keys(levels.get(c.name) or missing_cells.coded(c.name, self._levels(batch, c)))
+            for c in self.clusters
+        ]
 
         blank, unlabelled, incomplete = self._unusable(missing_cells)
         kept = ~(blank | unlabelled | incomplete)
@@ -166,6 +188,8 @@ class Parser:
         distinct = {name: Distinct.of(tidy(batch[name], MARKERS).drop_null()) for name in self.identifiers}
         markers = frozenset() if self.keeps_rows else self._markers_in(missing_cells, ~blank)
         values = replace(values, exposure=exposure, distinct=distinct, markers=markers, headers=batch.headers)
+        uncounted = frozenset(column.name for column in encoder.categorical if not column.is_counted)
+        values = replace(values, clusters=np.column_stack(clusters) if clusters else None, uncounted=uncounted)
         if kept.all():
             return values
         return replace(values[kept], unlabelled=int(unlabelled.sum()), incomplete=int(incomplete.sum()))
@@ -356,6 +380,11 @@ def _hashes(groups: Coded) -> Keys:
 
     names = np.append(groups.values.to_numpy(zero_copy_only=False), "")
     return hash_array(names, categorize=False)[groups.codes]  # type: ignore[no-any-return]
+
+
+def _cluster_keys(cells: Coded) -> Keys:
+    """Far quicker than `_hashes`, which must stay since it decides the splits of earlier runs."""
+    return np.append(hash_text(cells.values), np.uint64(0))[cells.codes]
 
 
 def _refuse(batch: Batch, name: str | None, bad: Mask, complaint: str) -> None:

@@ -47,6 +47,8 @@ class Corrections:
     literals: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     unread: Mapping[str, str] = field(default_factory=dict)
     """For a column, a cell that could not be read as the first rows had suggested."""
+    uncounted: frozenset[str] = frozenset()
+    """Columns that are to be pooled, and have too many levels for a profile to list."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class ReadingPlan:
 def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> ReadingPlan:
     candidates, left_out = candidates_of(table, roles)
     columns = _Columns(table, roles, candidates, corrections.unread)
-    named = {*roles.named_features, *roles.categorical, *roles.ordinal}
+    named = {*roles.named_features, *roles.categorical, *roles.ordinal, *roles.hash}
     numbers, levels, possible_ids, identifiers = [], [], {}, {}
     for name in candidates:
         kind, is_levels = columns.kinds[name], name in roles.categorical or table.is_categorical(name)
@@ -77,18 +79,21 @@ def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> Readin
         if not (why or is_named or is_levels) and (kind in ("text", "code") or columns.is_numeric_id(name)):
             possible_ids[name], is_levels = kind in _NUMBERS, True
             counts = corrections.distinct.get(name) or columns.distinct(name)
-            if why := why_not_levels(possible_ids[name], *counts):
+            if why := why_not_levels(possible_ids[name], *counts, roles.pools):
                 identifiers[name] = counts
         if why:
             left_out.setdefault(why, []).append(name)
         elif name in roles.ordinal:
             numbers.append(NumberColumn(name=name, order=_order(name, roles.ordinal[name])))
+        elif name in roles.hash:
+            levels.append(columns.as_hashed(name))
         elif is_levels or kind in ("text", "code"):
             levels.append(columns.as_levels(name).changed(literals=corrections.literals.get(name, ())))
         else:
             numbers.append(NumberColumn(name=name, is_time=kind == "time"))
     targets = [columns.as_target(name).changed(literals=corrections.literals.get(name, ())) for name in roles.target]
     measured = {*(column.name for column in numbers), *roles.reserved} - {*roles.categorical, *roles.ordinal}
+    measured -= {*roles.cluster} - {column.name for column in numbers}
     encoder = Encoder(
         numbers=tuple(numbers),
         categorical=tuple(levels),
@@ -106,9 +111,11 @@ def plan_reading(table: Table, roles: Roles, corrections: Corrections) -> Readin
         *_notes(encoder, roles, columns),
     )
     encoder, terms = choose_terms(encoder, roles, columns.as_levels, columns.category_orders())
+    encoder = encoder.without_counts(corrections.uncounted)
     if columns.sample.is_whole and all(kind == "blank" for kind in columns.kinds.values()):
         raise InputError(table.no_rows(table.sources[0].location))
-    parser = Parser(encoder, table.options.na_values or (), needs_units=True)
+    clusters = tuple(map(columns.as_levels, roles.cluster))
+    parser = Parser(encoder, table.options.na_values or (), needs_units=True, clusters=clusters)
     if not columns.sample.is_whole:
         parser = replace(parser, identifiers=tuple(name for name in identifiers if name not in corrections.distinct))
     if roles.group is not None:
@@ -136,13 +143,13 @@ def check_features(table: Table, roles: Roles, plan: ReadingPlan) -> None:
         raise InputError(" ".join([f"{table.sources[0].location} has no feature columns.", *plan.notes]))
     if roles.degree > 1 and not numbers:
         raise InputError("--degree applies to dense numeric columns, and this data has none. Leave it out.")
-    if (roles.min_level_count or roles.max_levels) and not levels:
+    if roles.pools and all(column.name in roles.hash for column in levels):
         raise InputError("There are no levels to pool. Name the columns that hold levels with --categorical.")
 
 
 def _notes(encoder: Encoder, roles: Roles, columns: _Columns) -> list[str]:
     notes = [f"Read {name!r} as numbers, without their {unit!r}." for name, unit in encoder.units.items()]
-    guessed = [c.name for c in encoder.categorical if c.name not in roles.categorical]
+    guessed = [c.name for c in encoder.categorical if c.name not in {*roles.categorical, *roles.hash}]
     guessed = [name for name in guessed if not columns.table.is_categorical(name)]
     if coded := [name for name in guessed if columns.kinds[name] == "code"]:
         notes.append(f"Took {listed(coded)} for levels, being stored as text. Store them as numbers if they are.")
@@ -231,6 +238,11 @@ class _Columns:
         return LevelColumn(
             name=name, is_numeric=self.is_plain(name), is_time=is_time, is_literal=not self.is_untyped(name)
         )
+
+    def as_hashed(self, name: str) -> LevelColumn:
+        """Read alike whatever the format: NA is missing, and digits are a number even where they are stored as text."""
+        is_numeric = self.is_plain(name) or self.kinds[name] == "code"
+        return LevelColumn(name=name, is_numeric=is_numeric, is_time=self.kinds[name] == "time", is_counted=False)
 
     def category_orders(self) -> dict[str, tuple[str, ...]]:
         """The order of the levels, where the data has one: in an ordered dictionary, or a pandas categorical."""

@@ -65,7 +65,10 @@ class Profile:
     def __add__(self, other: Profile) -> Profile:
         levels = add_levels(self.levels, other.levels)
         if crowded := [name for name, counts in levels.items() if len(counts) > MOST_LEVELS]:
-            error = LevelLimitError(f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Use --drop.")
+            error = LevelLimitError(
+                f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Pool them with --max-levels or "
+                "--min-level-count, or use --hash or --drop."
+            )
             error.column = crowded[0]
             raise error
         ours, theirs, none = self.sparse_indices, other.sparse_indices, Distinct()
@@ -148,7 +151,7 @@ def _profile(values: ParsedRows) -> Profile:
 
 
 def count_levels(values: ParsedRows) -> dict[str, Counter[str]]:
-    return {name: cells.counts(MISSING_LEVEL) for name, cells in values.levels.items()}
+    return {name: cells.counts(MISSING_LEVEL) for name, cells in values.levels.items() if name not in values.uncounted}
 
 
 def add_levels(a: dict[str, Counter[str]], b: dict[str, Counter[str]]) -> dict[str, Counter[str]]:

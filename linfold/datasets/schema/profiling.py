@@ -76,7 +76,7 @@ def _file_spans(
     table: Table, cache: SummaryCache, term_options: dict[str, object], parser: Parser, sources: Sequence[Source]
 ) -> list[FileSpan]:
     """Given the source of each partition."""
-    columns = (parser.encoder, parser.group, parser.time) if cache.is_on else (Encoder(),)
+    columns = (parser.encoder, parser.group, parser.time, *parser.clusters) if cache.is_on else (Encoder(),)
     encoder, *others = (c and c.model_dump(mode="json", exclude_defaults=True, exclude={"dialect"}) for c in columns)
     described = [{**(encoder or {}), **term_options}, *others]
     key = digest([described, parser.na_values, sorted(parser.unprofiled), *parser.identifiers])

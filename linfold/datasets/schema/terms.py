@@ -16,7 +16,7 @@ from linfold.core.design.expression import (
     subexpressions,
 )
 from linfold.core.design.formula import Formula
-from linfold.core.design.terms import AnyTerm, Interaction, Levels, Polynomial
+from linfold.core.design.terms import AnyTerm, Hashed, Interaction, Levels, Polynomial
 from linfold.datasets.schema.roles import Roles
 from linfold.errors import InputError
 from linfold.wording import listed
@@ -37,11 +37,16 @@ def choose_terms(
         known = f"Those with levels are {listed(list(columns))}" if columns else "Name it in --categorical"
         raise InputError(f"--base names {name!r}, which is no term with levels. {known}.")
 
+    for name in roles.hash.keys() - columns.keys():
+        raise InputError(f"--hash names {name!r}, which is no term with levels. Write it in the formula as it stands.")
+
     def described(term: Any) -> Any:
         if isinstance(term, Interaction):
             return term.changed(factors=list(map(described, term.factors)))
         if not isinstance(term, Levels):
             return term
+        if term.of in roles.hash:
+            return Hashed(of=term.of, buckets=roles.hash[term.of], is_shrunk=term.is_shrunk)
         base, order = roles.base.get(term.of), term.order or orders.get(term.of, ())
         return term.changed(
             is_numeric=columns[term.of].is_numeric, order=order, base=None if base is None else str(base)
@@ -54,7 +59,7 @@ def _expanded(
     formula: Formula, encoder: Encoder, roles: Roles, as_levels: Callable[[str], LevelColumn]
 ) -> tuple[Encoder, list[AnyTerm]]:
     numbers, levels = {c.name: c for c in encoder.numbers}, {c.name: c for c in encoder.categorical}
-    others = [name for name in encoder.features if name not in roles.reserved]
+    others = [name for name in encoder.features if name not in roles.reserved or name in roles.hash]
     expansion = formula.expand([name for name in others if name in (roles.features or others)], levels.__contains__)
     offset = {} if formula.offset is None else {name_of(formula.offset): formula.offset}
     wanted = expansion.numbers | expansion.levels | formula.responses | offset

@@ -188,6 +188,10 @@ def _resample(*methods: Resample) -> Requirement:
 
 _BINARY_LINKS = ("logit", "probit", "cloglog")
 _PENALTY: Requirement = (_is_penalised, "a penalty (--alpha)")
+_UNPENALISED: Requirement = (
+    lambda job, c: c.takes_penalty and not _is_penalised(job, c),
+    "a regression with --alpha 0",
+)
 _CLASSES: Requirement = (lambda _, candidate: candidate.classifies, "a classifier")
 _REQUIREMENTS: dict[str, Requirement] = {
     **dict.fromkeys(("multiclass", "class_weight", "priors", "positive", "threshold", "costs"), _CLASSES),
@@ -196,7 +200,7 @@ _REQUIREMENTS: dict[str, Requirement] = {
     "terms": (lambda job, c: "terms" in c.spec.options or job.terms == ("linear",), "--model linear, glm or logistic"),
     "power": (lambda _, c: c.family in ("tweedie", "negative-binomial"), "--family tweedie or negative-binomial"),
     **dict.fromkeys(("l1_ratio", "standardize"), _PENALTY),
-    "robust": (lambda job, c: c.takes_penalty and not _is_penalised(job, c), "a regression with --alpha 0"),
+    **dict.fromkeys(("robust", "cluster"), _UNPENALISED),
     "code": _multiclass("ecoc"),
     "code_size": (
         lambda job, candidate: candidate.multiclass == "ecoc" and job.code in (None, "dense", "sparse"),

@@ -65,8 +65,6 @@ def recipe_of(job: Job, candidate: Candidate, design: DesignInfo) -> Recipe:
     if job.class_weight:
         weights = _by_class(job.class_weight, design, "--class-weight")
         settings["class_weight"] = tuple(weights.get(index, 1.0) for index in range(design.strata))
-    if job.robust and (len(design.classes) > 2 or len(design.targets) > 1):
-        raise InputError("--robust needs one numeric target, or two classes.")
     if job.priors:
         settings["priors"] = _priors(job.priors, design)
     if candidate.takes_penalty:

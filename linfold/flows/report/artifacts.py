@@ -13,6 +13,7 @@ import tomli_w
 from linfold import __version__
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference
+from linfold.core.prediction.intervals import WIDEST_STORED
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
@@ -122,9 +123,12 @@ def _by_class(design: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
 def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
     """The coefficients: with their errors and tests, or else a column for each class, target or code column."""
     if inference is not None:
+        tables = {"coefficients.csv": inference.table, "term_tests.csv": inference.term_tests}
+        if len(inference.table) <= 1 + WIDEST_STORED:
+            tables["covariance.csv"] = inference.covariance_matrix()
         return Entry(
             metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
-            files={"coefficients.csv": as_csv(("term", *inference.table.columns), inference.table.itertuples())},
+            files={name: as_csv(("term", *t.columns), t.itertuples(name=None)) for name, t in tables.items() if len(t)},
         )
     slots, width = np.flatnonzero(predictor.has_coefficient), len(predictor.intercept)
     if isinstance(predictor.rule, Anomaly) or (width > 1 and len(slots) * width > MOST_LISTED_COEFFICIENTS):

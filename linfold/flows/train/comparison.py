@@ -8,11 +8,11 @@ from pathlib import Path
 
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.recipe import Recipe
 from linfold.core.search import ScoredFit, Search
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.storage.cache import digest
+from linfold.core.training.limits import why_no_inference
 from linfold.datasets.io.files import File
 from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.prepare import Dataset, level_notes, prepare
@@ -71,8 +71,8 @@ def compare_candidates(run: Run, state: JobState, thorough: bool) -> Comparison:
     run.note(*dataset.notes, *level_notes(loaded.schema, dataset))
     run.log(artifacts.of_split(job, loaded.candidates, dataset))
     recipes = {candidate: recipe_of(job, candidate, dataset.rows.design) for candidate in loaded.candidates}
-    if job.robust:
-        _check_robust(recipes.values(), dataset.rows.design)
+    if job.robust or job.cluster:
+        _check_errors_apply("--cluster" if job.cluster else "--robust", recipes.values(), dataset.rows.design)
     search = Search(dataset.rows, recipes)
     run.stage("resample", search.resample)
     run.stage("fit", search.fit)
@@ -87,16 +87,11 @@ def compare_candidates(run: Run, state: JobState, thorough: bool) -> Comparison:
     return Comparison(loaded, dataset, ranked, search.failures, signatures, scored, new_files)
 
 
-def _check_robust(recipes: Iterable[Recipe], design: DesignInfo) -> None:
+def _check_errors_apply(option: str, recipes: Iterable[Recipe], design: DesignInfo) -> None:
     """Before the fit, which may take hours."""
-    is_plain = any(recipe.rebalance.method == "none" and recipe.priors is None for recipe in recipes)
-    if design.is_smooth or all(recipe.terms != "linear" for recipe in recipes):
-        raise InputError("--robust does not apply to smooth terms, which are penalised. Leave it out.")
-    if not is_plain or design.width >= WIDEST_HESSIAN:
-        raise InputError(
-            f"--robust needs a fit without --resample or --priors, on fewer than {WIDEST_HESSIAN:,} terms; this job "
-            f"has {design.is_shown.sum():,}. Leave it out."
-        )
+    obstacles = [why_no_inference(recipe, design) for recipe in recipes]
+    if all(obstacles):
+        raise InputError(f"{option} needs standard errors, and there are none, since {obstacles[0]}. Leave it out.")
 
 
 def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
@@ -143,7 +138,7 @@ def _split(job: Job, loaded: Loaded) -> Dataset:
 def _row_signatures(job: Job, loaded: Loaded, dataset: Dataset) -> dict[str, str]:
     """A digest of all that decides which rows are in train, cv and test."""
     encoder, parts = dataset.encoder, dataset.rows.split
-    dropping = (encoder.inputs, encoder.weight) if job.missing == "drop" else ()
+    dropping = (encoder.inputs, encoder.weight, *(job.cluster or ())) if job.missing == "drop" else ()
     reading = (encoder.targets, read_options(job), dropping)
     assignment = (loaded.table.fingerprint, parts.test_size, parts.seed, parts.unsplit, job.group, job.time)
     return {

@@ -7,7 +7,7 @@ from functools import partial
 from prefect import get_run_logger
 
 from linfold.core.data.split import Split
-from linfold.core.inference import coefficient_table
+from linfold.core.inference import coefficient_table, with_inference
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
 from linfold.core.training import Fit, refit
@@ -74,8 +74,10 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         inference = coefficient_table(fit, job.robust) if fit.has_inference else None
         trained_on = RowHashes.of(final) if job.register else None
         challenger = _challenger(run, comparison, None if job.refit else trained_on) if job.promote else None
-    if job.robust and inference is None:
-        run.note(f"--robust does not apply to the winner, {winner.candidate.name}.")
+    if inference is not None:
+        run.note(*inference.notes)
+    elif job.robust or job.cluster or winner.candidate.takes_penalty:
+        run.note(f"There are no standard errors, since {fit.why_no_inference}.")
     if waiting := waiting_runs():
         run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold publish`.")
     run.defer(artifacts.of_terms(fit.predictor, inference))
@@ -100,8 +102,7 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
     )
     page = runs.of_training(job, result, dataset, winner, fit.predictor, inference)
     model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
-    if inference is not None:
-        model.about["summary"] = {"table": inference.table.to_dict("split"), "statistics": inference.statistics}
+    model = with_inference(model, inference or str(fit.why_no_inference))
     entry = run.unlogged + run.closing_entry() + page.entry()
     delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
     sent, candidates = _deliver(run, delivery, comparison)

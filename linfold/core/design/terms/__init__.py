@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from linfold.core.design.terms.hashed import Hashed
 from linfold.core.design.terms.interaction import Interaction
 from linfold.core.design.terms.levels import POOLED_LEVEL, Levels
 from linfold.core.design.terms.number import MISSING_LEVEL, Missing, Number
@@ -12,13 +13,14 @@ from linfold.core.design.terms.sparse import SparseColumns
 from linfold.core.design.terms.spline import Spline
 
 AnyTerm = Annotated[
-    Number | Polynomial | Missing | Levels | Spline | Interaction | SparseColumns, Field(discriminator="kind")
+    Number | Polynomial | Missing | Levels | Hashed | Spline | Interaction | SparseColumns, Field(discriminator="kind")
 ]
 
 __all__ = [
     "MISSING_LEVEL",
     "POOLED_LEVEL",
     "AnyTerm",
+    "Hashed",
     "Interaction",
     "Levels",
     "Missing",

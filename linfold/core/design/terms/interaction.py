@@ -11,6 +11,7 @@ from pydantic import Field
 
 from linfold.core.design.frame import Frame
 from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
+from linfold.core.design.terms.hashed import Hashed
 from linfold.core.design.terms.levels import Levels
 from linfold.core.design.terms.number import Number
 from linfold.core.design.terms.spline import Spline
@@ -23,7 +24,7 @@ FEW_VALUES = 32
 """A column with no more than these, such as the day of the month, has a knot at each in a smooth interaction."""
 MOST_SLOTS = 10_000_000
 
-Factor = Annotated[Levels | Number | Spline, Field(discriminator="kind")]
+Factor = Annotated[Levels | Hashed | Number | Spline, Field(discriminator="kind")]
 
 
 class Interaction(BasisTerm):

@@ -1,5 +1,6 @@
 """A categorical term: one slot for each level of a column."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Literal, Self
@@ -29,6 +30,8 @@ class Levels(Term):
     levels: tuple[str, ...] = ()
     pooled: tuple[str, ...] = ()
     """Rare values that share `POOLED_LEVEL`."""
+    pools_unseen: bool = False
+    """There were too many rare values to list, so every value that is no level shares `POOLED_LEVEL`."""
     is_numeric: bool = False
     """The levels sort by value, so that 10 follows 9."""
     order: tuple[str, ...] = ()
@@ -64,22 +67,29 @@ class Levels(Term):
 
     def base_slot(self, shares: Array) -> int:
         """The level that the others are measured against: the chosen one, or else the first with training weight."""
-        if self.base in self.levels and shares[slot := self.levels.index(self.base)] > 0:
+        if self.base is not None and self.base in self.levels and shares[slot := self.levels.index(self.base)] > 0:
             return slot
         return int((shares > 0).argmax())
 
     def learn(self, training: TrainingColumns) -> Self:
-        counts, places = training.levels[self.name], {level: place for place, level in enumerate(self.order)}
-        commonest = sorted(counts, key=lambda level: (-counts[level], level))
-        kept = [level for level in commonest if counts[level] >= (training.min_level_count or 0)][: training.max_levels]
-        pooled = sorted(commonest[len(kept) :])
+        places = {level: place for place, level in enumerate(self.order)}
+        if (chosen := training.commonest.get(self.of)) is not None:
+            kept, pooled = list(chosen.rows), [POOLED_LEVEL] * bool(chosen.pooled_levels)
+        else:
+            counts = training.levels[self.of]
+            commonest = sorted(counts, key=lambda level: (-counts[level], level))
+            kept = [name for name in commonest if counts[name] >= (training.min_level_count or 0)][
+                : training.max_levels
+            ]
+            pooled = sorted(commonest[len(kept) :])
 
         def rank(level: str) -> tuple[bool, float, float, str]:
             is_number = self.is_numeric and level.removeprefix("-").replace(".", "", 1).isdecimal()
             is_last = level in (MISSING_LEVEL, POOLED_LEVEL)
             return is_last, places.get(level, np.inf), float(level) if is_number else np.inf, level
 
-        learned = self.changed(levels=sorted({*kept, POOLED_LEVEL} if pooled else kept, key=rank), pooled=pooled)
+        levels = sorted({*kept, POOLED_LEVEL} if pooled else kept, key=rank)
+        learned = self.changed(levels=levels, pooled=pooled, pools_unseen=bool(chosen and pooled))
         if self.base is None:
             return learned
         if (slot := learned.slot_of_value().get(self.base)) is None or self.base in pooled:
@@ -90,7 +100,8 @@ class Levels(Term):
 
     def shares(self, training: TrainingColumns) -> tuple[float, ...]:
         """Of the training rows, in each level."""
-        counts, slots = training.levels[self.name], self.slot_of_value()
+        chosen, slots = training.commonest.get(self.of), self.slot_of_value()
+        counts = chosen.rows + Counter({POOLED_LEVEL: chosen.pooled_rows}) if chosen else training.levels[self.of]
         return tuple(np.bincount([slots[value] for value in counts], list(counts.values())) / counts.total())
 
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
@@ -111,7 +122,8 @@ class Levels(Term):
     @cached_property
     def _lookup(self) -> tuple[pa.Array, Ints, int]:
         """The known values, their slots followed by that of unseen ones, and the slot of a missing value."""
-        slots, unseen = self.slot_of_value(), len(self.levels)
+        slots = self.slot_of_value()
+        unseen = slots[POOLED_LEVEL] if self.pools_unseen else len(self.levels)
         ordered = np.array([*slots.values(), unseen], np.int32)
         return pa.array(slots, pa.string()), ordered, slots.get(MISSING_LEVEL, unseen)
 
@@ -126,6 +138,8 @@ class Levels(Term):
         return Entries(slots[None], np.ones((1, len(frame))))
 
     def slots_in(self, later: Self) -> Sequence[int | None]:
+        if self.pools_unseen or later.pools_unseen:
+            return super().slots_in(later)
         slots, unseen = later.slot_of_value(), len(later.levels)
 
         def slot_of(level: str) -> int | None:

@@ -17,6 +17,8 @@ class Number(DenseTerm):
 
     kind: Literal["number"] = "number"
     of: str
+    power_of: str | None = None
+    """The poly() of a formula that it is part of, whose powers are tested together."""
 
     @property
     def name(self) -> str:

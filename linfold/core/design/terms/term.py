@@ -14,6 +14,14 @@ from linfold.core.types import Floats, Ints, Mask
 from linfold.errors import InputError
 
 
+class Commonest(NamedTuple):
+    """The levels that escape pooling, in a column with too many to list."""
+
+    rows: Counter[str]
+    pooled_levels: int
+    pooled_rows: int
+
+
 @dataclass(frozen=True)
 class TrainingColumns:
     """What terms may learn from: summaries of the training rows, and the options that limit levels."""
@@ -24,6 +32,8 @@ class TrainingColumns:
     """For each of the terms' `quantile_inputs`: its values in order, perhaps rounded, and the weight of each."""
     min_level_count: int | None = None
     max_levels: int | None = None
+    commonest: Mapping[str, Commonest] = field(default_factory=dict)
+    """In place of `levels`, for some columns."""
 
 
 class Entries(NamedTuple):
