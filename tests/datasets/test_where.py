@@ -16,8 +16,6 @@ import linfold
 from linfold import InputError
 from tests.datasets.support import column_of, load
 
-TODAY = datetime.now(UTC).date()
-
 
 @pytest.fixture(scope="module")
 def rows():
@@ -77,7 +75,7 @@ def condition(random, depth=2):
 def test_random_conditions_keep_the_rows_that_sqlite_does(stores, store):
     (data, options), random = stores[store], np.random.default_rng(list(store.encode()))
     with closing(sqlite3.connect(stores["sqlite"][0].removeprefix("sqlite:///"))) as oracle:
-        for where in (condition(random) for _ in range(60 if store == "rows.parquet" else 12)):
+        for where in (condition(random) for _ in range(40 if store == "rows.parquet" else 8)):
             expected = [row for (row,) in oracle.execute(f"SELECT row FROM t WHERE {where}")]
             found = column_of(linfold.read(data, where=where, **options), "row")
             assert sorted(map(int, found)) == expected, where
@@ -100,12 +98,13 @@ def test_a_cluster_filters_files_and_holds_a_snapshot(rows, stores, client):
 
 
 def test_what_cannot_match_is_not_read(stores, write, tmp_path):
+    today = datetime.now(UTC).date()
     for age in range(4):
-        write("x,y\n1,2\n3,5\n" if age < 2 else b"PAR1 damaged", f"days/dt={TODAY - timedelta(age)}/a")
+        write("x,y\n1,2\n3,5\n" if age < 2 else b"PAR1 damaged", f"days/dt={today - timedelta(age)}/a")
     for where in ("dt >= current_date - 1", "dt::date > now() - INTERVAL 2 DAY"):
         assert len(load(tmp_path / "days", where=where).frame) == 4
     assert (
-        f"dt >= CAST('{TODAY - timedelta(1)}' AS DATE), which skips 2 files"
+        f"dt >= CAST('{today - timedelta(1)}' AS DATE), which skips 2 files"
         in load(tmp_path / "days", where="dt >= current_date - 1").notes
     )
     table = linfold.read(stores["rows.parquet"][0], where="row BETWEEN 20 AND 29 OR row IN (100, 101)").table

@@ -3,7 +3,11 @@
 import os
 import queue
 import shutil
+import sqlite3
 import time
+from contextlib import closing
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 from traceback import walk_stack
 
@@ -16,6 +20,7 @@ from pyarrow import parquet
 import linfold
 from linfold.cli import display
 from linfold.core.engine.meter import begin_pass
+from linfold.datasets.io.databases.drivers import Sqlite
 from linfold.datasets.schema.plan import plan_reading
 from linfold.errors import InputError
 
@@ -200,3 +205,32 @@ def test_a_home_without_room_costs_neither_the_saved_model_nor_the_records(train
     result = train(prices, target="price", save=tmp_path / "saved.model")
     assert linfold.load(tmp_path / "saved.model") and linfold.load(result.model_uri)
     assert any(note.startswith("Cannot keep the model") for note in result.notes)
+
+
+def test_a_window_that_a_condition_slides_reads_only_the_new_day(
+    train, experiment, scanned, tmp_path, monkeypatch, artifact
+):
+    days = [day(number) for number in range(5)]
+    paths = [put(tmp_path / f"dt=2026-03-0{number + 1}" / "a.parquet", frame) for number, frame in enumerate(days)]
+    options = {"target": "y", "incremental": True, "test_size": 0}
+    for today in (4, 5):
+        monkeypatch.setattr("linfold.datasets.io.where.condition._now", partial(datetime, 2026, 3, today, 2))
+        scanned.clear()
+        result = train(tmp_path, where="dt BETWEEN current_date - 2 AND current_date AND b < 1", **options)
+    assert scanned == {paths[4]}
+    assert any("BETWEEN CAST('2026-03-03' AS DATE)" in note for note in result.notes)
+    assert "2026-03-05" in linfold.Job.from_file(artifact(result.run_id, "job.toml")).where
+    expected = linfold.LinearRegression().fit(linfold.read(pd.concat(days[2:]).query("b < 1"), "y"))
+    np.testing.assert_allclose(linfold.load(result.model_uri).predict(days[0]), expected.predict(days[0]), atol=1e-9)
+
+
+def test_a_promotion_is_judged_on_the_snapshot_that_trained(train, experiment, tmp_path, monkeypatch):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as connection:
+        day(0).to_sql("sales", connection)
+    options = {"target": "y", "table": "sales", "where": "b < 1", "register": experiment, "promote": True}
+    train(f"sqlite:///{tmp_path}/a.db", features="a", **options)
+    statements, batches = [], Sqlite.batches
+    monkeypatch.setattr(Sqlite, "batches", lambda *arguments: statements.append(1) or batches(*arguments))
+    result = train(f"sqlite:///{tmp_path}/a.db", features="a,b,city", **options)
+    assert result.registration.promotion.promoted and len(statements) == 1
+    assert result.rows["read"] == (day(0).b < 1).sum()

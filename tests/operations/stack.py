@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 import yaml
@@ -85,6 +86,11 @@ class Stack:
                 yield
             finally:
                 server.stop(signal.SIGQUIT)
+
+    @property
+    def database_url(self):
+        password = quote(SECRETS["POSTGRES_PASSWORD"], safe="")
+        return f"postgresql://linfold:{password}@127.0.0.1:{self.ports['5432']}/postgres"
 
     def linfold(self, *arguments, **environment):
         """As `docker compose exec prefect-worker linfold ...` would run it."""

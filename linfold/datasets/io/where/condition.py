@@ -102,9 +102,8 @@ def _checked(sql: str) -> exp.Expr:
     example = "Give a SQL condition, such as \"dt >= current_date - 90 AND country = 'FR'\"."
     if not isinstance(sql, str) or not sql.strip() or len(sql) > LONGEST:
         raise InputError(f"--where takes text of up to {LONGEST:,} characters. {example}")
-    now = datetime.now(UTC).replace(tzinfo=None, microsecond=0)
     try:
-        tree = sqlglot.parse_one(sql, dialect=DIALECT).transform(_with_clock, now)
+        tree = sqlglot.parse_one(sql, dialect=DIALECT).transform(_with_clock, _now())
     except (sqlglot.errors.SqlglotError, RecursionError) as error:
         near = "".join(f" near {fault['highlight']!r}" for fault in getattr(error, "errors", ())[:1])
         raise InputError(f"--where cannot be read{near}. {example}") from None
@@ -130,6 +129,10 @@ def _is_allowed(node: exp.Expr) -> bool:
 
 def _function_name(node: exp.Func) -> str:
     return printed(node).partition("(")[0].lower()
+
+
+def _now() -> datetime:
+    return datetime.now(UTC).replace(tzinfo=None, microsecond=0)
 
 
 def _with_clock(node: exp.Expr, now: datetime) -> exp.Expr:
