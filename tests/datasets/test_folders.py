@@ -28,7 +28,7 @@ def model():
 def place(request, tmp_path):
     """The URL of a folder that does not exist yet, its file system and its path there."""
     if request.param == "s3":
-        return "s3://someone:s3cr/et@loans/scores/", request.getfixturevalue("bucket"), "loans/scores"
+        return "s3://someone:s3cr/et@loans/run[1]/scores/", request.getfixturevalue("bucket"), "loans/run[1]/scores"
     return f"{tmp_path}/new/scores/", fsspec.filesystem("file"), f"{tmp_path}/new/scores"
 
 
@@ -78,6 +78,16 @@ def test_the_older_result_survives_a_failure(model, place, cut_into, monkeypatch
     with pytest.raises(LinfoldError, match=r"Cannot write (?!.*s3cr).*the disk is full"):
         write_predictions(model, linfold.read(ROWS).table, out)
     assert contents(system, path) == before
+
+
+def test_the_next_run_clears_up_after_one_that_was_killed(model, tmp_path):
+    out = f"{tmp_path}/scores/"
+    write_predictions(model, linfold.read(ROWS).table, out, ["row"])
+    (tmp_path / "scores").rename(tmp_path / ".scores_linfold-draft-0.older")
+    (tmp_path / ".scores_linfold-draft-0").mkdir()
+    with pytest.raises(InputError, match="infinite"):
+        write_predictions(model, linfold.read(ROWS.assign(income=np.inf)).table, out)
+    assert [path.name for path in tmp_path.iterdir()] == ["scores"] and len(pd.read_parquet(out)) == 200
 
 
 def test_workers_write_a_few_rows_at_a_time_in_order(model, tmp_path, cut_into, monkeypatch, request):

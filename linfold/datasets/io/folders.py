@@ -26,7 +26,7 @@ HELD_BYTES = 2 * BLOCK_BYTES
 MOST_PARTITIONS = 5_000
 """Among the rows that a task holds."""
 
-_DRAFT = "_linfold-draft-"
+_DRAFT, _OLDER = "_linfold-draft-", ".older"
 _OURS = re.compile(r"(?:[^/]*=[^/]*/)*part-\d+-\d+-[0-9a-f]{12}\.parquet")
 
 
@@ -100,7 +100,7 @@ def replacing_folder(out: str, schema: pa.Schema, keys: Sequence[str]) -> Iterat
         has_others = _check_replaceable(destination)
         parent, name = os.path.split(folder)
         # A mount point cannot be renamed, and a store of objects has no folders to rename.
-        can_rename = destination.is_local and not has_others and not os.path.ismount(folder)
+        can_rename = destination.is_local and not (has_others or os.path.ismount(folder) or folder == os.getcwd())
         if can_rename and not os.path.exists(folder):
             os.makedirs(parent, exist_ok=True)
         can_rename = can_rename and os.access(parent, os.W_OK)
@@ -111,8 +111,10 @@ def replacing_folder(out: str, schema: pa.Schema, keys: Sequence[str]) -> Iterat
     try:
         with destination.explained():
             for left in _entries(system, os.path.dirname(prefix)):  # by runs that were killed
-                if left.startswith(prefix) and left != draft.path:
-                    system.rm(left, recursive=True)
+                if left.startswith(prefix) and left.endswith(_OLDER) and not system.exists(folder):
+                    os.rename(left, folder)
+                elif left.startswith(prefix) and left != draft.path:
+                    destination.remove_folder(left)
         yield draft
         if not draft.names:  # readers still find the columns
             draft.names.extend(draft.write_rows(0, 0, schema.empty_table()))
@@ -121,8 +123,7 @@ def replacing_folder(out: str, schema: pa.Schema, keys: Sequence[str]) -> Iterat
             (_commit_by_renaming if can_rename else _commit_in_place)(draft)
     finally:
         with suppress(Exception):  # the next run removes what is left
-            system.invalidate_cache()
-            system.rm(draft.path, recursive=True)
+            destination.remove_folder(draft.path)
 
 
 def _check_keys(schema: pa.Schema, keys: Sequence[str]) -> None:
@@ -160,7 +161,7 @@ def _check_replaceable(destination: Destination) -> bool:
 
 
 def _commit_by_renaming(draft: Draft) -> None:
-    folder, older = draft.destination.path, f"{draft.path}.older"
+    folder, older = draft.destination.path, draft.path + _OLDER
     for name in draft.names:
         os.rename(draft.place(name), f"{draft.path}/{name}")
     os.rename(f"{draft.path}/{INCOMPLETE}", f"{draft.path}/{SUCCESS}")
@@ -183,8 +184,7 @@ def _commit_in_place(draft: Draft) -> None:
     system = destination.system
 
     def remove(names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(REQUEST_THREADS) as pool:
-            list(pool.map(system.rm_file, (f"{destination.path}/{name}" for name in names)))
+        destination.remove(f"{destination.path}/{name}" for name in names)
 
     def mark(present: str, absent: str) -> None:
         system.pipe_file(f"{destination.path}/{present}", b"")

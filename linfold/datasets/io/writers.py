@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +22,7 @@ from linfold.core.storage.records import atomic_write
 from linfold.credentials import conceal, masked, secrets_in
 from linfold.datasets.cells.text import is_text
 from linfold.datasets.io.databases import is_database
-from linfold.datasets.io.files import File, is_web
+from linfold.datasets.io.files import REQUEST_THREADS, File, is_web
 from linfold.datasets.io.listing import connect
 from linfold.errors import InputError, LinfoldError, UnavailableError
 
@@ -89,6 +90,18 @@ class Destination:
         """A store of objects can only copy, and leaves the source for its caller to remove."""
         self._make_folder(path)
         (self.system.cp_file if self.system.async_impl else self.system.mv)(source, path)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        with ThreadPoolExecutor(REQUEST_THREADS) as pool:
+            list(pool.map(self.system.rm_file, paths))
+
+    def remove_folder(self, path: str) -> None:
+        """fsspec's own `rm` would take a name such as run[1] on a server for a pattern."""
+        self.system.invalidate_cache()
+        if self.system.async_impl:
+            self.remove(self.system.find(path))
+        else:
+            self.system.rm(path, recursive=True)
 
     def _make_folder(self, path: str) -> None:
         if not self.system.async_impl:  # a store of objects has none, and would make a misspelt bucket

@@ -53,7 +53,9 @@ class Driver(ABC):
         except Exception as error:
             # A password that is badly escaped is cited in pieces.
             secrets = secrets_in(self.url)
-            reason = masked(str(error), [*secrets, *re.findall(r"\w{3,}", " ".join(secrets))])
+            reason = masked(
+                re.split(r"LINE \d+:|Query was:", str(error))[0], [*secrets, *re.findall(r"\w{3,}", " ".join(secrets))]
+            )
             if _PASSING.search(reason):
                 raise UnavailableError(f"Cannot read {self.location}: {reason[:300]!r}.") from None
             raise InputError(
@@ -87,13 +89,15 @@ class Postgres(Driver):
 
     @staticmethod
     def _plain(field: pa.Field) -> pa.Field:
-        """The types that Arrow lacks, such as NUMERIC and UUID, travel as text."""
+        """The types that Arrow lacks, such as NUMERIC and UUID, travel as text, which also unpads CHAR(n)."""
         name = (field.metadata or {}).get(b"ADBC:postgresql:typname", b"").decode()
         name = getattr(field.type, "type_name", name)
         if name == "numeric":
             return pa.field(field.name, pa.float64(), metadata={"as": "text"})
-        if isinstance(field.type, pa.BaseExtensionType) or (
-            name and name != "bytea" and pa.types.is_binary(field.type)
+        if (
+            field.type == pa.string()
+            or isinstance(field.type, pa.BaseExtensionType)
+            or (name and name != "bytea" and pa.types.is_binary(field.type))
         ):
             return pa.field(field.name, pa.string(), metadata={"as": "text"})
         return pa.field(field.name, field.type)
