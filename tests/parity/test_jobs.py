@@ -66,6 +66,24 @@ def test_job_equals_estimator_equals_saved_file_equals_served_model(case_seed, r
     assert_same(lf.load(tmp_path / "estimator.model").predict_frame(case.new), own, 1e-12)
 
 
+def test_errors_and_intervals_are_the_same_in_a_job_and_an_estimator(case_seed, run, tmp_path):
+    case = add_terms(generate(case_seed, ("glm", "log-linear")), smooth=False)
+    if case.model.pop("alpha", None):
+        del case.model["l1_ratio"], case.model["standardize"]
+        case.estimator.set_params(alpha=0)
+    case.rows["period"] = case.rows.t // 20
+    case.roles["cluster"] = case.pick("entity", ["entity", "period"])
+    if "g" in case.rows and case.chance(0.5):
+        case.roles["hash"] = {"g": 3}
+    data, split = write_split(case, tmp_path)
+    refit = not split.keys() & {"time", "test"} or case.chance(0.5)
+    result, saved = run(case, data, refit=refit, **split)
+    case.estimator.fit(lf.read(case.rows if refit else case.rows[: result.rows["train"]], **case.roles))
+    pd.testing.assert_frame_equal(saved.summary(), case.estimator.summary(), rtol=1e-4, atol=1e-5)
+    found = saved.predict_frame(case.rows[:40], interval=0.9)[["lower", "upper"]]
+    assert_same(found, pd.DataFrame(case.estimator.predict_interval(case.rows[:40], 0.9)))
+
+
 def test_a_refit_equals_no_hold_out(case_seed, run, mlflow, tmp_path):
     case = generate(case_seed, ("logistic", "linear", "lda", "glm", "logistic", "anomaly", "log-linear"))
     add_what_only_jobs_have(add_terms(case), (None, *SAMPLERS))

@@ -7,6 +7,7 @@ from unicodedata import normalize
 import pyarrow as pa
 
 from linfold.core import engine
+from linfold.core.data.rows import SMALLEST_PARTITION_BYTES
 from linfold.core.design.encoder import Encoder, NumberColumn, TargetColumn
 from linfold.core.design.terms import MISSING_LEVEL, AnyTerm
 from linfold.core.storage.cache import SummaryCache
@@ -52,6 +53,9 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
     """
     roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
     table, corrections = table.by_name(), Corrections()
+    if (roles.cluster or roles.pools) and table.cut_at is None:  # a partition's sums by key can be as large as it is
+        cut_at = max(engine.summary_budget() // 4, SMALLEST_PARTITION_BYTES)
+        table = replace(table, cut_at=cut_at) if cut_at < table.partition_bytes else table
     while True:
         plan = plan_reading(table, roles, corrections)
         check_features(table, roles, plan)

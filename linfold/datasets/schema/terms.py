@@ -46,7 +46,7 @@ def choose_terms(
         if not isinstance(term, Levels):
             return term
         if term.of in roles.hash:
-            return Hashed(of=term.of, buckets=roles.hash[term.of], is_shrunk=term.is_shrunk)
+            return Hashed(**term.model_dump(exclude={"kind"}), buckets=roles.hash[term.of])
         base, order = roles.base.get(term.of), term.order or orders.get(term.of, ())
         return term.changed(
             is_numeric=columns[term.of].is_numeric, order=order, base=None if base is None else str(base)
