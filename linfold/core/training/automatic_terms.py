@@ -31,6 +31,7 @@ from linfold.errors import InputError
 MOST_PAIRS = 12
 PAIRS_PER_PASS = 3
 MOST_PASSES = 6
+LATER_GAIN = 5
 LARGEST_EFFECT = 2
 """Of a rough fit, in standard deviations of the noise. The quadratic model holds no further."""
 MOST_CANDIDATES = 40
@@ -120,7 +121,7 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
             ]
             used: list[str] = []
             # Pairs of noise rarely gain more than the logarithm of their number.
-            worthwhile = (at for at, fit in enumerate(fits) if fit.gain > log(len(pairs)))
+            worthwhile = (at for at, fit in enumerate(fits) if fit.gain > (LATER_GAIN if len(taken) >= PAIRS_PER_PASS else log(len(pairs))))
             for at in sorted(worthwhile, key=lambda at: -fits[at].gain):
                 pair, room = pairs[at], slots - sum(other.width for other in taken)
                 has_place = len(taken) < MOST_PAIRS and pair.width <= room and len(used) < 2 * PAIRS_PER_PASS
