@@ -37,7 +37,7 @@ DENSE_VALUES = 1 << 21
 def array_rows(X: Any, y: Any, weight: Any, offset: Any, as_classes: bool) -> tuple[Rows, Array | None]:
     """The rows, and the sorted classes in the type of `y`. Any of the columns beside `X` may be None."""
     columns = {"y": y, "sample_weight": weight, "offset": offset}
-    design = _layout(X, y)
+    design = _design_info(X, y)
     if not is_lazy(X):
         y, weight, offset = (_column(name, values, X.shape[0]) for name, values in columns.items())
         classes, labels = encode_labels(y) if as_classes else (None, None)
@@ -151,7 +151,7 @@ def _read(classes: Array | None, given: tuple[bool, ...], start: int, X: Any, *b
     return [block if classes is None else replace(block, labels=_codes_among(classes, y))]
 
 
-def _layout(X: Any, y: Any) -> DesignInfo:
+def _design_info(X: Any, y: Any) -> DesignInfo:
     targets = () if y is None else ("y",) if y.ndim == 1 else tuple(f"y{index}" for index in range(y.shape[1]))
     if issparse(getattr(X, "_meta", X)):
         return DesignInfo((SparseColumns(count=X.shape[1]),), targets=targets)

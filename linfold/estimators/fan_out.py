@@ -62,7 +62,7 @@ class _FanOut(Classifier):
         return self.estimator is None or hasattr(self.estimator, "predict_proba")
 
     def _by_column(self, data: Data, **coding: Any) -> Recipe:
-        """The base's recipe for each column of a code, whose sides are the classes 0 and 1."""
+        """The base's recipe for each column of a code, whose binary target has the classes 0 and 1."""
         base, class_weight = self._base(), getattr(self.estimator, "class_weight", None)
         if getattr(base, "priors", None) is not None:
             raise InputError("The base's priors cannot apply to every column of a code: leave them out.")
@@ -78,12 +78,12 @@ class _FanOut(Classifier):
         if class_weight == "balanced":
             totals = class_totals(data)
             minus, plus = (totals @ (code == side) for side in (-1, 1))
-            sides = (minus + plus) / (2 * minus), (minus + plus) / (2 * plus)
+            weights = (minus + plus) / (2 * minus), (minus + plus) / (2 * plus)
         elif set(class_weight) <= {0, 1}:
-            sides = class_weight.get(0, 1), class_weight.get(1, 1)
+            weights = class_weight.get(0, 1), class_weight.get(1, 1)
         else:
             raise InputError(f"The base's class_weight is {class_weight}, but each column has the classes 0 and 1.")
-        return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, sides[1], sides[0]).T)))
+        return replace(recipe, class_weight=tuple(map(tuple, np.where(code > 0, weights[1], weights[0]).T)))
 
     def _adopt_model(self, model: Model, columns: tuple[str, ...] | None, classes: Array | None) -> None:
         self.__dict__.pop("estimators_", None)
@@ -98,13 +98,13 @@ class _FanOut(Classifier):
     def estimators_(self) -> list[Estimator]:
         """The base fitted to each column or label, as 0 against 1. Made when asked for; predictions follow them."""
         predictor, base = self._predictor, self._base()
-        sides = np.array([0, 1]) if isinstance(base, Classifier) else None
-        rule = Regression() if sides is None else Classification(np.array([[-1], [1]], np.int8))
-        target = TargetColumn(name="y") if sides is None else TargetColumn(name="y", kind="integer", labels=(0, 1))
+        classes = np.array([0, 1]) if isinstance(base, Classifier) else None
+        rule = Regression() if classes is None else Classification(np.array([[-1], [1]], np.int8))
+        target = TargetColumn(name="y") if classes is None else TargetColumn(name="y", kind="integer", labels=(0, 1))
         encoder = self.model_.encoder.changed(targets=(target,), positive=1)
         column = replace(predictor, design=encoder.design, rule=rule, projection=None)
         return [
-            self._member(base, Model(encoder, replace(column, coef=coef[:, None], intercept=intercept[None])), sides)
+            self._member(base, Model(encoder, replace(column, coef=coef[:, None], intercept=intercept[None])), classes)
             for coef, intercept in zip(predictor.coef.T, predictor.intercept, strict=True)
         ]
 

@@ -167,7 +167,9 @@ class DesignInfo:
             _place(*entries, start, at, slots, values)
             at += len(entries.slots)
         ends = np.arange(0, slots.size + 1, count, dtype=np.int32 if slots.size < 2**31 else np.int64)
-        return csr_array((values.ravel(), slots.ravel(), ends), (len(frame), self.sparse))
+        matrix = csr_array((values.ravel(), slots.ravel(), ends), (len(frame), self.sparse))
+        matrix.eliminate_zeros()  # a value at a knot has one entry, and a Hessian costs the square of their number
+        return matrix
 
 
 @kernel

@@ -292,7 +292,7 @@ class Smoothing:
         reach = inf if self.is_quadratic else ROUND_REACH
         for remaining in range(updates, -1, -1):
             self._factorise()
-            score, precision, loss = self._evidence(here, curvature)
+            score, precision, loss = self._marginal_scores(here, curvature)
             self.freedom = self._freedom(precision, self.term_ridges)
             self._estimate_dispersion(loss, plain * self.outputs + self.freedom.sum())
             best = [best_ridge(score[:, s].ravel(), precision[:, s].ravel(), self.dispersion)[0] for s in spans]
@@ -310,7 +310,7 @@ class Smoothing:
         by_term = zip((precision[:, span] for span in self.basis.spans), term_ridges, strict=True)
         return np.array([np.sum(part / (part + ridge)) for part, ridge in by_term])
 
-    def _evidence(self, here: Point, curvature: Floats) -> tuple[Floats, Floats, float]:
+    def _marginal_scores(self, here: Point, curvature: Floats) -> tuple[Floats, Floats, float]:
         """The score and precision of each coefficient with all others integrated out, and the loss at their optimum."""
         ridges, loss, scores, precisions = self.ridges, here.loss, [], []
         deltas, gradients = (values.reshape(self.outputs, -1) for values in (here.theta, here.gradient))

@@ -28,10 +28,9 @@ from linfold.core.training.limits import widest_hessian
 from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
 
-MOST_PAIRS = 12
+MOST_PAIRS = 16
 PAIRS_PER_PASS = 3
 MOST_PASSES = 6
-LATER_GAIN = 5
 LARGEST_EFFECT = 2
 """Of a rough fit, in standard deviations of the noise. The quadratic model holds no further."""
 MOST_CANDIDATES = 40
@@ -116,12 +115,14 @@ def best_pairs(additive: Fit, margins: Sequence[Margin]) -> list[list[Interactio
                 if not bases.keys() >= set(sides):  # a column has the same basis in all its pairs
                     bases |= zip(sides, pair.penalty_bases(by_output[:, span, 1].sum(axis=0)), strict=True)
             fits = [
-                _RoughFit(pair.shape, [bases[side] for side in sides], by_output[:, span], dispersion)
+                _OneStepFit(pair.shape, [bases[side] for side in sides], by_output[:, span], dispersion)
                 for pair, sides, span in zip(pairs, places, spans, strict=True)
             ]
             used: list[str] = []
-            # Pairs of noise rarely gain more than the logarithm of their number.
-            worthwhile = (at for at, fit in enumerate(fits) if fit.gain > (LATER_GAIN if len(taken) >= PAIRS_PER_PASS else log(len(pairs))))
+            # Pairs of noise rarely gain more than the logarithm of their number. Once several have passed that bar,
+            # any gain will do: the rough effects of those hide much of what similar pairs would add.
+            bar = 0.1 if len(taken) >= PAIRS_PER_PASS else log(len(pairs))
+            worthwhile = (at for at, fit in enumerate(fits) if fit.gain > bar)
             for at in sorted(worthwhile, key=lambda at: -fits[at].gain):
                 pair, room = pairs[at], slots - sum(other.width for other in taken)
                 has_place = len(taken) < MOST_PAIRS and pair.width <= room and len(used) < 2 * PAIRS_PER_PASS
@@ -140,7 +141,7 @@ def _effect_size(fit: Fit, margin: Margin) -> float:
     return float(sum(predictor.feature_variance[s] @ np.sum(predictor.coef[s] ** 2, axis=1) for s in spans))
 
 
-class _RoughFit:
+class _OneStepFit:
     """Of one pair, from (outputs, cells, 2) sums of gradient and curvature, as if its coefficients were independent."""
 
     def __init__(self, shape: tuple[int, ...], bases: list[Floats | None], sums: Floats, dispersion: float) -> None:
