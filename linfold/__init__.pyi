@@ -5,6 +5,7 @@ from .estimators.fan_out import EasyEnsembleClassifier as EasyEnsembleClassifier
 from .estimators.fan_out import OneVsOneClassifier as OneVsOneClassifier
 from .estimators.fan_out import OneVsRestClassifier as OneVsRestClassifier
 from .estimators.fan_out import OutputCodeClassifier as OutputCodeClassifier
+from .estimators.fan_out import RidgeClassifier as RidgeClassifier
 from .estimators.least_squares import ElasticNet as ElasticNet
 from .estimators.least_squares import ElasticNetCV as ElasticNetCV
 from .estimators.least_squares import Lasso as Lasso
@@ -14,8 +15,11 @@ from .estimators.least_squares import LogLinearRegression as LogLinearRegression
 from .estimators.least_squares import Ridge as Ridge
 from .estimators.least_squares import RidgeCV as RidgeCV
 from .estimators.likelihood import GLM as GLM
+from .estimators.likelihood import GammaRegressor as GammaRegressor
 from .estimators.likelihood import LogisticRegression as LogisticRegression
 from .estimators.likelihood import LogisticRegressionCV as LogisticRegressionCV
+from .estimators.likelihood import PoissonRegressor as PoissonRegressor
+from .estimators.likelihood import TweedieRegressor as TweedieRegressor
 from .estimators.resampling.samplers import SMOTE as SMOTE
 from .estimators.resampling.samplers import SMOTENC as SMOTENC
 from .estimators.resampling.samplers import BorderlineSMOTE as BorderlineSMOTE

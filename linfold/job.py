@@ -253,6 +253,7 @@ class Job(BaseModel):
         RUNNING, "CONDITION", "a bound such as test_rmse<20, which must hold for a promotion; repeat for several"
     )
     save: Location | None = option(RUNNING, "PATH", "keep a local copy of the model")
+    report: Location | None = option(RUNNING, "FILE", "keep a local copy of the report, as HTML")
 
     @model_validator(mode="after")
     def _check_options_agree(self) -> Self:
@@ -268,6 +269,8 @@ class Job(BaseModel):
             raise ValueError("--threshold and --costs cannot be used together. Give one.")
         if self.metric and not (self.compares or self.promote):
             raise ValueError("--metric needs several models or penalties to pick among, or --promote.")
+        if self.report and self.save and Path(self.report).resolve() == Path(self.save).resolve():
+            raise ValueError("--report and --save name the same file. Give each its own.")
         if self.promote and not self.register:
             raise ValueError("--promote needs --register NAME.")
         if self.require and not self.promote:
@@ -332,7 +335,7 @@ EVALUATING = {*READING, *SELECTING, *RESOURCES, "experiment"}
 """The options that apply, beside the data, when a model is only used."""
 
 _EXCLUSIVE = [("table", "query"), ("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
-_PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save")
+_PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save", "report")
 
 
 def _anchored(options: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -86,6 +86,14 @@ def _export(model: str, out: str, keep: str = "", **options: Any) -> Outcome:
     return f"Wrote {conceal(out)}", display.say
 
 
+def _show(**options: Any) -> Outcome:
+    from linfold.flows.show import show
+
+    shown = show(**options)
+    display.tell(*shown.notes)
+    return shown, display.shown
+
+
 def _compare(**options: Any) -> Outcome:
     from linfold.flows.compare import leaderboard
 
@@ -133,6 +141,7 @@ def _stop() -> Outcome:
 
 _RUNNERS: tuple[Callable[..., Outcome], ...] = (
     _train,
+    _show,
     _evaluate,
     _predict,
     _export,

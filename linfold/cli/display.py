@@ -12,9 +12,19 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Table as TextTable
 
 from linfold.credentials import conceal
-from linfold.flows.results import EvaluationResult, Leaderboard, Published, Tracked, TrainingResult, by_part
+from linfold.flows.results import (
+    Description,
+    EvaluationResult,
+    Leaderboard,
+    Published,
+    Shown,
+    Tracked,
+    TrainingResult,
+    by_part,
+)
+from linfold.wording import listed
 
-SHOWN_TERMS = 12
+SHOWN_SMOOTHS = 30
 SHOWN_DRIFTS = 10
 UNWRAPPED = 10_000
 QUIET_SECONDS = 30
@@ -85,11 +95,40 @@ def training(result: TrainingResult) -> None:
             for rank, one in enumerate(result.candidates)
         ]
         _table(("candidate", *keys, ""), rows)
-    if result.coefficients and len(result.coefficients) <= SHOWN_TERMS:
-        _table(("term", "coefficient"), [("(intercept)", result.intercept), *result.coefficients.items()])
+    _terms(result, f"`linfold show {result.run_id[:8]}` has more")
     _table(*by_part(result.metrics))
-    facts = {"model": result.model + (f", alpha {result.alpha:.4g}" if result.alpha else "")}
-    _list(facts | _facts(result) | _whereabouts(result))
+    facts = {"model": result.model + (f", alpha {result.alpha:.4g}" if result.alpha else "")} | _decisions(result)
+    if result.overdispersion is not None:
+        facts["dispersion"] = f"{result.overdispersion:.4g}, by Pearson's chi-square; above 1 is overdispersion"
+    _list(facts | _facts(result) | _whereabouts(result) | {"report": result.report})
+
+
+def shown(result: Shown) -> None:
+    _terms(result, "its run's coefficients.csv has the rest")
+    _table(*by_part(result.metrics))
+    facts = {"model": result.model, "target": listed(result.targets, spell=str), **_decisions(result)}
+    facts |= {"run": result.run_id, "model URI": result.model_uri, "report": result.report}
+    _list({name: value for name, value in facts.items() if value})
+
+
+def _terms(model: Description, where: str) -> None:
+    main = model.main_coefficients
+    titles = list(dict.fromkeys(title for cells in main.values() for title in cells))
+    cuts = [f"the {len(main) - 1} of {model.terms:,} terms with the largest effects"] * (0 < len(main) <= model.terms)
+    cuts += [f"{len(titles)} of {model.predictors:,} columns"] * (0 < len(titles) < model.predictors)
+    rows: list[Row] = [(term, *map(cells.get, titles)) for term, cells in main.items()]
+    _table(("term", *titles), rows, f"Shown: {', and '.join(cuts)}; {where}." * bool(cuts))
+    smooths = sorted(model.smooth_terms.items(), key=lambda item: -(item[1] or 0))
+    rows = [(term, "" if edf is None else f"{edf:5.1f}") for term, edf in smooths[:SHOWN_SMOOTHS]]
+    _table(("smooth term", "  edf"), rows, f"Shown: {len(rows)} of {len(smooths):,}." * (len(rows) < len(smooths)))
+
+
+def _decisions(model: Description) -> dict[str, str]:
+    facts = {"base": listed([f"{column}={level}" for column, level in model.base_levels.items()], 20, str)}
+    facts["positive"] = model.positive or ""
+    if (threshold := model.threshold) is not None:
+        facts["threshold"] = listed(threshold if isinstance(threshold, list) else [threshold], spell="{:.4g}".format)
+    return {name: value for name, value in facts.items() if value}
 
 
 def published(runs: Sequence[Published]) -> None:
@@ -135,13 +174,17 @@ def _list(facts: dict[str, str]) -> None:
     say("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
 
 
-def _table(header: Sequence[str], rows: Iterable[Row]) -> None:
+def _number(value: float) -> str:
+    return "0" if value == 0 else f"{value:#.5g}" if abs(value) >= 1e-10 else f"{value:.2g}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Row], remark: str = "") -> None:
     if not (rows := list(rows)):
         return
     table = TextTable(box=None, pad_edge=False)
     for title, cell in zip(header, rows[0], strict=True):
         table.add_column(title, justify="left" if isinstance(cell, str) else "right", overflow="fold")
     for row in rows:
-        table.add_row(*("" if cell is None else cell if isinstance(cell, str) else f"{cell:#.5g}" for cell in row))
+        table.add_row(*("" if cell is None else cell if isinstance(cell, str) else _number(cell) for cell in row))
     _results.print(table, soft_wrap=False)
-    _results.print()
+    _results.print(f"{remark}\n" * bool(remark))

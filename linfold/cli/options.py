@@ -66,6 +66,10 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     train.add_argument("--job", metavar="FILE", help="a TOML file of these options; the command line wins")
     _add_job_options(train, Job.model_fields.keys() - {"data"})
 
+    show = command("show", "print a model's terms, threshold and scores", "MODEL|RUN [--report FILE]")
+    show.add_argument("source", metavar="MODEL|RUN", help="a model's file or URI, or a run's id or the start of one")
+    show.add_argument("--report", metavar="FILE", help="write the run's report here, as HTML")
+
     predict = command("predict", "write a prediction for each row", "MODEL DATA... --out FILE|FOLDER/ [options]")
     _add_model_and_data(predict)
     predict.add_argument(
@@ -112,7 +116,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     ui.add_argument("--port", type=int, metavar="N", help="for MLflow's page (default: 4300)")
     command("stop", "stop the embedded Prefect server")
 
-    for reporting in (train, predict, evaluate, compare, publish):
+    for reporting in (train, show, predict, evaluate, compare, publish):
         reporting.add_argument("--json", action="store_true", help="print the result as one JSON object")
 
     # Each command parses for itself, since only then may DATA stand on both sides of an option.

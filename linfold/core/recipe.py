@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["linear", "log-linear", "glm", "logistic", "lda", "anomaly"]
-FamilyName = Literal["gaussian", "binomial", "poisson", "gamma", "inverse-gaussian", "tweedie", "negative-binomial"]
+FamilyName = Literal[
+    "gaussian", "binomial", "poisson", "quasipoisson", "gamma", "inverse-gaussian", "tweedie", "negative-binomial"
+]
 LinkName = Literal["identity", "log", "logit", "probit", "cloglog", "inverse"]
 SolverName = Literal["auto", "newton", "lbfgs", "gd"]
 Multiclass = Literal["native", "ovo", "ovr", "ecoc"]

@@ -13,7 +13,7 @@ import numpy as np
 from linfold.core.data.rows import Rows
 from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
-from linfold.core.selection.metrics import HIGHER_IS_BETTER, NEED_PROBABILITIES, Scores, metrics_of
+from linfold.core.selection.metrics import HIGHER_IS_BETTER, NEED_PROBABILITIES, RegressionScores, Scores, metrics_of
 from linfold.core.selection.scoring import Overview, ScoreRequest, score, score_requests
 from linfold.core.training import Fit, fit_all
 from linfold.core.types import Floats
@@ -32,6 +32,12 @@ class ScoredFit[C]:
     @cached_property
     def metrics(self) -> dict[str, float]:
         return metrics_of(self.scores)
+
+    @property
+    def overdispersion(self) -> float | None:
+        """How many times as much as Poisson or binomial counts the training rows vary about the fit."""
+        scores = self.scores.get("train")
+        return scores.dispersion(self.fit.rank) if isinstance(scores, RegressionScores) else None
 
     @property
     def notes(self) -> list[str]:

@@ -19,6 +19,7 @@ from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter
 from linfold.core.inference import Inference, coefficient_table, with_inference
+from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
@@ -226,7 +227,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             from linfold.estimators.tables import score_reading
 
             with keywords_for(self, X).in_errors():
-                return score_reading(self.model_, X)[metric]
+                return score_reading(self.model_, X, metric)
         check_paired(X, y=y, sample_weight=weight)
         return float(in_memory(computed(y), np.asarray(self.predict(X)), sample_weight=computed(weight)))
 
@@ -303,14 +304,17 @@ class Inferential(Estimator):
     """Or why there are no standard errors."""
     _inputs: Inputs | None = None
     _clustered: Inference | None = None
+    _smooth_table: Any = None  # a data frame; scikit-learn evaluates these annotations, and pandas is not loaded
 
     def summary(self, robust: bool = False) -> pd.DataFrame:
         """Coefficients with standard errors, tests and 95% intervals; `attrs` holds the deviance, AIC and more.
 
         `robust` gives sandwich (HC0) errors, and `linfold.read(cluster=...)` clustered ones. Those come with the
         fit, as do the classical errors of least squares. The rest read the arguments of `fit` again, which a
-        pickle leaves behind.
+        pickle leaves behind. A smooth term has one row, with its effective degrees of freedom.
         """
+        if self._smooth_table is not None and not robust:
+            return self._smooth_table.copy()
         inference = self._inference(robust)
         table = inference.table.copy()
         table.attrs = inference.statistics
@@ -352,6 +356,8 @@ class Inferential(Estimator):
     def _with_inference(self, inference: Inference | str) -> Model:
         model = self.model_
         is_fitted = model.predictor.coef is self._model.predictor.coef
+        if is_fitted and self._smooth_table is not None:
+            model = model.with_table(self._smooth_table, self._smooth_table.attrs)
         return with_inference(model, inference if is_fitted else "its coefficients were changed after the fit")
 
     def _inference(self, robust: bool) -> Inference:
@@ -371,6 +377,7 @@ class Inferential(Estimator):
         """Clustered errors were asked for, so they take their pass while the rows are at hand."""
         data, fit = super()._trained(inputs, data)
         self._clustered = coefficient_table(fit) if data.rows.clusters and fit.has_inference else None
+        self._smooth_table = posterior.table() if (posterior := Posterior.of(fit)) else None
         return data, fit
 
     def _adopt(self, data: Data, fit: Fit, passes: int, inputs: Inputs | None) -> None:

@@ -3,6 +3,7 @@
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,8 +16,8 @@ from linfold.core.prediction.codes import code_for
 from linfold.core.prediction.decoding import TIE_BREAK
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
-from linfold.core.prediction.rules import Classification, Regression
-from linfold.core.recipe import Rebalance, Recipe
+from linfold.core.prediction.rules import Classification, MultiLabel, Regression, Rule
+from linfold.core.recipe import Penalty, Rebalance, Recipe
 from linfold.core.training import Fit, train
 from linfold.core.types import Array, Floats
 from linfold.errors import InputError
@@ -183,6 +184,68 @@ class OneVsRestClassifier(_FanOut):
 def _as_labels(design: DesignInfo, block: Block) -> Block:
     check_targets(block, design, lambda y: (y == 0) | (y == 1), "each of several labels must be 0 or 1")
     return block
+
+
+def _as_signs(block: Block) -> Block:
+    assert block.target is not None
+    return replace(block, target=2 * block.target - 1)
+
+
+@dataclass(eq=False, repr=False)
+class RidgeClassifier(Classifier):
+    """`Ridge` on 1 for each class or label and −1 for the rest, in one pass. The largest score wins."""
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    fit_intercept: bool = True
+    copy_X: bool = True
+    max_iter: int | None = None
+    tol: float = 1e-4
+    class_weight: Any = None
+    solver: str = "auto"
+    positive: bool = False
+    random_state: Any = None
+
+    _target: ClassVar[Target] = "classes"
+    _choices: ClassVar = Ridge._choices
+
+    def predict(self, X: Any) -> Any:
+        """The class of each row or, for several labels, a row of 0 and 1."""
+        predictor = self._predictor
+        labels = np.arange(2) if isinstance(predictor.rule, MultiLabel) else self.classes_
+        return self._apply(X, partial(outputs.labels, predictor, labels))
+
+    def save(self, path: str | Path) -> None:
+        if isinstance(self._predictor.rule, MultiLabel):
+            raise InputError("A saved model of several labels gives probabilities: fit LogisticRegression for each.")
+        super().save(path)
+
+    def _has_probabilities(self) -> bool:
+        return False
+
+    def _blank_rule(self) -> Rule:
+        return Classification(np.array([[-1], [1]], np.int8) if len(self.classes_) == 2 else None, link=None)
+
+    def _train(self, data: Data, inputs: Inputs) -> Fit:
+        rows, weights = data.rows, class_weights(self.class_weight, data, by_rows=True)
+        penalty = Penalty((float(self.alpha),), per_weight=True)
+        if data.classes is None:
+            rows = rows.map(partial(_as_labels, rows.design)).map(_as_signs)
+        fit = train(rows, Recipe("linear", penalty, bool(self.fit_intercept), class_weight=weights))
+        rule = MultiLabel() if data.classes is None else Classification(None, link=None)
+        is_binary = data.classes is not None and len(data.classes) == 2
+        return fit if is_binary else replace(fit, predictor=replace(fit.predictor, rule=rule))
+
+    def _describe(self, data: Data, fit: Fit) -> None:
+        coef, intercept = self._coefficients()
+        self.coef_, self.intercept_ = coef[0] if len(coef) == 1 else coef, intercept if self.fit_intercept else 0.0
+        self.classes_ = np.arange(len(coef)) if data.classes is None else data.classes
+        self.n_iter_ = self.passes_
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
 
 @dataclass(eq=False, repr=False)

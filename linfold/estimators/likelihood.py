@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Self, get_args
 
 import numpy as np
 
+from linfold.core.losses.families import Tweedie
 from linfold.core.losses.glm import default_link
-from linfold.core.prediction.rules import Regression, Rule
+from linfold.core.prediction.rules import Regression
 from linfold.core.recipe import FamilyName, LinkName, Penalty, Recipe, SolverName
 from linfold.core.sampling.frequencies import cell_weights
 from linfold.core.search import best_on_paths
@@ -49,8 +50,40 @@ class _Iterative(Estimator):
         )
 
 
+class _GLM(Inferential, _Iterative, Regressor):
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None) -> Self:
+        """`offset` is added to the linear predictor: for counts with an exposure, pass its logarithm."""
+        return self._fit(Inputs(X, y, sample_weight, offset))
+
+    def predict(self, X: Any, offset: Any = None) -> Any:
+        """The fitted mean of each row; a Dask array for lazy input."""
+        return self._apply(X, partial(outputs.means, self._predictor, True), offset)
+
+    def _penalty(self) -> Penalty:
+        raise NotImplementedError
+
+    def _blank_rule(self) -> Regression:
+        """It states the family and the link."""
+        raise NotImplementedError
+
+    def _recipe(self, data: Data) -> Recipe:
+        rule, settings = self._blank_rule(), replace(self._settings(), model="glm", penalty=self._penalty())
+        if rule.power is not None and rule.family not in ("tweedie", "negative-binomial"):
+            raise InputError(f"The {rule.family} family takes no power: omit it, or use the tweedie family.")
+        return replace(settings, family=rule.family, link=rule.link, power=rule.power)
+
+    def _describe(self, data: Data, fit: Fit) -> None:
+        super()._describe(data, fit)
+        self.n_iter_ = len(fit.losses)
+
+    def __sklearn_tags__(self) -> Any:
+        tags, rule = super().__sklearn_tags__(), self._blank_rule()
+        tags.target_tags.positive_only = rule.family != "gaussian"
+        return tags
+
+
 @dataclass(eq=False, repr=False)
-class GLM(Inferential, _Iterative, Regressor):
+class GLM(_GLM):
     """Minimises the weighted mean of half the deviance + alpha (l1_ratio ‖β‖₁ + (1 − l1_ratio) ‖β‖² / 2).
 
     `power` is Tweedie's variance power (1.5) or the negative binomial's dispersion (1).
@@ -63,32 +96,70 @@ class GLM(Inferential, _Iterative, Regressor):
     _: KW_ONLY
     power: float | None = None
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None) -> Self:
-        """`offset` is added to the linear predictor: for counts with an exposure, pass its logarithm."""
-        return self._fit(Inputs(X, y, sample_weight, offset))
+    def _penalty(self) -> Penalty:
+        return Penalty((float(self.alpha),), one_ratio(self.l1_ratio))
 
-    def predict(self, X: Any, offset: Any = None) -> Any:
-        """The fitted mean of each row; a Dask array for lazy input."""
-        return self._apply(X, partial(outputs.means, self._predictor, True), offset)
-
-    def _recipe(self, data: Data) -> Recipe:
-        if self.power is not None and self.family not in ("tweedie", "negative-binomial"):
-            raise InputError(f"The {self.family} family takes no power: omit it, or use the tweedie family.")
-        penalty = Penalty((float(self.alpha),), one_ratio(self.l1_ratio))
-        family: dict[str, Any] = {"family": self.family, "link": self.link, "power": self.power}
-        return replace(self._settings(), model="glm", penalty=penalty, **family)
-
-    def _blank_rule(self) -> Rule:
+    def _blank_rule(self) -> Regression:
         return Regression(self.family, self.link or default_link(self.family), self.power)
 
-    def _describe(self, data: Data, fit: Fit) -> None:
-        super()._describe(data, fit)
-        self.n_iter_ = len(fit.losses)
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.family != "gaussian"
-        return tags
+@dataclass(eq=False, repr=False, kw_only=True)
+class _RidgeGLM(_GLM):
+    alpha: float = 1.0
+    solver: str = "lbfgs"
+    max_iter: int | None = 100
+    tol: float = 1e-4
+    warm_start: bool = False
+
+    def _settings(self) -> Recipe:
+        """scikit-learn's defaults suit its own solver. Here they would be slower, or end short of the optimum."""
+        settings = super()._settings()
+        passes = None if self.max_iter == _RidgeGLM.max_iter else self.max_iter
+        return replace(settings, solver="auto" if self.solver == "lbfgs" else settings.solver, max_passes=passes)
+
+    def _penalty(self) -> Penalty:
+        return Penalty((float(self.alpha),))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """D²: the share of the deviance about the mean of y that the model explains."""
+        from sklearn.metrics import d2_tweedie_score
+
+        family = self._blank_rule().loss.family
+        assert isinstance(family, Tweedie)
+        return self._score(X, y, sample_weight, "d2", partial(d2_tweedie_score, power=family.power))
+
+
+@dataclass(eq=False, repr=False)
+class PoissonRegressor(_RidgeGLM):
+    """Minimises the weighted mean of half the Poisson deviance + alpha ‖β‖² / 2, with a log link."""
+
+    def _blank_rule(self) -> Regression:
+        return Regression("poisson", "log")
+
+
+@dataclass(eq=False, repr=False)
+class GammaRegressor(_RidgeGLM):
+    """Minimises the weighted mean of half the gamma deviance + alpha ‖β‖² / 2, with a log link."""
+
+    def _blank_rule(self) -> Regression:
+        return Regression("gamma", "log")
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class TweedieRegressor(_RidgeGLM):
+    """Minimises the weighted mean of half the Tweedie deviance + alpha ‖β‖² / 2.
+
+    The link "auto" is the identity for a `power` of 0, and otherwise the logarithm.
+    """
+
+    power: float = 0.0
+    link: str = "auto"
+
+    _choices: ClassVar = _Iterative._choices | {"link": ("auto", "identity", "log")}
+
+    def _blank_rule(self) -> Regression:
+        link: LinkName = "identity" if self.link == "identity" or (self.link == "auto" and self.power == 0) else "log"
+        return Regression("gaussian", link) if self.power == 0 else Regression("tweedie", link, self.power)
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -174,14 +245,17 @@ class LogisticRegressionCV(_Logistic):
             self.coefs_paths_ = {label: paths[:, :, ratios, index] for index, label in enumerate(classes)}
 
 
-def class_weights(class_weight: Any, data: Data) -> tuple[float, ...] | None:
+def class_weights(class_weight: Any, data: Data, by_rows: bool = False) -> tuple[float, ...] | None:
+    """Balanced classes have equal weight, or `by_rows` would have if the rows had no weights of their own."""
     if class_weight is None:
         return None
     if data.classes is None:
         raise InputError("class_weight needs one column of classes, and y has several labels.")
     from sklearn.utils import compute_class_weight
 
-    totals = class_totals(data) if class_weight == "balanced" else None
+    totals = None
+    if class_weight == "balanced":
+        totals = data.rows.counts.sum(axis=0).clip(min=1) if by_rows else class_totals(data)
     return tuple(compute_class_weight(class_weight, classes=data.classes, y=data.classes, sample_weight=totals))
 
 

@@ -11,6 +11,9 @@ from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.encoder import Encoder
 from linfold.core.prediction.model import Model
+from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Regression
+from linfold.core.selection.metrics import RegressionScores, Scores
 from linfold.core.selection.scoring import ScoreRequest, score_requests, tested
 from linfold.core.types import Array
 from linfold.datasets.arrays import class_codes, with_classes
@@ -141,10 +144,21 @@ def _named(X: Any, columns: tuple[str, ...]) -> Any:
     return pd.DataFrame(X, columns=columns).infer_objects()
 
 
-def score_reading(model: Model, reading: Reading) -> dict[str, float]:
-    dataset = labelled_rows(reading.table, model)
+def score_reading(model: Model, reading: Reading, metric: str) -> float:
+    """The metric "d2" takes a second pass, for the deviance about the target's mean."""
+    dataset, predictor = labelled_rows(reading.table, model), model.predictor
     warn_of_unseen(dataset.unseen)
-    rows = dataset.rows
-    return tested(
-        score_requests(rows, [ScoreRequest("test", model.predictor, (rows.split.test,), probabilities=False)])
-    ).metrics()
+
+    def scored(predictor: Predictor) -> Scores:
+        request = ScoreRequest("test", predictor, (dataset.rows.split.test,), probabilities=False)
+        return tested(score_requests(dataset.rows, [request]))
+
+    scores = scored(predictor)
+    if metric != "d2":
+        return scores.metrics()[metric]
+    assert isinstance(scores, RegressionScores) and isinstance(predictor.rule, Regression)
+    intercept = predictor.rule.loss.fit_intercept_only(scores.targets.mean[0])
+    null = replace(
+        predictor, coef=0 * predictor.coef, intercept=intercept, is_rate=False, ignored=("offset", "exposure")
+    )
+    return 1 - scores.metrics()["deviance"] / scored(null).metrics()["deviance"]

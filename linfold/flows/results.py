@@ -70,14 +70,48 @@ class Tracked:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingResult(Tracked):
+class Description:
+    """Of a model."""
+
+    intercept: float | None = None
+    coefficients: dict[str, float] | None = None
+    """All of them, where there is one linear predictor."""
+    main_coefficients: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By term, the cells of the printed table."""
+    terms: int = 0
+    """The rows that the whole table has, beside the intercept and the smooth terms."""
+    predictors: int = 1
+    smooth_terms: dict[str, float | None] = field(default_factory=dict)
+    """With their effective degrees of freedom."""
+    base_levels: dict[str, str] = field(default_factory=dict)
+    positive: str | None = None
+    threshold: float | list[float] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shown(Description):
+    """A model, or a run, which may have none."""
+
+    model: str | None
+    targets: list[str]
+    metrics: Metrics
+    run_id: str | None
+    model_uri: str | None
+    report: str | None
+    notes: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult(Tracked, Description):
     model: str
     """What was fitted, or which candidate won."""
     model_uri: str
     alpha: float | None
     """The penalty that validation chose, if there was a choice."""
-    intercept: float | None
-    coefficients: dict[str, float] | None
+    overdispersion: float | None
+    """Of Poisson and binomial counts: Pearson's χ² over its degrees of freedom."""
+    report: str
+    """Its file, or its page in MLflow."""
     metric: str
     """What ranks the candidates."""
     candidates: list[CandidateResult] | None

@@ -72,15 +72,7 @@ class TrainedModel:
 
         `attrs` then holds the deviance, AIC and more. Several linear predictors have a column each.
         """
-        if (stored := self.model.about.get("summary")) is not None:
-            table = pd.DataFrame(**stored["table"]).rename_axis("term")
-            table.attrs = dict(stored["statistics"])
-            return table
-        predictor = self.model.predictor
-        slots, names = np.flatnonzero(predictor.has_coefficient), predictor.design.slot_names
-        terms = pd.Index(["intercept", *(names[slot] for slot in slots)], name="term")
-        columns = predictor.predictor_names if len(predictor.intercept) > 1 else ["coef"]
-        return pd.DataFrame(np.vstack([predictor.intercept, predictor.coef[slots]]), terms, columns)
+        return self.model.predictor.table() if (table := self.model.stored_table()) is None else table
 
     def export(
         self, path: str | Path, dialect: str | None = None, table: str | None = None, keep: Sequence[str] = ()

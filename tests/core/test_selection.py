@@ -90,12 +90,14 @@ def test_cross_validated_regression_metrics_pool_the_held_out_rows():
     fit, block, given = train(rows, Recipe("glm", family="gamma")), whole(rows), np.empty((len(x), 1))
     for fold, predictor in fit.validators.items():
         given[block.part == fold] = predictor.predict(block[block.part == fold]).value
+    lorenz = np.cumsum(np.r_[0, block.target[given[:, 0].argsort(), 0]]) / block.target.sum()
     assert score(rows, [fit.predictor], [fit.validators])[0][0]["cv"].metrics() == pytest.approx(
         {
             "rmse": outside.root_mean_squared_error(block.target, given),
             "mae": outside.mean_absolute_error(block.target, given),
             "r2": outside.r2_score(block.target, given),
             "deviance": outside.mean_gamma_deviance(block.target, given),
+            "gini": 1 - 2 * np.trapezoid(lorenz, dx=1 / len(x)),
         }
     )
 

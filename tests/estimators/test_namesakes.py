@@ -1,10 +1,12 @@
 """Each class beside the one that it is named after, solved to a tight tolerance."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from sklearn import covariance, discriminant_analysis, linear_model, multiclass
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import d2_tweedie_score
 from sklearn.model_selection import KFold, ShuffleSplit, StratifiedKFold, TimeSeriesSplit, cross_val_score
 from sklearn.tree import DecisionTreeClassifier
 
@@ -314,3 +316,65 @@ def test_failing_to_converge_warns(data):
         model = lf.LogisticRegression(C=np.inf).fit(data.X[:, :1], data.X[:, 0] > 1)
     with pytest.raises(lf.InputError, match="did not reach an optimum"):
         model.summary()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("PoissonRegressor", {}),
+        ("PoissonRegressor", {"alpha": 0, "fit_intercept": False}),
+        ("GammaRegressor", {"alpha": 0.1}),
+        ("TweedieRegressor", {}),
+        ("TweedieRegressor", {"link": "log"}),
+        ("TweedieRegressor", {"power": 1.4, "alpha": 0.01}),
+        ("TweedieRegressor", {"power": 3}),
+    ],
+)
+def test_glms_by_name(data, close, name, settings):
+    y = data.counts + 0.5
+    ours = getattr(lf, name)(**settings).fit(data.X, y, data.weight)
+    theirs = getattr(linear_model, name)(**settings, **NEWTON).fit(data.X, y, data.weight)
+    close(np.r_[ours.intercept_, ours.coef_], np.r_[theirs.intercept_, theirs.coef_], 1e-6)
+    assert ours.score(data.X, y, data.weight) == pytest.approx(theirs.score(data.X, y, data.weight), abs=1e-6)
+    assert getattr(lf, name)().get_params().items() >= getattr(linear_model, name)().get_params().items()
+
+
+def test_d2_of_files_is_that_of_their_predictions(data):
+    frame = pd.DataFrame(data.X).add_prefix("x").assign(y=data.counts, years=data.weight)
+    rows = lf.read(frame, target="y", exposure="years")
+    model = lf.PoissonRegressor(alpha=0.01).fit(rows)
+    assert model.score(rows) == pytest.approx(d2_tweedie_score(data.counts, model.predict(frame), power=1))
+
+
+@pytest.mark.parametrize("target", ["two", "four", "labels"])
+@pytest.mark.parametrize("settings", [{}, {"alpha": 50, "class_weight": "balanced"}, {"fit_intercept": False}])
+def test_ridge_classifier(data, close, target, settings):
+    y = (np.median(data.Y, axis=0) < data.Y).astype(int) if target == "labels" else getattr(data, target)
+    if target == "labels":
+        settings = settings | {"class_weight": None}
+    ours, theirs = (home.RidgeClassifier(**settings).fit(data.X, y, data.weight) for home in (lf, linear_model))
+    close(ours.coef_, theirs.coef_)
+    close(ours.intercept_, theirs.intercept_)
+    close(ours.decision_function(data.X), theirs.decision_function(data.X))
+    assert (ours.predict(data.X) == theirs.predict(data.X)).all() and not hasattr(ours, "predict_proba")
+    assert ours.get_params() == theirs.get_params()
+
+
+@pytest.mark.parametrize("family", ["poisson", "quasipoisson"])
+def test_overdispersed_counts(data, close, family):
+    y = np.random.default_rng(0).poisson(3 * data.counts)
+    table = lf.GLM(family).fit(data.X, y, data.weight, data.offset).summary()
+    outside = sm.GLM(y, sm.add_constant(data.X), sm.families.Poisson(), data.offset, var_weights=data.weight)
+    theirs = outside.fit(scale="X2" if family == "quasipoisson" else None, tol=1e-12)
+    close(table[["coef", "std_err", "p_value"]], np.c_[theirs.params, theirs.bse, theirs.pvalues], 1e-6)
+    assert table.attrs["overdispersion"] == pytest.approx(theirs.pearson_chi2 / theirs.df_resid, rel=1e-6)
+    assert ("aic" in table.attrs) == (family == "poisson")
+
+
+def test_only_binomial_counts_have_an_overdispersion(data):
+    random, trials = np.random.default_rng(0), np.full(400, 12)
+    shares = random.binomial(trials, random.beta(2, 2, 400)) / trials
+    theirs = sm.GLM(shares, sm.add_constant(data.X), sm.families.Binomial(), var_weights=trials).fit()
+    found = lf.GLM("binomial").fit(data.X, shares, trials).summary().attrs
+    assert found["overdispersion"] == pytest.approx(theirs.pearson_chi2 / theirs.df_resid, rel=1e-6)
+    assert "overdispersion" not in lf.GLM("binomial").fit(data.X, shares.round(), trials).summary().attrs

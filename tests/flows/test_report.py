@@ -19,8 +19,9 @@ from linfold.flows.report.page import Report
 
 COLUMN, OTHER = "<b>x</b> | *y* [z](w)", "=1+1 `好瓜` &amp;"
 YES, NO = "<img src=x>", '"no" _a_'
-CLASS_CARDS = {"Class balance", "Confusion matrix", "ROC curve", "Precision and recall"}
-REGRESSION_CARDS = {"Residuals", "Actual against predicted", "Coefficients"}
+CLASS_CARDS = {"Class balance", "Confusion matrix", "ROC curve", "Precision and recall", "Lift"}
+TERM_CARDS = {"Effects", "Actual against expected", "Coefficients"}
+REGRESSION_CARDS = TERM_CARDS | {"Residuals", "Actual against predicted", "Lift"}
 
 
 def cards_in(path):
@@ -120,9 +121,9 @@ def test_in_a_browser(odd, artifact):
             {"features": "bmi", "degree": 3, "alpha": "0,0.1,10"},
             REGRESSION_CARDS | {"Fitted curve", "Validation curve", "Penalty path"},
         ),
-        ("sample:diabetes", {"family": "gamma"}, REGRESSION_CARDS | {"Loss per pass"}),
-        ("sample:diabetes", {"target": "bmi,bp", "alpha": 1e9, "l1_ratio": 1}, REGRESSION_CARDS),
-        ("sample:wine", {"model": "lda"}, CLASS_CARDS | {"Calibration", "Coefficients", "LDA projection"}),
+        ("sample:diabetes", {"family": "gamma"}, TERM_CARDS | {"Lift", "Lorenz curve", "Loss per pass"}),
+        ("sample:diabetes", {"target": "bmi,bp", "alpha": 1e9, "l1_ratio": 1}, REGRESSION_CARDS - {"Lift"}),
+        ("sample:wine", {"model": "lda"}, CLASS_CARDS | TERM_CARDS | {"Calibration", "LDA projection"}),
         ("sample:cancer", {"model": "anomaly", "normal": "benign"}, CLASS_CARDS | {"Distances"}),
     ],
 )
@@ -179,7 +180,7 @@ def test_no_plot_draws_a_row(train, artifact, options):
     cards = cards_in(artifact(train("sample:diabetes", **options).run_id, "report.html"))
     assert sum(card.find(".//path[@class='density']") is not None for card in cards.values()) in (1, 3)
     dots = [len(shares(mark)) for card in cards.values() for mark in card.iterfind(".//path[@class='points']")]
-    assert sum(dots) <= 10  # the calibration's bins
+    assert max(dots) <= 12  # the means of groups
 
 
 def test_a_run_that_scored_no_rows_has_a_report():

@@ -1,6 +1,6 @@
 """The ordered terms of a model, and the slots of the design matrix that each one fills."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from linfold.core.block import Block
 from linfold.core.design.frame import Coded, Frame
-from linfold.core.design.terms import AnyTerm, Hashed, Levels, Number, SparseColumns
+from linfold.core.design.terms import AnyTerm, Hashed, Levels, Number, SparseColumns, Spline
 from linfold.core.design.terms.term import BasisTerm, DenseTerm, Term
 from linfold.core.jit import kernel
 from linfold.core.types import Floats, Ints, Label, Mask
@@ -109,6 +109,22 @@ class DesignInfo:
     @cached_property
     def is_smooth(self) -> bool:
         return any(term.is_smooth for term, _ in self._past_dense)
+
+    @cached_property
+    def smooth_names(self) -> dict[Hashable, str]:
+        """Of the smooth terms by their keys, as a formula writes them."""
+        smooths = (term for term, _ in self._past_dense if term.is_smooth)
+        return {term.key: f"s({term.of})" if isinstance(term, Levels) else term.name for term in smooths}
+
+    @cached_property
+    def is_in_smooth(self) -> Mask:
+        """The slots of smooth terms. The slope beside a spline is part of its curve, and means nothing alone."""
+        mask = np.zeros(self.width, bool)
+        for term, slots in self._past_dense:
+            mask[slots] = term.is_smooth
+            if isinstance(term, Spline) and term.of in self.plain_slots:
+                mask[self.plain_slots[term.of]] = True
+        return mask
 
     def fill_unseen(self, slopes: Floats, means: Floats, separated: Mask | None = None) -> None:
         """Give the slots that no training row had their (..., width) `slopes`, given the mean of every slot."""

@@ -62,8 +62,7 @@ def with_inference(model: Model, inference: Inference | str) -> Model:
     """With its table and what intervals need, or else with the reason that it lacks them."""
     if isinstance(inference, str):
         return replace(model, about=model.about | {"no_intervals": inference})
-    summary = {"table": inference.table.to_dict("split"), "statistics": inference.statistics}
-    model = replace(model, about=model.about | {"summary": summary})
+    model = model.with_table(inference.table, inference.statistics)
     if isinstance(inference.uncertainty, str):
         return with_inference(model, inference.uncertainty)
     return replace(model, uncertainty=inference.uncertainty)

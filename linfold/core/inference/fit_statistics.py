@@ -13,6 +13,7 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine.keyed import Keyed
 from linfold.core.inference.clusters import ClusterScores, add_outer_products, row_scores, sum_by_cluster
 from linfold.core.linalg.tile import Grams, tiles
+from linfold.core.losses.families import COUNT_FAMILIES
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.optimize.least_squares import residuals_of
 from linfold.core.storage.cache import SummaryCache
@@ -75,6 +76,8 @@ class FittedModel:
                 return float(self.log_weights - count * (np.log(2 * np.pi * self.deviance / count) + 1)) / 2
         if not loss.family.has_dispersion:
             return float(self.sums.totals[-1] - self.deviance / 2)
+        if loss.name == "quasipoisson":
+            return np.nan
         summarize = partial(_saturated, self.problem, loss, dispersion)
         saturated = self.problem.within(self.rows).fold(summarize, "likelihood")
         return float(saturated - self.deviance / dispersion / 2) if dispersion > 0 else np.nan
@@ -91,6 +94,10 @@ class FittedModel:
             "log_likelihood": log_likelihood,
             "aic": 2 * rank - 2 * log_likelihood,
         }
+        # Outcomes of 0 and 1, whose perfect fit has a likelihood of 1, cannot vary more than their mean implies.
+        is_counts = self.loss.name in COUNT_FAMILIES and (self.loss.name != "binomial" or self.sums.totals[-1] < -1e-6)
+        if is_counts and self.count > rank:
+            statistics["overdispersion"] = self.pearson / (self.count - rank)
         return {name: float(value) for name, value in statistics.items() if np.isfinite(value)}
 
     @cached_property

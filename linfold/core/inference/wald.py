@@ -12,6 +12,7 @@ from linfold.core.design.terms import Number
 from linfold.core.inference.covariance import Covariance
 from linfold.core.inference.fit_statistics import FittedModel
 from linfold.core.prediction.intervals import critical_value
+from linfold.core.training import Fit
 from linfold.core.types import Floats, Ints
 
 if TYPE_CHECKING:
@@ -22,12 +23,19 @@ SINGULAR = 1e-9
 
 
 def coefficient_tests(model: FittedModel, covariance: Covariance, shown: Ints, level: float) -> pd.DataFrame:
+    with np.errstate(invalid="ignore"):
+        errors = np.sqrt(covariance.variances[shown])
+    return wald_tests(model.fit, shown, errors, covariance.degrees, level)
+
+
+def wald_tests(fit: Fit, shown: Ints, errors: Floats, degrees: int | None, level: float) -> pd.DataFrame:
+    """Of the coefficients that are `shown`, among the intercept and the slots."""
     import pandas as pd
 
-    names = np.array(["intercept", *model.design.slot_names], object)[shown]
-    coef, degrees, ratio = model.coef[shown], covariance.degrees, model.fit.plan.spec.ratio_name(model.loss.link)
+    predictor, loss = fit.predictor, fit.plan.spec.likelihood(fit.recipe)
+    names = np.array(["intercept", *predictor.design.slot_names], object)[shown]
+    coef, ratio = np.r_[predictor.intercept, predictor.coef[:, 0]][shown], loss and fit.plan.spec.ratio_name(loss.link)
     with np.errstate(all="ignore"):
-        errors = np.sqrt(covariance.variances[shown])
         statistic, margin = coef / errors, errors * critical_value(level, degrees)
         tail = ndtr(-np.abs(statistic)) if degrees is None else stdtr(degrees, -np.abs(statistic))
         columns = {"coef": coef, "std_err": errors, "statistic": statistic, "p_value": 2 * tail}

@@ -18,10 +18,12 @@ class Tweedie:
     """Variance μᵖ: Gaussian at 0, Poisson at 1, gamma at 2 and inverse Gaussian at 3."""
 
     power: float
+    is_quasi: bool = False
+    """Quasi-Poisson has the variance φμ, and no likelihood."""
 
     @property
     def has_dispersion(self) -> bool:
-        return self.power != 1
+        return self.power != 1 or self.is_quasi
 
     @property
     def range(self) -> str:
@@ -125,7 +127,9 @@ class NegativeBinomial:
 
 
 Family = Tweedie | Binomial | NegativeBinomial
-_POWERS = {"gaussian": 0, "poisson": 1, "gamma": 2, "inverse-gaussian": 3}
+COUNT_FAMILIES = ("poisson", "quasipoisson", "binomial")
+"""Those whose counts may vary more than their mean implies, which is overdispersion."""
+_POWERS = {"gaussian": 0, "poisson": 1, "quasipoisson": 1, "gamma": 2, "inverse-gaussian": 3}
 
 
 def family_named(name: FamilyName, power: float | None) -> Family:
@@ -139,4 +143,4 @@ def family_named(name: FamilyName, power: float | None) -> Family:
         return NegativeBinomial(1.0 if power is None else power)
     if power is not None:
         raise InputError(f"The {name} family takes no power: only tweedie and negative-binomial do.")
-    return Binomial() if name == "binomial" else Tweedie(_POWERS[name])
+    return Binomial() if name == "binomial" else Tweedie(_POWERS[name], name == "quasipoisson")

@@ -72,7 +72,7 @@ class GLMLoss(Loss):
             return LINKS[self.link].mean(predictor)
 
     def derivatives(self, predictor: Floats, target: Floats, weight: Floats) -> RowDerivatives:
-        if (self.name, self.link) == ("poisson", "log"):
+        if self.name in ("poisson", "quasipoisson") and self.link == "log":
             fused = np.empty((3, *predictor.shape))
             _poisson(predictor.ravel(), target.ravel(), weight.ravel(), *fused.reshape(3, -1))
             return RowDerivatives(*fused)

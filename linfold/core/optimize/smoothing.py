@@ -18,6 +18,7 @@ from scipy.linalg import cho_solve, cholesky, lapack, solve_triangular
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.terms import Levels, Spline
 from linfold.core.linalg.tile import symmetric
+from linfold.core.losses.families import Tweedie
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.optimize.lockstep import Passes, Point, Progress, Query, Status, backtracking_factor
 from linfold.core.summaries.derivatives import HessianPrecision, HessianStructure
@@ -329,7 +330,9 @@ class Smoothing:
         family = self.structure.loss.family if isinstance(self.structure.loss, GLMLoss) else None
         if family is not None:
             estimate = 2 * max(loss, 1e-12 * self.null_loss, 1e-300) / max(self.progress.rows - freedom, 1)
-            self.dispersion = estimate if family.has_dispersion else max(estimate, self.design_effect)
+            # The mean deviance of small counts is far below their dispersion.
+            is_free = family.has_dispersion and family != Tweedie(1, is_quasi=True)
+            self.dispersion = estimate if is_free else max(estimate, self.design_effect)
 
     def _descend(self, here: Point, enough: float) -> Passes[tuple[Point, Status]]:
         """Until a full step would gain less deviance than is `enough`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
 from linfold.core.design.design_info import DesignInfo
@@ -14,6 +14,9 @@ from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, R
 from linfold.core.storage.migrations import model_from_version_1
 from linfold.core.storage.records import read_record, write_record
 from linfold.errors import InputError, LinfoldError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 2
 _RULES = {"regression": Regression, "classification": Classification, "multi-label": MultiLabel, "anomaly": Anomaly}
@@ -51,6 +54,21 @@ class Model:
             why = self.about.get("no_intervals", "it was saved without its covariance. Train it again")
             raise InputError(f"This model gives no intervals, since {why}.")
         return replace(self, interval=Interval(self.uncertainty, level, around or "mean"))
+
+    def stored_table(self) -> pd.DataFrame | None:
+        """The coefficients with their errors and tests, if training found any. `attrs` holds the fit's statistics."""
+        import pandas as pd
+
+        if (stored := self.about.get("summary")) is None:
+            return None
+        table = pd.DataFrame(**stored["table"]).rename_axis("term")
+        table.attrs = dict(stored["statistics"])
+        return table
+
+    def with_table(self, table: pd.DataFrame, statistics: dict[str, float]) -> Model:
+        return replace(
+            self, about=self.about | {"summary": {"table": table.to_dict("split"), "statistics": statistics}}
+        )
 
     def save(self, path: str | Path) -> None:
         """Replace `path` whole, or not at all."""

@@ -1,7 +1,8 @@
 """Coefficients and a decision rule: the one prediction path."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import tiles
 from linfold.core.prediction.rules import Classification, MultiLabel, Prediction, Regression, Rule
 from linfold.core.types import Floats, Ints, Mask
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +34,8 @@ class Predictor:
     """The rule gives a rate, which exposure multiplies. In model format 1 its logarithm was an offset instead."""
     ignored: Sequence[str] = ()
     """Of "offset" and "exposure", those that rows may carry only for other models."""
+    freedom: Mapping[str, float] | None = None
+    """Each smooth term's effective degrees of freedom over all the predictors, where they are known."""
 
     @property
     def code(self) -> Ints | None:
@@ -54,6 +60,31 @@ class Predictor:
             return " vs ".join(str(labels[side[0]]) if len(side) == 1 else "rest" for side in sides)
 
         return [named(index, column) for index, column in enumerate(code.T)]
+
+    @property
+    def is_listed(self) -> Mask:
+        """The slots that have a row in a table of coefficients. A smooth term has one row for all of its own."""
+        return self.has_coefficient & ~self.design.is_in_smooth
+
+    @property
+    def smooth_terms(self) -> dict[str, float | None]:
+        """With their effective degrees of freedom."""
+        return {name: (self.freedom or {}).get(name) for name in self.design.smooth_names.values()}
+
+    def table(self) -> pd.DataFrame:
+        """The coefficients by term, with a column for each predictor. Smooth terms come last, with only an `edf`."""
+        import pandas as pd
+
+        slots, names = np.flatnonzero(self.is_listed), self.design.slot_names
+        columns = self.predictor_names if len(self.intercept) > 1 else ["coef"]
+        values = np.vstack([self.intercept, self.coef[slots]])
+        return self.with_smooth_terms(pd.DataFrame(values, ["intercept", *(names[slot] for slot in slots)], columns))
+
+    def with_smooth_terms(self, table: pd.DataFrame) -> pd.DataFrame:
+        import pandas as pd
+
+        smooths = pd.DataFrame({"edf": pd.Series(self.smooth_terms, dtype=float)})
+        return (pd.concat([table, smooths]) if len(smooths) else table).rename_axis("term")
 
     def named_coefficients(self) -> tuple[float, dict[str, float]] | None:
         """The intercept and the slopes by term, where there is one coefficient vector."""
@@ -81,6 +112,12 @@ class Predictor:
         if block.exposure is None or self.is_rate or "exposure" in self.ignored:
             return offset
         return np.log(block.exposure) + (0 if offset is None else offset)
+
+    def exposure(self, block: Block) -> Floats:
+        """What each row's prediction is proportional to. With a log link, an offset is an exposure too."""
+        exposure = block.exposure if self.is_rate and block.exposure is not None else np.ones(len(block))
+        is_log = isinstance(self.rule, Regression) and self.rule.link == "log"
+        return exposure * np.exp(offset) if is_log and (offset := self.offset(block)) is not None else exposure
 
     def linear(self, block: Block) -> Iterator[Floats]:
         """The linear predictors, offset included, a tile of rows at a time."""

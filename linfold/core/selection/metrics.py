@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +15,9 @@ PARTS = ("train", "cv", "test")
 HIGHER_IS_BETTER = {
     **dict.fromkeys(["rmse", "mae", "deviance", "log_loss", "brier", "hamming_loss", "flagged"], False),
     **dict.fromkeys(["r2", "accuracy", "balanced_accuracy", "f1", "precision", "recall", "micro_f1"], True),
-    **dict.fromkeys(["roc_auc", "average_precision"], True),
+    **dict.fromkeys(["roc_auc", "average_precision", "gini"], True),
 }
-NEED_PROBABILITIES = ("deviance", "log_loss", "brier", "roc_auc", "average_precision")
+NEED_PROBABILITIES = ("deviance", "log_loss", "brier", "roc_auc", "average_precision", "gini")
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,16 +39,30 @@ class RegressionScores(_Sums):
     absolutes: Floats
     deviance: Floats
     targets: Moments
+    pearson: float | None = None
+    """Pearson's χ², of counts."""
+    ranking: Ranking | None = None
+    """Of a GLM, by predicted rate. The target's totals stand for the positive rows, and exposure for the others."""
+
+    def dispersion(self, rank: float) -> float | None:
+        """Of the training rows of a fit with so many degrees of freedom."""
+        return None if self.pearson is None or self.rows <= rank else self.pearson / (self.rows - rank)
+
+    @cached_property
+    def lorenz(self) -> Curve | None:
+        curve = self.ranking.curve(0) if self.ranking else None
+        return curve if curve and curve.is_defined else None
 
     def metrics(self) -> dict[str, float]:
         spread = self.targets.variance * self.weight
         unexplained = np.divide(self.squares, spread, out=(self.squares > 0).astype(float), where=spread > 0)
-        return {
+        errors = {
             "rmse": float(np.sqrt(self.squares / self.weight).mean()),
             "mae": float(self.absolutes.mean() / self.weight),
             "r2": float(1 - unexplained.mean()),
-            "deviance": float(self.deviance.mean() / self.weight),
         }
+        deviance = {"deviance": float(self.deviance.mean() / self.weight)}
+        return deviance | {"gini": self.lorenz.gini} | errors if self.lorenz else errors | deviance
 
 
 @dataclass(frozen=True, eq=False)

@@ -34,6 +34,11 @@ class Curve(NamedTuple):
         return float(np.trapezoid(np.r_[0, self.true], np.r_[0, self.false]) / self.true[-1] / self.false[-1])
 
     @property
+    def gini(self) -> float:
+        """Twice the area between the curve and the diagonal."""
+        return 2 * self.roc_auc - 1
+
+    @property
     def average_precision(self) -> float:
         return float(np.diff(self.true, prepend=0) @ (self.true / (self.true + self.false)) / self.true[-1])
 

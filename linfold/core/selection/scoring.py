@@ -18,9 +18,11 @@ from linfold.core.engine.keyed import Keyed
 from linfold.core.jit import kernel
 from linfold.core.linalg.loops import sort_by_group
 from linfold.core.linalg.tile import tiles
+from linfold.core.losses.families import COUNT_FAMILIES, TINY
 from linfold.core.losses.links import Mean
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Prediction, Regression
+from linfold.core.selection.breakdown import Breakdown, BreakdownSummary
 from linfold.core.selection.metrics import PARTS, ClassScores, FlagScores, RegressionScores, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
 from linfold.core.summaries.columns import ColumnStats
@@ -30,6 +32,8 @@ from linfold.core.types import Floats, Ints, Mask
 from linfold.errors import InputError
 
 SAMPLED_ROWS = 1500
+BREAKDOWN_ROWS, BREAKDOWN_VALUES = 300_000, 30_000_000
+"""Past so many rows, or numbers in them, breakdowns are of a sample."""
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
 
@@ -51,7 +55,7 @@ def score(
 
     The parts are "train", "test" and, given the predictor's fits by validation fold, "cv".
     """
-    split, summary, requests = rows.split, OverviewSummary(rows), []
+    split, summary, requests = rows.split, OverviewSummary(rows, predictors), []
     for index, predictor in enumerate(predictors):
         by_fold = validators[index] if validators else {}
         requests.append(ScoreRequest((index, "train"), predictor, tuple(range(split.folds))))
@@ -110,19 +114,21 @@ def _pieces(block: Block, parts: tuple[int, ...], step: int) -> Iterator[Block]:
 
 @dataclass(frozen=True, eq=False)
 class Overview:
-    """What the scoring pass learns of the rows themselves, whatever the models."""
+    """What the scoring pass learns for reports, beside the scores."""
 
     sample: Block
     """For plots. It is even, except that a rare class gets enough rows to be seen."""
     columns: ColumnStats | None
     """Of the training rows as they are, which a reweighted fit never sees; if none train, of the rest."""
     training_rows: int
+    breakdowns: Mapping[Predictor, Mapping[str, Breakdown]]
+    """For "train" and "test", where there are such rows."""
 
 
 class OverviewSummary:
     """Summarises numbered blocks for an `Overview`."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, predictors: Sequence[Predictor]) -> None:
         design, counts = rows.design, rows.counts
         size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(design.dense) + 1))
         least = size / (4 * design.strata) / np.maximum(counts.sum(axis=0), 1)
@@ -132,14 +138,36 @@ class OverviewSummary:
         described = Problems.single(trains if self.training_rows else 1 - trains)
         is_needed = design.classes or rows.has_exposure or not self.training_rows
         self.pools = Pools(described, design, diagonal=True) if is_needed else None
+        self.breakdowns = [BreakdownSummary(predictor, counts.sum(axis=0)) for predictor in predictors]
+        values = sum(len(design.dense) + 10 * len(predictor.intercept) for predictor in predictors)
+        most, tested = (
+            min(BREAKDOWN_ROWS / len(predictors) ** 0.5, BREAKDOWN_VALUES / values),
+            np.sum(counts * (1 - trains)),
+        )
+        # Beside test rows, the training rows only show where they lie, for which fewer will do.
+        parts = {"train": (trains, most / 10 if tested else most), "test": (1 - trains, most)}
+        self.part_rates = {
+            part: cells * min(size / total, 1)
+            for part, (cells, size) in parts.items()
+            if (total := np.sum(counts * cells))
+        }
 
     def summarize(self, block: Block) -> Keyed[Any, Any]:
         moments = {"moments": self.pools.summarize(block)} if self.pools else {}
-        return Keyed({"sample": Sample.of(block, self.rates), **moments})
+        found: Keyed[Any, Any] = Keyed({"sample": Sample.of(block, self.rates), **moments})
+        for part, rates in self.part_rates.items():
+            [rows] = Sample.of(block, rates).blocks
+            if len(rows := rows if rows.weight is None else rows[np.flatnonzero(rows.weight > 0)]):
+                found |= {("breakdown", at, part): summary(rows) for at, summary in enumerate(self.breakdowns)}
+        return found
 
     def overview(self, found: Keyed[Any, Any]) -> Overview:
         totals = self.pools.totals(found["moments"], 0) if self.pools else None
-        return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows)
+        breakdowns = {
+            summary.predictor: {part: found[key] for part in PARTS if (key := ("breakdown", at, part)) in found}
+            for at, summary in enumerate(self.breakdowns)
+        }
+        return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows, breakdowns)
 
 
 def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], probabilities: bool) -> Scores:
@@ -147,12 +175,7 @@ def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], prob
     weights = np.ones(len(block)) if block.weight is None else block.weight
     size = (len(block), float(weights.sum()))
     if isinstance(rule, Regression):
-        assert block.target is not None
-        errors = np.abs(block.target - prediction.value)
-        deviance = _deviance(predictor, rule, block, prediction.value)
-        design = DesignInfo(number_terms(predictor.design.targets))
-        targets = Moments.of(Block(block.target), design, np.arange(len(block)), block.weight, diagonal=True)
-        return RegressionScores(*size, weights @ errors**2, weights @ errors, weights @ deviance, targets)
+        return _regression_scores(predictor, block, prediction.value, weights, ranking if probabilities else None)
     if isinstance(rule, Classification):
         scores = _class_scores(block, prediction, weights, predictor.design, ranking)
         if predictor.code is None or not probabilities:
@@ -173,16 +196,31 @@ def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], prob
     return replace(scores, log_loss=float(weights @ log_loss), brier=float(weights @ brier))
 
 
-def _deviance(predictor: Predictor, rule: Regression, block: Block, mean: Floats) -> Floats:
-    """Of each row's total. That of a binomial one is its trials times the deviance of its share."""
-    trials: Floats | float = 1.0
+def _regression_scores(
+    predictor: Predictor, block: Block, mean: Floats, weights: Floats, ranking: type[Ranking] | None
+) -> RegressionScores:
+    rule, totals = predictor.rule, block.target
+    assert totals is not None and isinstance(rule, Regression)
+    errors, design = np.abs(totals - mean), DesignInfo(number_terms(predictor.design.targets))
+    targets = Moments.of(Block(totals), design, np.arange(len(block)), block.weight, diagonal=True)
+    sums = len(block), float(weights.sum()), weights @ errors**2, weights @ errors
+    is_single, ranked, pearson = totals.shape[1] == 1, None, None
+    if ranking and is_single and rule.family != "gaussian":
+        exposure = predictor.exposure(block)
+        rates = (mean[:, 0] / exposure).clip(0, 1e15)
+        order, is_total = np.tile(rates / (1 + rates), 2)[:, None], np.arange(2 * len(block))[:, None] < len(block)
+        ranked = ranking.of(order, is_total, np.r_[weights * totals[:, 0], weights * exposure])
+    # The deviance of a binomial total is its trials times that of its share.
     if predictor.is_rate and rule.family == "binomial" and block.exposure is not None:
-        trials = block.exposure[:, None]
-        block, mean = block.as_rates(), mean / trials
+        mean, weights, block = mean / block.exposure[:, None], weights * block.exposure, block.as_rates()
     assert block.target is not None
     rule.loss.check(block, predictor.design)
     with np.errstate(all="ignore"):
-        return 2 * trials * rule.loss.family.half_deviance(block.target, Mean(mean, mean, 0.0))
+        deviance = 2 * weights @ rule.loss.family.half_deviance(block.target, fitted := Mean(mean, mean, 0.0))
+        if is_single and rule.family in COUNT_FAMILIES:
+            variance = np.maximum(rule.loss.family.variance(fitted)[0], TINY)
+            pearson = float(weights @ ((block.target - mean) ** 2 / variance)[:, 0])
+    return RegressionScores(*sums, deviance, targets, pearson, ranked)
 
 
 def _log_loss(probabilities: Floats) -> Floats:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linfold.core.design.terms import Spline
 from linfold.core.losses.links import LINKS
 from linfold.core.models.spec import fixed_thresholds
 from linfold.core.optimize.solution import Solution
@@ -78,6 +79,16 @@ class Fit:
         fold_losses = solution.validation_loss.reshape(request.shape.sets - 1, -1, len(solution.alphas)).mean(axis=1)
         coef = np.array([_coefficients(self.plan, solution, -1, at)[1:] for at in range(len(solution.alphas))])
         return Path(solution.alphas, solution.train_loss[request.final].mean(axis=0), fold_losses, coef)
+
+    @property
+    def rank(self) -> float:
+        """The degrees of freedom of one linear predictor. A ridge on plain terms is not counted as lowering them."""
+        predictor, design, intercept = self.predictor, self.predictor.design, self.recipe.intercept
+        if self.solution.rank is not None and not design.is_smooth:
+            return self.solution.rank + intercept
+        free = self.solution.totals[-1].columns.free(design, intercept, penalised=False)
+        plain = np.count_nonzero(free & ~design.is_in_smooth & predictor.coef.any(axis=1))
+        return float(intercept + plain + sum((predictor.freedom or {}).values()))
 
     @property
     def losses(self) -> list[float]:
@@ -172,7 +183,22 @@ def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Pr
     is_final = training_set == plan.request.shape.sets - 1
     projection = plan.spec.projection(solution, design, columns) if is_final else None
     predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
-    return replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
+    predictor = replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
+    return replace(predictor, freedom=_freedom(plan, solution) if is_final else None)
+
+
+def _freedom(plan: Plan, solution: Solution) -> dict[str, float] | None:
+    """A spline's include its slope. A path of penalties keeps the smoothing of only one of them."""
+    design, (_, members, columns) = plan.rebalanced.rows.design, plan.request.shape
+    fits = [fit for at, fit in solution.smooth_fits.items() if at >= plan.request.final.start]
+    if not fits or len(solution.alphas) > 1:
+        return None
+    sloped = {term.key for term in design.terms if isinstance(term, Spline) and term.of in design.plain_slots}
+    slopes = columns * max(solution.coef.shape[2] - 1, 1)
+    return {
+        name: sum(fit.freedom[key] for fit in fits) / members + slopes * (key in sloped)
+        for key, name in design.smooth_names.items()
+    }
 
 
 def _original_columns(plan: Plan, totals: list[Totals], training_set: int) -> ColumnStats:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.inference import Inference
 from linfold.core.prediction.intervals import WIDEST_STORED
 from linfold.core.prediction.model import Model
-from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
 from linfold.core.search import ScoredFit
 from linfold.core.selection.metrics import ClassScores, Scores
@@ -37,7 +37,11 @@ _TYPES = {pa.bool_(): "boolean", pa.int64(): "long", pa.float64(): "double"}
 def of_job(job: Job, **resolved: Any) -> Entry:
     """Training from the stored file leaves the registry and any saved copy of this run's model alone."""
     options = job.options() | resolved
-    kept = {name: value for name, value in options.items() if name not in ("register", "promote", "require", "save")}
+    kept = {
+        name: value
+        for name, value in options.items()
+        if name not in ("register", "promote", "require", "save", "report")
+    }
     if not job.compares:
         kept.pop("metric", None)  # it judged the promotion only
     return Entry(files={"job.toml": f"# linfold {__version__}\n{tomli_w.dumps(kept)}"})
@@ -84,6 +88,8 @@ def of_fit(scored: ScoredFit[Candidate]) -> Entry:
     files = confusions(scored.scores, design)
     if isinstance(fit.threshold, float):
         metrics["threshold"] = fit.threshold
+    if scored.overdispersion is not None:
+        metrics["fit_overdispersion"] = scored.overdispersion
     if scored.notes:
         files["notes.txt"] = "\n".join([*scored.notes, ""])
     if design.classes:
@@ -120,26 +126,25 @@ def _by_class(design: DesignInfo, header: Sequence[Any], matrix: Array) -> str:
     return as_csv(header, ((label, *row) for label, row in zip(design.classes, matrix.tolist(), strict=True)))
 
 
-def of_terms(predictor: Predictor, inference: Inference | None) -> Entry:
+def of_terms(model: Model, inference: Inference | None) -> Entry:
     """The coefficients: with their errors and tests, or else a column for each class, target or code column."""
-    if inference is not None:
-        tables = {"coefficients.csv": inference.table, "term_tests.csv": inference.term_tests}
-        if len(inference.table) <= 1 + WIDEST_STORED:
+    predictor = model.predictor
+    if (table := model.stored_table()) is not None:
+        tables = {"coefficients.csv": table} | ({"term_tests.csv": inference.term_tests} if inference else {})
+        if inference and len(table) <= 1 + WIDEST_STORED:
             tables["covariance.csv"] = inference.covariance_matrix()
         return Entry(
-            metrics={f"fit_{name}": value for name, value in inference.statistics.items()},
+            metrics={f"fit_{name}": value for name, value in table.attrs.items()},
             files={name: as_csv(("term", *t.columns), t.itertuples(name=None)) for name, t in tables.items() if len(t)},
         )
-    slots, width = np.flatnonzero(predictor.has_coefficient), len(predictor.intercept)
+    slots, width = np.flatnonzero(predictor.is_listed), len(predictor.intercept)
     if isinstance(predictor.rule, Anomaly) or (width > 1 and len(slots) * width > MOST_LISTED_COEFFICIENTS):
         return Entry()
-    rows = [("intercept", *predictor.intercept.tolist())]
-    rows += ((predictor.design.slot_names[slot], *predictor.coef[slot].tolist()) for slot in slots)
-    header = ["term", *(predictor.predictor_names if width > 1 else ["coef"])]
+    table = predictor.table()
     if ratio := ratios(predictor):
-        header.append(ratio[0].replace(" ", "_"))
-        rows = [(*row, value) for row, value in zip(rows, ratio[1][[0, *(1 + slots)]].tolist(), strict=True)]
-    return Entry(files={"coefficients.csv": as_csv(header, rows)})
+        blanks = np.full(len(predictor.smooth_terms), np.nan)
+        table.insert(1, ratio[0].replace(" ", "_"), np.r_[ratio[1][np.r_[0, 1 + slots]], blanks])
+    return Entry(files={"coefficients.csv": as_csv(("term", *table.columns), table.itertuples(name=None))})
 
 
 def of_candidates(candidates: Sequence[CandidateResult]) -> Entry:
@@ -159,6 +164,8 @@ def _as_cell(value: Any) -> Any:
 
     It is stricter than the rule for predictions, where a label such as -1 must be read back as it was.
     """
+    if isinstance(value, float) and math.isnan(value):
+        return None
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 

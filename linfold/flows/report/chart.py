@@ -4,6 +4,7 @@ Where rows lie is drawn as smooth contours, in which no single row can be made o
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -20,6 +21,10 @@ LEFT, RIGHT, TOP, BOTTOM = 54, 348, 8, 212
 TICKS = 5
 LEGEND_ENTRIES = 12
 LONGEST_TITLE = 36
+LONGEST_LABEL, LETTER = 16, 5.4
+"""In letters, and the width of one."""
+BAR_SHARE = 0.2
+"""Of a chart's height."""
 FEWEST_ROWS = 5
 """A smaller group is not drawn."""
 LOWEST_LEVEL = 2.5
@@ -45,6 +50,17 @@ class Axis:
     high: float = 1.0
     is_log: bool = False
     """Then `low` and `high` are powers of ten."""
+    labels: Sequence[str] = ()
+    """Of levels, which stand at 0, 1, 2, ..."""
+    floor: float = -math.inf
+    """Below it there are bars, and no ticks."""
+
+    @staticmethod
+    def of_levels(title: str, labels: Sequence[str]) -> Axis:
+        return Axis(title, -0.5, len(labels) - 0.5, labels=labels)
+
+    def above_bars(self) -> Axis:
+        return replace(self, low=self.low - (self.high - self.low) * BAR_SHARE / (1 - BAR_SHARE), floor=self.low)
 
     @staticmethod
     def around(title: str, values: ArrayLike, is_log: bool = False) -> Axis:
@@ -70,8 +86,17 @@ class Axis:
 
     def ticks(self) -> dict[float, str]:
         """Round values, with the digits that tell them apart."""
+        if self.labels:
+            return {float(at): label for at, label in enumerate(self.labels)}
+        if self.low < self.floor:
+            return Axis(self.title, self.floor, self.high, self.is_log).ticks()
         is_decades = self.is_log and self.high - self.low > 2
         low, high = (10**self.low, 10**self.high) if self.is_log and not is_decades else (self.low, self.high)
+        if self.is_log and not is_decades and high > 6 * low:
+            rounds = (
+                step * 10.0**power for power in range(int(self.low) - 1, int(self.high) + 1) for step in (1, 2, 5)
+            )
+            return {value: _tick(value, 6) for value in rounds if low <= value <= high}
         rough = (high - low) / TICKS
         unit = 10.0 ** math.floor(math.log10(rough))
         step = max(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor > 0.9 * rough), is_decades)
@@ -95,6 +120,7 @@ class Chart:
     def __init__(self, x: Axis, y: Axis) -> None:
         self.x, self.y = x, y
         self.marks: list[Markup] = []
+        self.outside: list[Markup] = []
         self.legend: dict[str, str] = {}
 
     def line(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
@@ -104,6 +130,40 @@ class Chart:
         """A dot is a stroke of no length with a round cap. Far ones sit on the edge."""
         places = _pixels(self.x.share(x), self.y.share(y))
         self._mark("points", "".join(f"M{place}h0" for place in places), colour, label)
+
+    def band(self, x: Floats, low: Floats, high: Floats, colour: str) -> None:
+        places = _pixels(self.x.share(np.r_[x, x[::-1]]), self.y.share(np.r_[low, high[::-1]]))
+        self._mark("band", "M" + " ".join(places), "", "", fill=colour)
+
+    def whiskers(self, x: Floats, low: Floats, high: Floats, colour: str) -> None:
+        ends = (_pixels(self.x.share(x[high > low]), self.y.share(end[high > low])) for end in (low, high))
+        self._mark("interval", "".join(map("M{} {}".format, *ends)), colour, "")
+
+    def bars(self, along: Floats, weights: Floats, width: float) -> None:
+        """At the foot of the chart. Their places and width are shares of the axis."""
+        heights, size = (BOTTOM - TOP) * 0.9 * BAR_SHARE * _relative(weights), (RIGHT - LEFT) * width
+        bars = zip((LEFT + (RIGHT - LEFT) * along - size / 2).tolist(), heights.tolist(), strict=True)
+        self._mark(
+            "weight", "".join(f"M{x:.1f} {BOTTOM}v-{h:.1f}h{size:.1f}V{BOTTOM}" for x, h in bars if h > 0), "", ""
+        )
+
+    def margins(self, across: Floats, up: Floats) -> None:
+        """The weight of a heat map's columns above it, and of its rows beside it."""
+        wide, tall = (RIGHT - LEFT) / len(across), (BOTTOM - TOP) / len(up)
+        bars = [
+            f"M{LEFT + wide * (at + 0.1):.1f} {TOP - 2}v-{14 * size:.1f}h{0.8 * wide:.1f}V{TOP - 2}"
+            for at, size in enumerate(_relative(across).tolist())
+        ]
+        bars += [
+            f"M{RIGHT + 2} {BOTTOM - tall * (at + 0.1):.1f}h{14 * size:.1f}v-{0.8 * tall:.1f}H{RIGHT + 2}"
+            for at, size in enumerate(_relative(up).tolist())
+        ]
+        self.outside.append(tag("path", d="".join(bars), class_="weight"))
+
+    def flags(self, x: ArrayLike, y: ArrayLike, style: str) -> None:
+        """A small dot, or for the style "empty" a cross, at each place."""
+        stroke = "m-2-2l4 4m0-4l-4 4" if style == "empty" else "h0"
+        self._mark(style, "".join(f"M{place}{stroke}" for place in _pixels(self.x.share(x), self.y.share(y))), "", "")
 
     def density(self, x: ArrayLike, y: ArrayLike, colour: str = BLUE, label: str = "") -> None:
         """Nested contours, whose shades add up towards the densest part."""
@@ -117,14 +177,14 @@ class Chart:
         up = np.array([0.0, 1.0]) if y is None else self.y.share([y, y])
         self._mark("guide", "M" + " ".join(_pixels(across, up)), "", "")
 
-    def region(self, inside: Mask, colour: str) -> None:
+    def region(self, inside: Mask, colour: str, style: str = "region") -> None:
         """Shades the cells of a grid whose first row is the lowest, as one rectangle for each run of a row."""
         rows, columns = np.nonzero(np.diff(inside, axis=1, prepend=False, append=False))
         runs = zip(rows[::2].tolist(), columns[::2].tolist(), columns[1::2].tolist(), strict=True)
         outline = "".join(f"M{start} {row}H{end}v1H{start}z" for row, start, end in runs)
         scale = f"{(RIGHT - LEFT) / inside.shape[1]:.5f} 0 0 {(TOP - BOTTOM) / inside.shape[0]:.5f}"
         transform = f"matrix({scale} {LEFT} {BOTTOM})"
-        self.marks.append(tag("path", d=outline, fill=colour, class_="region", transform=transform))
+        self.marks.append(tag("path", d=outline, fill=colour, class_=style, transform=transform))
 
     def _mark(self, style: str, outline: str, colour: str, label: str, fill: str = "") -> None:
         if outline.removeprefix("M"):
@@ -135,24 +195,55 @@ class Chart:
     def html(self) -> Markup:
         window = {"x": LEFT - 2, "y": TOP - 2, "width": RIGHT - LEFT + 4, "height": BOTTOM - TOP + 4}
         clipped = tag("svg", *self.marks, viewBox=" ".join(map(str, window.values())), **window)
-        svg = tag("svg", *self._frame(), clipped, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", class_="chart")
+        top, right, left = 14 * bool(self.outside), 6 * bool(self.outside), self._indent
+        below = self._drop - 14 * (not self.x.title)
+        box = f"{-left:.0f} {-top} {WIDTH + left + right:.0f} {HEIGHT + top + below:.0f}"
+        svg = tag("svg", *self._frame(), clipped, *self.outside, viewBox=box, role="img", class_="chart")
         entries = [tag("li", tag("i", style=f"background:{ink}"), name(label)) for label, ink in self.legend.items()]
         return Markup().join([svg, tag("ul", *entries[:LEGEND_ENTRIES], class_="legend")])
+
+    @property
+    def _drop(self) -> float:
+        """The further height of the names of levels, which slant where they would not fit side by side."""
+        longest = LETTER * min(max(map(len, self.x.labels), default=0), LONGEST_LABEL)
+        return 0.8 * longest if (longest + 3) * len(self.x.labels) > RIGHT - LEFT else 0
+
+    @property
+    def _indent(self) -> float:
+        return max(LETTER * min(max(map(len, self.y.labels), default=0), LONGEST_LABEL) - LEFT + 22, 0)
 
     def _frame(self) -> list[Markup]:
         across = {LEFT + (RIGHT - LEFT) * float(self.x.share(at)): text for at, text in self.x.ticks().items()}
         up = {BOTTOM + (TOP - BOTTOM) * float(self.y.share(at)): text for at, text in self.y.ticks().items()}
         grid = "".join(f"M{x:.1f} {TOP}V{BOTTOM}" for x in across) + "".join(f"M{LEFT} {y:.1f}H{RIGHT}" for y in up)
         is_crowded = any(right - left < 6 * len(across[right]) + 4 for left, right in pairwise(across))
-        upright = f"translate(9 {(TOP + BOTTOM) / 2}) rotate(-90)"
+        upright = f"translate({9 - self._indent:.0f} {(TOP + BOTTOM) / 2}) rotate(-90)"
+        if self._drop:
+            slant = f"translate({{:.1f}} {BOTTOM + 9}) rotate({-45 if len(across) < 16 else -60})".format
+            ticks = [
+                _label(across[x], transform=slant(x + 2), class_="end") for x in list(across)[:: 1 + len(across) // 26]
+            ]
+        else:
+            step = 1 + (is_crowded and not self.x.labels)
+            ticks = [_label(across[x], x=f"{x:.1f}", y=BOTTOM + 14) for x in list(across)[::step]]
         return [
-            tag("path", d=grid, class_="grid"),
+            tag("path", d="" if self.y.labels else grid, class_="grid"),
             tag("rect", x=LEFT, y=TOP, width=RIGHT - LEFT, height=BOTTOM - TOP),
-            *(tag("text", across[x], x=f"{x:.1f}", y=BOTTOM + 14) for x in list(across)[:: 1 + is_crowded]),
-            *(tag("text", text, x=LEFT - 4, y=f"{y + 3:.1f}", class_="end") for y, text in up.items()),
-            tag("text", _cut(self.x.title), x=(LEFT + RIGHT) / 2, y=HEIGHT - 5, class_="title"),
+            *ticks,
+            *(_label(up[y], x=LEFT - 4, y=f"{y + 3:.1f}", class_="end") for y in list(up)[:: 1 + len(up) // 21]),
+            tag("text", _cut(self.x.title), x=(LEFT + RIGHT) / 2, y=f"{HEIGHT - 5 + self._drop:.0f}", class_="title"),
             tag("text", _cut(self.y.title), transform=upright, class_="title"),
         ]
+
+
+def _label(text: str, **attributes: object) -> Markup:
+    """A long one is shown whole under the pointer."""
+    whole = tag("title", text) if len(text) > LONGEST_LABEL else ""
+    return tag("text", _cut(text, LONGEST_LABEL), whole, **attributes)
+
+
+def _relative(weights: Floats) -> Floats:
+    return weights / (weights.max(initial=0) or 1)
 
 
 def _pixels(x: Floats, y: Floats) -> list[str]:
@@ -160,8 +251,8 @@ def _pixels(x: Floats, y: Floats) -> list[str]:
     return [f"{across:.1f},{up:.1f}" for across, up in places[~np.isnan(places).any(axis=1)].tolist()]
 
 
-def _cut(title: str) -> str:
-    return title if len(title) <= LONGEST_TITLE else title[: LONGEST_TITLE - 1] + "…"
+def _cut(text: str, longest: int = LONGEST_TITLE) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
 
 
 def extent(values: Floats) -> Floats:

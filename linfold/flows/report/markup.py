@@ -77,6 +77,11 @@ def card(title: str, caption: str, body: Markup, size: str = "") -> Markup:
     return tag("section", tag("h2", title), tag("p", caption), tag("div", body, class_="body"), class_=size)
 
 
+def figure(title: str, remark: str, body: Markup) -> Markup:
+    """One of the many charts of a card."""
+    return tag("figure", tag("figcaption", tag("strong", name(title)), " ", remark), body)
+
+
 def part_of(shown: int, total: int, things: str) -> str:
     """A sentence for a caption, where something had to be left out."""
     return f" Shown: {shown:,} of {total:,} {things}." if shown < total else ""

@@ -3,24 +3,32 @@
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+import pandas as pd
 from markupsafe import Markup
 
-from linfold.core.inference import Inference
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
 from linfold.core.selection.metrics import ClassScores, Scores
 from linfold.core.training import Fit, Path
 from linfold.core.types import Array, Floats, Ints
 from linfold.flows.report.chart import BLUE, GREY, ORANGE, PALETTE, Axis, Chart, colour
-from linfold.flows.report.markup import ReportTable, bar, card, heat, name, number, part_of, tag
+from linfold.flows.report.markup import TALL_ROWS, ReportTable, bar, card, heat, name, number, part_of, tag
 from linfold.flows.report.row_cards import PARTS
 
 SHOWN_TERMS = 20
 SHOWN_PREDICTORS = 12
 RATIOS = {"logit": "odds ratio", "log": "rate ratio"}
 SHOWN_CLASSES = 12
+_TESTS = ["ci_low", "ci_high", "p_value"]
 SHOWN_PATHS = 40
 CODE_WORDS, CODE_COLUMNS, NARROW_CODE = 40, 400, 30
+
+
+def ratio_name(predictor: Predictor) -> str | None:
+    """What the exponential of an effect is called, where there is one coefficient vector."""
+    rule = predictor.rule
+    has_link = len(predictor.intercept) == 1 and isinstance(rule, Classification | Regression)
+    return RATIOS.get(str(rule.link)) if has_link else None  # type: ignore[union-attr]
 
 
 def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
@@ -29,16 +37,16 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
     A penalty spreads a column's effect over all its levels, so a level's ratio is against the base level, and the
     intercept's is the odds or the rate with every column at its base.
     """
-    rule = predictor.rule
-    if len(predictor.intercept) > 1 or not isinstance(rule, Classification | Regression) or rule.link not in RATIOS:
+    if (title := ratio_name(predictor)) is None:
         return None
     coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
     design = predictor.design
     for slots, base in zip(design.level_slots, design.base_slots(predictor.feature_mean), strict=True):
-        coef[0] += coef[1 + base]
-        coef[1:][slots] -= coef[1 + base]
+        if not design.is_in_smooth[base]:
+            coef[0] += coef[1 + base]
+            coef[1:][slots] -= coef[1 + base]
     with np.errstate(over="ignore"):
-        return RATIOS[rule.link], np.exp(coef)
+        return title, np.exp(coef)
 
 
 def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
@@ -49,26 +57,57 @@ def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int
     return np.array(list(slots), np.int64), list(base_of.values())
 
 
-def coefficient_cards(predictor: Predictor, inference: Inference | None) -> Iterator[Markup]:
-    if isinstance(predictor.rule, Anomaly):
+def main_slots(predictor: Predictor, most: int) -> Ints:
+    """Those of the table with the largest effect of one standard deviation, largest first."""
+    slots = np.flatnonzero(predictor.is_listed)
+    strength = np.abs(predictor.coef).max(axis=1, initial=0)[slots] * np.sqrt(predictor.feature_variance[slots])
+    return slots[np.argsort(-strength, kind="stable")[:most]]
+
+
+def table_values(predictor: Predictor, table: pd.DataFrame | None, columns: list[str]) -> Floats:
+    """Some columns of a coefficient table, for the intercept and then every slot. NaN where it has no row."""
+    found: Floats = np.full((1 + predictor.design.width, len(columns)), np.nan)
+    if table is not None:
+        values = table[columns].to_numpy()[: len(table) - len(predictor.design.smooth_names)]
+        found[np.r_[len(values) > predictor.is_listed.sum(), predictor.is_listed]] = values
+    return found
+
+
+def smooth_cards(predictor: Predictor) -> Iterator[Markup]:
+    if not (terms := predictor.smooth_terms):
         return
-    slots, deviation = np.flatnonzero(predictor.has_coefficient), np.sqrt(predictor.feature_variance)
-    strength = np.abs(predictor.coef).max(axis=1)[slots] * deviation[slots]
-    shown = slots[np.argsort(-strength, kind="stable")[:SHOWN_TERMS]]
+    shown = sorted(terms.items(), key=lambda item: -(item[1] or 0))[: 2 * SHOWN_TERMS]
+    rows = [
+        (name(term), bar((edf or 0) / (shown[0][1] or 1), BLUE), f"{edf:.1f}" if edf is not None else "")
+        for term, edf in shown
+    ]
+    caption = "Effective degrees of freedom: a straight line has 1, and a term that was smoothed away has 0."
+    caption += " They are summed over the linear predictors." * (len(predictor.intercept) > 1)
+    table = ReportTable(("term", "", "edf"), rows).html("terms")
+    yield card(
+        "Smooth terms", caption + part_of(len(shown), len(terms), "terms"), table, "tall" * (len(rows) > TALL_ROWS)
+    )
+
+
+def coefficient_cards(predictor: Predictor, tests: pd.DataFrame | None) -> Iterator[Markup]:
+    yield from smooth_cards(predictor)
+    slots, shown = np.flatnonzero(predictor.is_listed), main_slots(predictor, SHOWN_TERMS)
+    if isinstance(predictor.rule, Anomaly) or (predictor.design.is_smooth and not len(slots)):
+        return
     caption = "In raw units, ordered by the effect of one standard deviation."
     caption += part_of(len(shown), len(slots), "terms")
     if len(predictor.intercept) == 1:
-        yield _vector(predictor, inference, shown, caption)
+        yield _vector(predictor, tests, shown, caption)
     else:
         yield _matrix(predictor, shown, caption)
 
 
-def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, caption: str) -> Markup:
+def _vector(predictor: Predictor, tests: pd.DataFrame | None, shown: Ints, caption: str) -> Markup:
     design = predictor.design
     ratio = ratios(predictor)
     shown, bases = _with_base_levels(predictor, shown) if ratio else (shown, [])
     coef = np.r_[predictor.coef[shown, 0], predictor.intercept]
-    low, high, p_values = _intervals(predictor, inference, shown)
+    low, high, p_values = table_values(predictor, tests, _TESTS)[[*(1 + shown), 0]].T
     effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
     effects /= np.nanmax(np.abs(effects), initial=0) or 1
     columns: dict[str, list[str]] = {
@@ -76,15 +115,15 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
         "effect of one standard deviation": [*(_effect(*effect) for effect in effects.T), ""],
         "coefficient": list(map(number, coef)),
     }
-    if inference is not None:
+    if tests is not None:
         columns |= {"95% interval": list(map(_range, low, high)), "p": [number(p, 2) for p in p_values]}
     if ratio:
         title, values = ratio[0], ratio[1][[*(1 + shown), 0]]
         with np.errstate(over="ignore"):
             # Without an intercept, intervals are of each level's own odds or rate, and the values must match them.
-            values = values if inference is None else np.exp(coef)
+            values = values if tests is None else np.exp(coef)
             columns[title] = [number(value, 5) for value in values]
-            if inference is not None:
+            if tests is not None:
                 columns["its interval"] = list(map(_range, np.exp(low), np.exp(high)))
         if bases and (values[:-1][np.isin(shown, bases)] == 1).all():
             caption += " A level's ratio is against the base level of its column, whose ratio is 1."
@@ -92,15 +131,6 @@ def _vector(predictor: Predictor, inference: Inference | None, shown: Ints, capt
         caption += f" A positive one favours the class {design.classes[design.positive]}."
     table = ReportTable(list(columns), list(zip(*columns.values(), strict=True)))
     return card("Coefficients", caption, table.html("terms"), table.size(6))
-
-
-def _intervals(predictor: Predictor, inference: Inference | None, shown: Ints) -> Floats:
-    """The lower ends, upper ends and p-values of the shown terms, then the intercept. NaN where there are none."""
-    found: Floats = np.full((1 + predictor.design.width, 3), np.nan)
-    if inference is not None:
-        values = inference.table[["ci_low", "ci_high", "p_value"]].to_numpy()
-        found[np.r_[len(values) > predictor.has_coefficient.sum(), predictor.has_coefficient]] = values
-    return found[[*(1 + shown), 0]].T
 
 
 def _range(low: float, high: float) -> str:
@@ -162,7 +192,8 @@ def fitting_cards(fit: Fit) -> Iterator[Markup]:
         # A logarithmic axis has no place for a penalty of 0.
         alphas = Axis.around("alpha", path.alphas, is_log=bool(path.alphas.all()))
         yield _validation_curve(path, alphas, fit.alpha)
-        yield _penalty_path(path, alphas, fit.alpha, fit.predictor)
+        if fit.predictor.is_listed.any():
+            yield _penalty_path(path, alphas, fit.alpha, fit.predictor)
 
 
 def _validation_curve(path: Path, alphas: Axis, chosen: float) -> Markup:
@@ -179,7 +210,7 @@ def _validation_curve(path: Path, alphas: Axis, chosen: float) -> Markup:
 
 
 def _penalty_path(path: Path, alphas: Axis, chosen: float, predictor: Predictor) -> Markup:
-    is_vector, slots = path.coef.shape[2] == 1, np.flatnonzero(predictor.has_coefficient)
+    is_vector, slots = path.coef.shape[2] == 1, np.flatnonzero(predictor.is_listed)
     coef = path.coef[:, :, 0] if is_vector else np.linalg.norm(path.coef, axis=2)
     effects = coef[:, slots] * np.sqrt(predictor.feature_variance[slots])
     # The chosen penalty decides which terms get the colours, and how far the axis reaches.

@@ -1,11 +1,15 @@
 """A report, as a page that needs nothing else and as a summary in Markdown."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from markupsafe import Markup
 
 from linfold import __version__
+from linfold.datasets.io.writers import replacing
+from linfold.errors import InputError
 from linfold.flows.report.markup import ReportTable, as_markdown, card, number, tag
 from linfold.flows.report.row_cards import PARTS
 from linfold.flows.results import Metrics, by_part
@@ -13,6 +17,7 @@ from linfold.flows.tracking.records import Entry
 
 FILE = "report.html"
 HEADLINE_METRICS = ("balanced_accuracy", "accuracy", "roc_auc", "f1", "r2", "rmse", "mae", "deviance", "flagged")
+GLM_HEADLINES = ("deviance", "gini", "mae")
 HEADLINES = 4
 
 _HEAD = Markup(
@@ -60,6 +65,7 @@ th:first-child, td:first-child { padding-left: 0; text-align: left }
 .heat { display: grid; place-items: center; min-height: 22px; padding: 0 3px; border-radius: 3px; font-size: 12px }
 section:not([class]) .heat { aspect-ratio: 5 / 3; width: 100% }
 .wide .terms .name { max-width: 20em }
+.full .terms .name { max-width: 32em }
 .bar { display: block; min-width: 1px; height: 7px; margin: 2px 0; border-radius: 2px }
 .bar:only-child { height: 11px }
 .chart, .strip { display: block; width: 100% }
@@ -72,6 +78,20 @@ section:not([class]) .heat { aspect-ratio: 5 / 3; width: 100% }
 .chart .end { text-anchor: end }
 .chart .title { fill: #1c2430; font-size: 11px }
 .chart rect { fill: none; stroke: #c9d0db }
+.body:has(> figure) {
+  display: grid; gap: 14px 22px; grid: auto-flow / repeat(auto-fill, minmax(min(290px, 100%), 1fr))
+}
+figure { min-width: 0; margin: 0 }
+figcaption { margin-bottom: 2px; color: #5d6878; font-size: 12px; overflow-wrap: anywhere }
+figcaption strong { color: #1c2430; font-size: 13px; font-weight: 600 }
+figcaption .name { max-width: 100%; white-space: nowrap }
+.band { opacity: .18 }
+.interval { stroke-width: 1.4; opacity: .55 }
+.weight { fill: #cdd3dd }
+.cells { shape-rendering: crispEdges }
+.clear { stroke: #1c2430; stroke-width: 2.2; stroke-linecap: round }
+.empty { stroke: #a7b0be; stroke-width: .7 }
+figure .points { stroke-width: 5; opacity: 1 }
 .grid { stroke: #eef1f5 }
 .line { fill: none; stroke-width: 1.7; stroke-linejoin: round }
 .points { stroke-width: 4; stroke-linecap: round; opacity: .8 }
@@ -95,6 +115,8 @@ class Report:
     cards: Sequence[Markup]
     excerpts: Sequence[ReportTable] = ()
     """The tables that the summary repeats, beside the facts and scores."""
+    family: str | None = None
+    """Of a GLM that its deviance judges better than squared errors do."""
 
     def entry(self) -> Entry:
         return Entry(files={FILE: self.html()})
@@ -118,8 +140,25 @@ class Report:
 
     def _headlines(self) -> dict[str, str]:
         part = next((part for part in PARTS if any(key.startswith(part) for key in self.metrics)), "")
-        keys = [key for name in HEADLINE_METRICS if (key := f"{part}_{name}") in self.metrics][:HEADLINES]
-        return {key.replace("_", " "): number(self.metrics[key]) for key in keys}
+        names = HEADLINE_METRICS if self.family is None else GLM_HEADLINES
+        titles = {f"{part}_{name}": f"{part} {name.replace('_', ' ')}" for name in names}
+        titles |= {f"{part}_deviance": f"{part} {self.family} deviance"} if self.family else {}
+        keys = [key for key in titles if key in self.metrics][:HEADLINES]
+        return {titles[key]: number(self.metrics[key]) for key in keys}
+
+
+def check_destination(option: str, location: str, inputs: Iterable[Path]) -> None:
+    """Of a report or a model, before the work that it is to hold."""
+    path = Path(location)
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"{option} {path} must name a file in a folder that exists and can be written.")
+    if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
+        raise InputError(f"{option} {path} would overwrite the data or model that it comes from. Name another file.")
+
+
+def write_page(path: str, page: str) -> None:
+    with replacing(path) as file:
+        file.write(page.encode())
 
 
 def _definitions(values: Mapping[str, str]) -> Markup:

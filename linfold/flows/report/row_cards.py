@@ -14,7 +14,7 @@ from linfold.core.design.encoder import Encoder
 from linfold.core.design.frame import Frame
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
-from linfold.core.selection.metrics import ClassScores, Scores
+from linfold.core.selection.metrics import ClassScores, RegressionScores, Scores
 from linfold.core.selection.ranking import Curve
 from linfold.core.types import Floats, Mask
 from linfold.flows.report.chart import BLUE, FEWEST_ROWS, GREY, ORANGE, PALETTE, Axis, Chart, colour, extent
@@ -37,7 +37,9 @@ Groups = list[tuple[Mask, str, str]]
 
 def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[Markup]:
     part = next((part for part in PARTS if part in scores), "")
-    if not isinstance(scored := scores.get(part), ClassScores):
+    if isinstance(scored := scores.get(part), RegressionScores) and scored.lorenz:
+        yield _lorenz(scored.lorenz, predictor.design.targets[0], f"{scored.rows:,} {PARTS[part]}")
+    if not isinstance(scored, ClassScores):
         return
     rows = f"{scored.rows:,} {PARTS[part]}"
     if scored.confusion is not None:
@@ -48,6 +50,17 @@ def score_cards(scores: Mapping[str, Scores], predictor: Predictor) -> Iterator[
         yield _labels(scored, predictor.design, rows)
     if curves := scored.ranked():
         yield from _curves(curves, CALIBRATION_ROWS * scored.weight / scored.rows, predictor, rows)
+
+
+def _lorenz(curve: Curve, target: str, rows: str) -> Markup:
+    totals, exposure, _ = curve.points()
+    chart = Chart(Axis("share of the exposure"), Axis(f"share of {target}"))
+    chart.guide()
+    chart.line(1 - np.r_[0, exposure], 1 - np.r_[0, totals])
+    caption = (
+        f"On {rows}, from the lowest predicted rate up. Gini, twice the area to the diagonal, is {curve.gini:.3f}."
+    )
+    return card("Lorenz curve", caption, chart.html())
 
 
 def _confusion(weights: Floats, classes: Sequence[object], rows: str) -> Markup:
@@ -87,12 +100,17 @@ def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: 
     roc = Chart(Axis("false positive rate"), Axis("true positive rate"))
     precision = Chart(Axis("recall"), Axis("precision"))
     calibration = Chart(Axis("stated probability"), Axis("observed share"))
+    gains = Chart(Axis("share of the rows, likeliest first"), Axis("share of the class found"))
+    gains.guide()
     roc.guide()
     calibration.guide()
     for question in weakest:
         curve, label, ink = curves[question], str(names[question]), colour(question)
         recall, fallout, exactness = curve.points()
         roc.line(np.r_[0, fallout], np.r_[0, recall], ink, f"{label} ({areas[question]:.3f})")
+        taken = np.r_[0, recall * curve.true[-1] + fallout * curve.false[-1]] / (curve.true[-1] + curve.false[-1])
+        lift = 10 * np.interp(0.1, taken, np.r_[0, recall])
+        gains.line(taken, np.r_[0, recall], ink, f"{label} (lift {lift:.2f}, Gini {curve.gini:.3f})")
         steps = np.r_[0, recall.repeat(2)[:-1]], exactness.repeat(2)  # whose area is the average precision
         precision.line(*steps, ink, f"{label} ({curve.average_precision:.3f})")
         calibration.line(*(bins := curve.calibration(least)), ink, label)
@@ -101,6 +119,7 @@ def _curves(curves: dict[int, Curve], least: float, predictor: Predictor, rows: 
     shown = part_of(len(weakest), len(curves), "curves, those of least ROC area")
     yield card("ROC curve", f"{scope}, with the area under each curve.{shown}", roc.html())
     yield card("Precision and recall", f"{scope}, with the average precision.{shown}", precision.html())
+    yield card("Lift", f"{scope}, with the lift of the first tenth, and Gini as 2 AUC − 1.{shown}", gains.html())
     if not is_anomaly:
         yield card("Calibration", f"{scope}. The diagonal is ideal.{shown}", calibration.html())
 
@@ -114,7 +133,8 @@ def sample_cards(sample: Block, test_part: int, encoder: Encoder, predictor: Pre
     # Only then is the model a function of the plotted columns alone.
     features = len(encoder.numbers) * (encoder.inputs == tuple(encoder.design.plain_slots) and not encoder.sparse)
     if isinstance(rule, Regression):
-        yield from _residuals(sample, predictor, groups, rows)
+        if rule.family == "gaussian":  # the residuals of counts and skewed amounts show little but their family
+            yield from _residuals(sample, predictor, groups, rows)
         if features == 1:
             yield _fitted_curve(sample, encoder, predictor, groups, rows)
     if isinstance(rule, Anomaly):

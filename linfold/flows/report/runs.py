@@ -4,24 +4,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from markupsafe import Markup
 
 from linfold.core.design.encoder import Encoder
-from linfold.core.inference import Inference
+from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
+from linfold.core.prediction.rules import Regression
 from linfold.core.search import ScoredFit
 from linfold.core.selection.metrics import Scores
 from linfold.core.selection.scoring import Overview
+from linfold.core.types import Floats
 from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.report.chart import BLUE
+from linfold.flows.report.effect_cards import effect_cards, fit_cards, lift_cards
+from linfold.flows.report.effects import Effects, Variances
 from linfold.flows.report.markup import ReportTable, bar, card, name, number, part_of, tag
-from linfold.flows.report.model_cards import balance_cards, code_cards, coefficient_cards, fitting_cards
+from linfold.flows.report.model_cards import balance_cards, code_cards, coefficient_cards, fitting_cards, table_values
 from linfold.flows.report.page import FILE, Report
-from linfold.flows.report.row_cards import sample_cards, score_cards
-from linfold.flows.results import CandidateResult, Drift, EvaluationResult, TrainingResult
+from linfold.flows.report.row_cards import PARTS, sample_cards, score_cards
+from linfold.flows.results import CandidateResult, Drift, EvaluationResult, Metrics, TrainingResult
 from linfold.flows.runtime.run import Run
 from linfold.job import Job
 from linfold.wording import listed
@@ -43,20 +48,60 @@ def of_training(
     result: TrainingResult,
     dataset: Dataset,
     winner: ScoredFit[Candidate],
-    published: Predictor,
-    inference: Inference | None,
+    published: Model,
+    posterior: Posterior | None,
 ) -> Report:
     """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
     facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
-    if inference is None and winner.candidate.takes_penalty and len(published.intercept) == 1:
+    if published.stored_table() is None and winner.candidate.takes_penalty and len(published.predictor.intercept) == 1:
         facts["intervals"] = "need alpha 0 and no resampling"
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
-    cards, excerpts = list(_fit_cards(dataset, winner, published, inference)), []
+    variances = posterior.variances if posterior else _variances(published)
+    cards, excerpts = list(_fit_cards(dataset, winner, published, variances)), []
     if result.candidates:
         excerpts.append(_candidate_table(result.candidates, result.metric))
         cards.insert(0, _leaderboard(excerpts[0], result.candidates))
-    return Report(result.model, _subject(job, dataset.encoder), facts, result.metrics, result.notes, cards, excerpts)
+    subject = _subject(job, dataset.encoder)
+    return Report(result.model, subject, facts, result.metrics, result.notes, cards, excerpts, _family(published))
+
+
+def _variances(model: Model) -> Variances | None:
+    """From its covariance. A model too wide to carry that has them only for contrasts of one coefficient."""
+    predictor = model.predictor
+    if (table := model.stored_table()) is None or predictor.design.is_smooth:
+        return None
+    errors = table_values(predictor, table, ["std_err"])[1:, 0]
+
+    def variances(contrasts: Floats) -> Floats:
+        is_used = (contrasts != 0) & predictor.has_coefficient
+        squares = np.where(is_used, contrasts * errors, 0) ** 2
+        if model.uncertainty is None:
+            return np.where(is_used.sum(axis=1) > 1, np.nan, squares.sum(axis=1))[None]
+        spread = np.sum((contrasts @ model.uncertainty.root[1:]) ** 2, axis=1)
+        return np.where(np.isnan(squares).any(axis=1), np.nan, spread)[None]
+
+    return variances
+
+
+def _family(model: Model) -> str | None:
+    rule = model.predictor.rule
+    return rule.family if isinstance(rule, Regression) and rule.family != "gaussian" else None
+
+
+def name_of(model: Model) -> str:
+    """Estimators save models without a kind."""
+    return " ".join(filter(None, [model.about.get("model", None if _family(model) else "model"), _family(model)]))
+
+
+def of_model(model: Model, metrics: Metrics) -> Report:
+    """From its file alone."""
+    predictor = model.predictor
+    cards = [*effect_cards(Effects(model.encoder, predictor, _variances(model), None))]
+    cards += coefficient_cards(predictor, model.stored_table())
+    facts = {"features": _few(model.encoder.inputs), "terms": number(int(predictor.is_listed.sum()))}
+    subject = _few(predictor.design.targets) or "anomalies"
+    return Report(name_of(model), subject, facts, metrics, [], [*cards, *code_cards(predictor, {})], (), _family(model))
 
 
 def with_outcome(report: Report, result: TrainingResult) -> Report:
@@ -67,9 +112,10 @@ def with_outcome(report: Report, result: TrainingResult) -> Report:
 
 def of_candidate(job: Job, dataset: Dataset, scored: ScoredFit[Candidate]) -> Report:
     """Without intervals, which could take a pass for each candidate."""
-    cards = list(_fit_cards(dataset, scored, scored.with_original_columns().predictor, None))
-    facts = _facts(job, dataset, scored)
-    return Report(scored.candidate.name, _subject(job, dataset.encoder), facts, scored.metrics, scored.notes, cards)
+    model = Model(dataset.encoder, scored.with_original_columns().predictor)
+    cards, facts = list(_fit_cards(dataset, scored, model, None)), _facts(job, dataset, scored)
+    subject = _subject(job, dataset.encoder)
+    return Report(scored.candidate.name, subject, facts, scored.metrics, scored.notes, cards, (), _family(model))
 
 
 def of_evaluation(
@@ -80,26 +126,50 @@ def of_evaluation(
         _drift(drifts, len(result.drift)),
         *score_cards(scores, model.predictor),
         *sample_cards(overview.sample, dataset.rows.split.test, model.encoder, model.predictor),
+        *_term_cards(model, model.predictor, scores, overview, None),
         *code_cards(model.predictor, scores),
         *coefficient_cards(model.predictor, None),
     ]
     facts = _facts(job, dataset) | {"passes": str(result.passes), "run": result.run_id}
     excerpt = ReportTable(("drift of", "shift", "spread"), [(one.feature, one.shift, one.spread) for one in drifts])
     title = f"evaluation of {model.about.get('model', 'a model')}"
-    return Report(title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt])
+    return Report(
+        title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt], _family(model)
+    )
 
 
 def _fit_cards(
-    dataset: Dataset, scored: ScoredFit[Candidate], published: Predictor, inference: Inference | None
+    dataset: Dataset, scored: ScoredFit[Candidate], published: Model, variances: Variances | None
 ) -> Iterator[Markup]:
     predictor = scored.fit.predictor
     yield from balance_cards(scored.fit)
     if scored.overview is not None:
         yield from sample_cards(scored.overview.sample, dataset.rows.split.test, dataset.encoder, predictor)
     yield from score_cards(scored.scores, predictor)
-    yield from coefficient_cards(published, inference)
+    yield from _term_cards(published, predictor, scored.scores, scored.overview, variances)
+    yield from coefficient_cards(published.predictor, published.stored_table())
     yield from fitting_cards(scored.with_original_columns())
     yield from code_cards(predictor, scored.scores)
+
+
+def _term_cards(
+    model: Model,
+    scored: Predictor,
+    scores: Mapping[str, Scores],
+    overview: Overview | None,
+    variances: Variances | None,
+) -> Iterator[Markup]:
+    """The effects are those of `model`, which may be a refit of the predictor that was `scored`."""
+    breakdowns = overview.breakdowns[scored] if overview else {}
+    effects = Effects(model.encoder, model.predictor, variances, breakdowns.get("train"))
+    if not (part := next((part for part in PARTS if part in breakdowns), "")):
+        yield from effect_cards(effects)
+        return
+    breakdown = breakdowns[part]
+    rows = f"{breakdown.rows:,} " + f"of {scores[part].rows:,} " * (breakdown.rows < scores[part].rows) + PARTS[part]
+    yield from lift_cards(scored, breakdown, rows)
+    yield from effect_cards(effects)
+    yield from fit_cards(scored, effects.columns, breakdown, rows)
 
 
 def _subject(job: Job, encoder: Encoder) -> str:
@@ -121,7 +191,10 @@ def _facts(job: Job, dataset: Dataset, scored: ScoredFit[Candidate] | None = Non
     }
     if scored is not None:
         predictor, threshold = scored.fit.predictor, scored.fit.threshold
-        facts["terms"] = number(int(predictor.has_coefficient.sum()))
+        facts["terms"] = number(int(predictor.is_listed.sum()))
+        facts["terms"] += f", and {len(predictor.smooth_terms):,} smooth" * predictor.design.is_smooth
+        if (dispersion := scored.overdispersion) is not None:
+            facts["overdispersion"] = f"{number(dispersion)} (Pearson's χ² for each degree of freedom)"
         if len(classes := predictor.design.classes) == 2 and scored.candidate.classifies:
             facts["positive class"] = str(classes[predictor.design.positive])
         if isinstance(threshold, float):

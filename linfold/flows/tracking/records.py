@@ -55,6 +55,7 @@ class PastRun:
     params: dict[str, str]
     tags: dict[str, str]
     metrics: dict[str, float]
+    model_uri: str | None = None
 
 
 def as_params(options: Mapping[str, Any]) -> dict[str, str]:

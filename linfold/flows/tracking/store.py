@@ -7,7 +7,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import starmap
 from pathlib import Path
@@ -20,6 +20,7 @@ from mlflow.entities import LoggedModelOutput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.models import Model, ModelSignature
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
@@ -66,6 +67,7 @@ class Store:
         self.open_runs = OpenRuns(uri)
         self.experiment_ids: dict[str, str] = {}
         """By run, so that a link can be made while MLflow is down."""
+        self.artifact_uris: dict[str, str] = {}
         self.guarded: dict[str, dict[str, Any] | None] = {}
         self.lock = FileLock(home() / "mlflow.lock")
         mlflow.set_tracking_uri(uri)
@@ -86,8 +88,13 @@ class Store:
     def start_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
         run = self.client.create_run(self._experiment_id(experiment), tags=dict(tags), run_name=name)
         self.open_runs.add(run.info.run_id)
-        self.experiment_ids[run.info.run_id] = run.info.experiment_id
-        return str(run.info.run_id)
+        return self._noted(run).run_id
+
+    def _noted(self, run: Any) -> PastRun:
+        info, data, models = run.info, run.data, run.outputs.model_outputs if run.outputs else ()
+        self.experiment_ids[info.run_id], self.artifact_uris[info.run_id] = info.experiment_id, info.artifact_uri
+        uri = f"models:/{models[0].model_id}" if models else None
+        return PastRun(info.run_id, info.run_name, data.params, data.tags, data.metrics, uri)
 
     def start_child(self, parent_id: str, name: str) -> str:
         """Or find it, if an earlier attempt got that far."""
@@ -124,6 +131,35 @@ class Store:
         site = conceal(self.uri) if self.uri.startswith("http") else f"http://{LOOPBACK}:{MLFLOW_UI_PORT}"
         site = os.environ.get("LINFOLD_MLFLOW_UI_URL") or site
         return f"{site.rstrip('/')}/#/experiments/{self.experiment_ids[run_id]}/runs/{run_id}{page}"
+
+    def artifact_location(self, run_id: str, file: str) -> str:
+        """Its path if it is on this machine, and otherwise its page."""
+        uri = self.artifact_uris[run_id]
+        is_local = uri.startswith(("file:", "/")) and not self.uri.startswith("http")
+        return str(Path(local_file_uri_to_path(uri), file)) if is_local else self.run_url(run_id, f"/artifacts/{file}")
+
+    def find_run(self, start: str) -> PastRun:
+        """By its id, or by the first hexadecimal digits of it."""
+        experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
+        condition = f"attributes.run_id = '{start}'" if len(start) == 32 else f"attributes.run_id LIKE '{start}%'"
+        if len(found := self.client.search_runs(experiments, condition, max_results=2)) > 1:
+            raise InputError(f"The ids of several runs begin with {start}. Give more of it.")
+        if not found:
+            raise InputError(conceal(f"MLflow at {self.uri} has no run {start}. `linfold compare` lists runs."))
+        return self._noted(self.client.get_run(found[0].info.run_id))
+
+    def run_of_model(self, uri: str) -> PastRun | None:
+        """None if it is no longer there."""
+        with suppress(InputError):
+            if run_id := mlflow.models.get_model_info(uri).run_id:
+                return self.find_run(run_id)
+        return None
+
+    def run_file(self, run_id: str, file: str) -> bytes:
+        if file not in (artifact.path for artifact in self.client.list_artifacts(self.find_run(run_id).run_id)):
+            raise InputError(f"Run {run_id} has no {file}.")
+        with tempfile.TemporaryDirectory() as folder:
+            return Path(self.client.download_artifacts(run_id, file, folder)).read_bytes()
 
     def log(self, run_id: str, entry: Entry) -> None:
         now = int(1000 * time.time())
@@ -265,6 +301,6 @@ class Store:
         token = None
         while True:
             page = self.client.search_runs([found.experiment_id], "status = 'FINISHED'", page_token=token)
-            runs += (PastRun(r.info.run_id, r.info.run_name, r.data.params, r.data.tags, r.data.metrics) for r in page)
+            runs += map(self._noted, page)
             if not (token := page.token):
                 return runs

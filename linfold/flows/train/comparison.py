@@ -1,6 +1,5 @@
 """The stages from loading to scoring, for every candidate of a job."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,6 @@ from linfold.core.search import ScoredFit, Search
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.storage.cache import digest
 from linfold.core.training.limits import why_no_inference
-from linfold.datasets.io.files import File
 from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.prepare import Dataset, level_notes, prepare
 from linfold.datasets.schema.inference import Schema, infer_schema
@@ -23,6 +21,7 @@ from linfold.flows.planning.recipes import metric_of, recipe_of, roles_of, split
 from linfold.flows.predict import read_options, selection_of
 from linfold.flows.registry.promotion import check_conditions
 from linfold.flows.report import artifacts
+from linfold.flows.report.page import check_destination
 from linfold.flows.runtime.cluster import require_visible
 from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG
@@ -102,8 +101,10 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
     opening = partial(open_table, options=options, target=roles.target, features=roles.named_features)
     table = opening(list(job.data), target_file=job.target_file, selection=selection_of(job))
     test = opening(list(job.test), selection=selection_of(job, is_test=True)) if job.test else None
-    if job.save:
-        _check_destination(Path(job.save), [f for t in filter(None, (table, test)) for f in (*t.files, *t.unread)])
+    inputs = [Path(f.path) for t in filter(None, (table, test)) for f in (*t.files, *t.unread) if f.is_local]
+    for option, location in (("--save", job.save), ("--report", job.report)):
+        if location:
+            check_destination(option, location, inputs)
     for opened in filter(None, (table, test)):
         require_visible(opened)
     # A NaN that only the fit came upon would change the profile of every file.
@@ -117,16 +118,11 @@ def _check_metric(metric: str | None, candidate: Candidate) -> None:
     """Or the first model would become a champion that no other could be compared with."""
     if metric in (None, "deviance") or candidate.spec.target == "optional":
         return
-    if (metric in ("rmse", "mae", "r2")) == candidate.on_classes:
+    if metric == "gini" and not candidate.on_classes and candidate.family in (None, "gaussian"):
+        raise InputError("--metric gini needs a --family whose target is never negative. Use rmse, mae or r2.")
+    if (metric in ("rmse", "mae", "r2", "gini")) == candidate.on_classes:
         usual = "balanced_accuracy, f1, roc_auc or log_loss" if candidate.on_classes else "rmse, mae, r2 or deviance"
         raise InputError(f"--metric {metric} does not apply to these models. Use one such as {usual}.")
-
-
-def _check_destination(path: Path, inputs: list[File]) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
-        raise InputError(f"--save {path} must name a file in a folder that exists and can be written.")
-    if path.exists() and any(file.is_local and path.samefile(file.path) for file in inputs):
-        raise InputError(f"--save {path} would overwrite the data. Name another file.")
 
 
 def _split(job: Job, loaded: Loaded) -> Dataset:

@@ -1,13 +1,16 @@
 """The training flow: compare the candidates, then publish the winner, first to disk and then to MLflow."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from prefect import get_run_logger
+from scipy.special import chdtrc
 
 from linfold.core.data.split import Split
-from linfold.core.inference import coefficient_table, with_inference
+from linfold.core.inference import Inference, coefficient_table, with_inference
+from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
 from linfold.core.training import Fit, refit
@@ -20,12 +23,17 @@ from linfold.flows.registry.delivery import ChildRun, Delivery, final_state, pro
 from linfold.flows.registry.promotion import Challenger, unmet
 from linfold.flows.registry.row_hashes import ROW_HASHES_FILE, RowHashes
 from linfold.flows.report import artifacts, runs
+from linfold.flows.report.description import describe
+from linfold.flows.report.page import FILE, write_page
 from linfold.flows.results import CandidateResult, Published, TrainingResult
 from linfold.flows.runtime.run import Run
 from linfold.flows.tracking.records import ERROR_TAG, Entry, as_params
 from linfold.flows.train.comparison import Comparison, Loaded, compare_candidates
 from linfold.flows.train.state import noting_rereads, state_of
 from linfold.wording import counted
+
+PRINTED_TERMS = 15
+NOTABLE_OVERDISPERSION = 1.25
 
 
 def train(run: Run) -> TrainingResult:
@@ -72,18 +80,24 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         if fit.failure:
             raise fit.failure
         inference = coefficient_table(fit, job.robust) if fit.has_inference else None
+        posterior = Posterior.of(fit)
+        smooth_table = posterior.table() if posterior else None
         trained_on = RowHashes.of(final) if job.register else None
         challenger = _challenger(run, comparison, None if job.refit else trained_on) if job.promote else None
     if inference is not None:
-        run.note(*inference.notes)
-    elif job.robust or job.cluster or winner.candidate.takes_penalty:
+        run.note(*inference.notes, *() if job.robust or job.cluster else _overdispersion_notes(fit, inference))
+    elif job.robust or job.cluster or (winner.candidate.takes_penalty and smooth_table is None):
         run.note(f"There are no standard errors, since {fit.why_no_inference}.")
     if waiting := waiting_runs():
         run.note(f"{counted(len(waiting), 'earlier run')} could not be published. Run `linfold publish`.")
-    run.defer(artifacts.of_terms(fit.predictor, inference))
+    model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
+    model = with_inference(model, inference or str(fit.why_no_inference))
+    model = model if smooth_table is None else model.with_table(smooth_table, smooth_table.attrs)
+    model.about.update(run_id=run.id, metrics=winner.metrics)
+    run.defer(artifacts.of_terms(model, inference))
     run.defer(Entry(files={ROW_HASHES_FILE: trained_on.to_bytes()} if trained_on else {}))
-    intercept, coefficients = fit.predictor.named_coefficients() or (None, None)
     result = TrainingResult(
+        **vars(describe(fit.predictor, model.stored_table(), PRINTED_TERMS)),
         run_id=run.id,
         flow_run_id=run.flow_run_id,
         model=winner.candidate.name,
@@ -93,22 +107,37 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         metrics=winner.metrics,
         metric=comparison.loaded.metric,
         alpha=fit.alpha if winner.fit.path else None,
-        intercept=intercept,
-        coefficients=coefficients,
+        overdispersion=winner.overdispersion,
+        report=job.report or run.store.artifact_location(run.id, FILE),
         candidates=[child.result() for child in children] or None,
         registration=None,
         seconds=run.seconds,
         notes=run.notes,
     )
-    page = runs.of_training(job, result, dataset, winner, fit.predictor, inference)
-    model = _model_of(final, fit, None if job.refit else _held_out(run, comparison))
-    model = with_inference(model, inference or str(fit.why_no_inference))
+    page = runs.of_training(job, result, dataset, winner, model, posterior)
     entry = run.unlogged + run.closing_entry() + page.entry()
     delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
+    if job.report:  # now, so that it is there even if MLflow is not
+        write_page(job.report, page.html())
     sent, candidates = _deliver(run, delivery, comparison)
     result = replace(result, model_uri=sent.model_uri, registration=sent.registration, candidates=candidates or None)
-    runs.attach(run, runs.with_outcome(page, replace(result, passes=run.meter.passes)))
+    runs.attach(run, page := runs.with_outcome(page, replace(result, passes=run.meter.passes)))
+    if job.report:
+        with suppress(LinfoldError):  # the earlier page lacks only the registry's verdict
+            write_page(job.report, page.html())
     return result
+
+
+def _overdispersion_notes(fit: Fit, inference: Inference) -> Iterator[str]:
+    """Where it is both large and beyond chance."""
+    family, ratio = fit.recipe.family, inference.statistics.get("overdispersion", 0)
+    degrees = inference.statistics["residual_degrees_of_freedom"]
+    if family != "quasipoisson" and ratio > NOTABLE_OVERDISPERSION and chdtrc(degrees, ratio * degrees) < 1e-3:
+        remedy = "--family quasipoisson or --robust" if family == "poisson" else "--robust"
+        yield (
+            f"The counts are overdispersed: they vary {ratio:.3g} times as much as the {family} family allows, so "
+            f"the standard errors may be too small. Give {remedy}."
+        )
 
 
 def _held_out(run: Run, comparison: Comparison) -> str | None:

@@ -38,7 +38,7 @@ UNUSED_DAYS = 100
 """Enough for a quarterly job."""
 
 _OWNER_FILE = "job.json"
-_BESIDE_THE_FIT = {"data", "experiment", "register", "promote", "require", "save", *RESOURCES}
+_BESIDE_THE_FIT = {"data", "experiment", "register", "promote", "require", "save", "report", *RESOURCES}
 
 
 class JobState:
