@@ -126,6 +126,15 @@ class DesignInfo:
                 mask[self.plain_slots[term.of]] = True
         return mask
 
+    @cached_property
+    def has_fixed_effects(self) -> bool:
+        return any(term.is_fixed_effect for term, _ in self._past_dense)
+
+    @cached_property
+    def is_fixed_effect(self) -> Mask:
+        """Which slots tables of coefficients leave out."""
+        return np.array([term.is_fixed_effect for term in self.terms], bool).repeat([term.width for term in self.terms])
+
     def fill_unseen(self, slopes: Floats, means: Floats, separated: Mask | None = None) -> None:
         """Give the slots that no training row had their (..., width) `slopes`, given the mean of every slot."""
         shares = {term.of: means[slots] for term, slots in zip(self.categorical, self.level_slots, strict=True)}

@@ -60,6 +60,9 @@ class _Factor:
     """A polynomial's degree, or a smooth's direction."""
 
 
+type _Terms = list[list[_Factor]]
+
+
 @dataclass(frozen=True)
 class Expansion:
     """The terms of a formula, and the columns that they take, in the order of their first use."""
@@ -85,11 +88,11 @@ class Formula:
     @staticmethod
     @cache
     def parse(text: str) -> Formula:
-        left, right, has_intercept = _parse(text, [_ANY_COLUMN])
+        left, right, fixed, has_intercept = _parse(text, [_ANY_COLUMN])
         if any(len(term) > 1 or term[0].basis for term in left):
             raise InputError("In the formula, the left of ~ takes columns or expressions of them, such as y or log(y).")
         offsets = [term[0].of[0] for term in right if term[0].basis == "offset"]
-        used = [factor for term in right for factor in term if factor.basis != "offset"]
+        used = [factor for term in (*right, *fixed) for factor in term if factor.basis != "offset"]
         inputs = dict.fromkeys(name for factor in used for part in factor.of for name in columns_in(part))
         removed = [name.strip("`") for name in re.findall(r"-\s*(`[^`]*`|[^\W\d][\w.]*+)(?!\s*\()", text)]
         return Formula(
@@ -109,13 +112,18 @@ class Formula:
 
     def expand(self, others: Sequence[str], is_levels: Callable[[str], bool]) -> Expansion:
         """`others` are the columns that a dot stands for."""
-        written = [term for term in _parse(self.text, others)[1] if term[0].basis != "offset"]
-        expansion, present = Expansion(), {frozenset(term) for term in written}
+        fixed = _parse(self.text, [_ANY_COLUMN])[2] if "|" in self.text else []
+        absorbed = {factor.of[0] for term in fixed for factor in term}
+        right = _parse(self.text, [name for name in others if name not in absorbed])[1]
+        written = [term for term in right if term[0].basis != "offset"]
+        expansion, present = Expansion(), {frozenset(term) for term in (*written, *fixed)}
         builder = _Builder(expansion, is_levels)
         for term in written:
             # As in R, a factor leaves out its base level where the model has the term without that factor.
             contrasts = [frozenset(term) - {factor} in present for factor in term]
             builder.add(term, contrasts)
+        for term in fixed:
+            builder.add_fixed_effect(term)
         if len(expansion.terms) > MOST_TERMS:
             raise InputError(f"The formula has {len(expansion.terms):,} terms, and the limit is {MOST_TERMS:,}.")
         return expansion
@@ -143,6 +151,13 @@ class _Builder:
             power_of = ":".join(names) if any(factor.basis == "poly" for factor in factors) and not levels else None
             for numbers in product(*(_powers(factor) for factor in factors if not self._has_levels(factor))):
                 self._add_product(numbers, levels, power_of)
+
+    def add_fixed_effect(self, factors: Sequence[_Factor]) -> None:
+        """Numbers count as levels. It takes the place of the same term before the |."""
+        parts = tuple(dict.fromkeys(self._levels(factor.of[0]) for factor in factors))
+        term = parts[0] if len(parts) == 1 else Interaction(factors=parts)
+        terms = self.expansion.terms
+        terms[:] = [*(other for other in terms if other.key != term.key), term.changed(is_absorbed=True)]
 
     def _add_product(self, numbers: Sequence[Expression], levels: dict[Levels, bool], power_of: str | None) -> None:
         slope = [self._number(*numbers).changed(power_of=power_of)] if numbers else []
@@ -206,8 +221,8 @@ def _powers(factor: _Factor) -> list[Expression]:
     return [factor.of[0], *(Call(function="^", arguments=(factor.of[0], float(power))) for power in higher)]
 
 
-def _parse(text: str, others: Sequence[str]) -> tuple[list[list[_Factor]], list[list[_Factor]], bool]:
-    """The terms on the left and on the right, and whether there is an intercept."""
+def _parse(text: str, others: Sequence[str]) -> tuple[_Terms, _Terms, _Terms, bool]:
+    """The terms on the left, on the right and after a |, and whether there is an intercept."""
     from formulaic.parser import DefaultFormulaParser
 
     _check_size(text)
@@ -216,12 +231,16 @@ def _parse(text: str, others: Sequence[str]) -> tuple[list[list[_Factor]], list[
     with _explained(text):
         sides: Any = DefaultFormulaParser().get_terms(_TOKEN.sub(_as_python, text), context=context)
         left, right = (sides.lhs, sides.rhs) if hasattr(sides, "rhs") else ((), sides.root)
-        if (isinstance(left, tuple) and left) or isinstance(right, tuple):
-            raise InputError("The formula takes no |. Write the columns after it as terms, with C() round numbers.")
-        factors = [[[_factor(f) for f in term.factors] for term in side if str(term) != "1"] for side in (left, right)]
+        right, *fixed = right if isinstance(right, tuple) else [right]
+        if (isinstance(left, tuple) and left) or len(fixed) > 1:
+            raise InputError("The formula takes one |, before its fixed effects, as in 'y ~ x | a + b:c'.")
+        sides = left, right, *(fixed or [()])
+        factors = [[[_factor(f) for f in term.factors] for term in side if str(term) != "1"] for side in sides]
+    if any(f.basis not in ("", "C") or f.of == (_ANY_COLUMN,) for term in factors[2] for f in term):
+        raise InputError("In the formula, name each fixed effect after the |: a column, or several as in a:b.")
     if any(len(term) > 1 and factor.basis == "offset" for term in factors[1] for factor in term):
         raise InputError("In the formula, offset() is a term of its own, and interacts with nothing.")
-    return factors[0], factors[1], any(str(term) == "1" for term in right)
+    return factors[0], factors[1], factors[2], any(str(term) == "1" for term in right)
 
 
 def _check_size(text: str) -> None:

@@ -34,7 +34,7 @@ class LinearSpec(ModelSpec):
 
     def is_direct(self, recipe: Recipe, design: DesignInfo) -> bool:
         """A regression that is too wide for moments is solved iteratively, as a Gaussian likelihood."""
-        is_plain = recipe.solver == "auto" and not design.is_smooth
+        is_plain = recipe.solver == "auto" and not (design.is_smooth or design.has_fixed_effects)
         return bool(design.classes) or (is_plain and scatter_fits(design, WIDEST_HESSIAN))
 
     def solve(self, rows: Rows, request: Request, totals: list[Totals], scoring: Scoring, rereadable: bool) -> Solution:

@@ -22,7 +22,7 @@ def conclude(progress: Progress, solution: Solution, is_final: bool, recipe: Rec
             _describe(progress, solution)
     elif solution.failure is None or is_final:
         solution.failure = _failure(progress, "" if is_final else " in a validation fold", recipe)
-    objective.columns.fill_unseen(structure.design, coef[:, 1:], _terms(progress, progress.separated)[1:])
+    objective.columns.fill_unseen(structure.design, coef[:, 1:], _unbounded(progress)[1:])
     return coef
 
 
@@ -54,8 +54,8 @@ def _describe(progress: Progress, solution: Solution) -> None:
         rank = int(free.sum()) - aliases.shape[1] // max(objective.outputs - 1, 1)
     solution.rank, solution.centre = rank, structure.centre
     notes = describe_rank(design, objective.columns, free, _terms(progress, np.asarray(aliases.any(axis=1)))[1:], rank)
-    solution.separated = _terms(progress, progress.separated)
-    if solution.separated.any():
+    solution.separated = _unbounded(progress)
+    if _terms(progress, progress.separated).any():
         notes.append(
             f"Some rows are predicted perfectly by {_separating_terms(progress)}, as when a level has no events. "
             "Such terms have no finite best coefficient: they are given a large one, and no standard error. The other "
@@ -71,6 +71,11 @@ def _describe(progress: Progress, solution: Solution) -> None:
     if len(progress.values) >= len(solution.losses):
         losses = np.minimum.accumulate(progress.values) / objective.columns.weight
         solution.losses = losses[np.isfinite(losses)].tolist()
+
+
+def _unbounded(progress: Progress) -> Mask:
+    """(1 + width,): those that have no finite optimum."""
+    return _terms(progress, progress.separated) | _terms(progress, progress.without_events)
 
 
 def _terms(progress: Progress, which: Mask | None) -> Mask:

@@ -21,6 +21,7 @@ from linfold.core.optimize.diagnostics import conclude
 from linfold.core.optimize.hessian import choose_structure, is_complete
 from linfold.core.optimize.lbfgs import QuasiNewton, Start
 from linfold.core.optimize.lockstep import Passes, Progress, Query, Status, differentiate, run_in_lockstep
+from linfold.core.optimize.many_levels import ManyLevels, suits_many_levels
 from linfold.core.optimize.newton import Newton, exact_structure, solve_on_working_sets
 from linfold.core.optimize.objective import Objective
 from linfold.core.optimize.smoothing import Smoothing, smoothing_structure
@@ -66,9 +67,9 @@ class _PenaltyPath:
         """(alphas, outputs, width), a view that is NaN until solved."""
         return self.solution.coef[self.problem]  # type: ignore[no-any-return]
 
-    def known(self, at: int) -> Floats | None:
+    def known(self, at: int, per_wave: int = ALPHAS_PER_WAVE) -> Floats | None:
         """An earlier run's coefficients at this penalty, or else those that ended the last wave."""
-        stored, wave = self.checkpoint.recalled, at - at % ALPHAS_PER_WAVE
+        stored, wave = self.checkpoint.recalled, at - at % per_wave
         guesses = [*([] if stored is None else [stored[self.problem, at]]), *self.coef[:wave][-1:]]
         return next((coef for coef in guesses if np.isfinite(coef).all()), None)
 
@@ -93,12 +94,28 @@ class Likelihood:
         self.full_structure = whole if is_complete(whole, has_l1) else None
         if self.design.is_smooth:
             self.structure, self.full_structure = smoothing_structure(whole), None
+        # The whole Hessian has more safeguards, which huge codes for missing values need.
+        has_codes = any(totals.moments.missing_codes for totals in self.totals)
+        is_wide = self.full_structure is None or (self.design.has_fixed_effects and not has_codes)
+        self.has_many_levels = is_wide and suits_many_levels(self.design, loss, self.recipe)
         self.needs_barrier = self.full_structure is not None and isinstance(loss, GLMLoss) and loss.has_edge
 
     def solve(self) -> list[Solution]:
         totals = iter(self.totals)
         by_request = [self._paths(request, list(islice(totals, len(request.problems)))) for request in self.requests]
         paths = [path for group in by_request for path in group]
+        if self.has_many_levels:
+            for index, path in enumerate(paths):
+                self._solve_with_many_levels(self.problems[[index]], path)
+        else:
+            self._solve_in_waves(paths)
+        for path, *_ in by_request:
+            path.checkpoint.save()
+            if path.request.validation is not None:
+                path.solution.validation_loss = self._validation_loss(path.request.validation, path.solution)
+        return [path.solution for path, *_ in by_request]
+
+    def _solve_in_waves(self, paths: list[_PenaltyPath]) -> None:
         for first in range(0, max(len(path.coef) for path in paths), ALPHAS_PER_WAVE):
             wave = [
                 (index, at)
@@ -108,11 +125,29 @@ class Likelihood:
             for start in range(0, len(wave), self._batch_size):
                 batch = wave[start : start + self._batch_size]
                 self._descend(self.problems[[index for index, _ in batch]], [(paths[index], at) for index, at in batch])
-        for path, *_ in by_request:
-            path.checkpoint.save()
-            if path.request.validation is not None:
-                path.solution.validation_loss = self._validation_loss(path.request.validation, path.solution)
-        return [path.solution for path, *_ in by_request]
+
+    def _solve_with_many_levels(self, problem: Problems, path: _PenaltyPath) -> None:
+        """One fit at a time, since each needs a cross table of its own, and its solves cost more than its passes."""
+        solution, recipe, is_final = path.solution, self.recipe, path.problem >= path.request.final.start
+        for at, alpha in enumerate(solution.alphas):
+            objective = Objective.of(path.columns, path.scale, self.design, path.request.recipe, alpha)
+            # An unpenalised fit may hold the large effects of levels that had no events.
+            known = path.known(at, per_wave=1) if alpha else None
+            theta = path.null if known is None else self.structure.centred(known) * objective.free
+            progress = Progress(self.structure, objective, problem.sizes(self.rows)[0], theta)
+            most_passes = recipe.max_passes or MOST_PASSES["matrix-free"]
+            solver = ManyLevels(self.rows, problem, progress, recipe.tolerance, most_passes)
+            solver.run(path.mean_target if known is None else None)
+            if progress.status not in (Status.CONVERGED, Status.SEPARATED) and self.full_structure and solver.passes_left:
+                self._descend(problem, [(path, at)])
+                continue
+            path.coef[at] = conclude(progress, solution, is_final, recipe)
+            solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
+            if is_final:
+                solution.rank, solution.absorption = solver.rank, solver.absorption
+                solution.notes += [note for note in solver.notes if note not in solution.notes]
+            if path.checkpoint.is_due:
+                path.checkpoint.save()
 
     @property
     def _batch_size(self) -> int:

@@ -86,6 +86,8 @@ class Progress:
     """(coefficients, directions) in raw units, along which no predictor changes."""
     separated: Mask | None = None
     """The coefficients that only perfectly predicted rows determine."""
+    without_events: Mask | None = None
+    """The levels whose rows were left out, since all their targets are at one end of the range."""
     imprecise: Mask | None = None
     """The coefficients that rounding leaves uncertain."""
     is_at_edge: bool = False

@@ -10,6 +10,7 @@ import numpy as np
 from linfold.core.data.problems import Problems
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.factor import Factor
+from linfold.core.optimize.absorption import Absorption
 from linfold.core.optimize.smoothing import SmoothFit
 from linfold.core.recipe import Penalty, Recipe
 from linfold.core.summaries.columns import ColumnStats
@@ -86,6 +87,8 @@ class Solution:
     rank: int | None = None
     factor: Factor | None = None
     """Least squares: the factorisation of the last problem's Gram matrix."""
+    absorption: Absorption | None = None
+    """Least squares with many levels: the last problem's."""
     centre: Floats | None = None
     """Likelihoods: that of the columns in the last problem's descent."""
     separated: Mask | None = None

@@ -12,7 +12,7 @@ from pydantic import Field
 from linfold.core.design.frame import Frame
 from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
 from linfold.core.design.terms.hashed import Hashed
-from linfold.core.design.terms.levels import Levels
+from linfold.core.design.terms.levels import Levels, fill_with_mean
 from linfold.core.design.terms.number import Number
 from linfold.core.design.terms.spline import Spline
 from linfold.core.design.terms.term import BasisTerm, Entries, TrainingColumns
@@ -35,6 +35,7 @@ class Interaction(BasisTerm):
     contrasts: tuple[bool, ...] = ()
     """For each factor, whether its base level is left out, since another term stands for it."""
     is_shrunk: bool = False
+    is_absorbed: bool = False
     shares: tuple[tuple[float, ...], ...] = ()
     """For each factor, the share of the training rows in each of its levels."""
 
@@ -68,6 +69,10 @@ class Interaction(BasisTerm):
     @property
     def is_smooth(self) -> bool:
         return self.is_shrunk
+
+    @property
+    def is_fixed_effect(self) -> bool:
+        return self.is_absorbed
 
     @property
     def is_standardized(self) -> bool:
@@ -122,6 +127,8 @@ class Interaction(BasisTerm):
         return self.model_copy(update={"shares": [shares[f.of][:-1] if f.of in shares else rows for f, rows in known]})
 
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
+        if self.is_absorbed:
+            return fill_with_mean(effects, means, separated)
         cells = effects.reshape(*effects.shape[:-1], *self.shape).copy()
         for axis, shares in enumerate(self.shares, effects.ndim - 1):
             by_level = np.moveaxis(cells, axis, -1)

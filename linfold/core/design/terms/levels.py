@@ -40,6 +40,7 @@ class Levels(Term):
     """The base level, if the user chose it."""
     is_shrunk: bool = False
     """The effects are penalised as random effects would be, and there is no base level."""
+    is_absorbed: bool = False
 
     @property
     def name(self) -> str:
@@ -64,6 +65,10 @@ class Levels(Term):
     @property
     def is_smooth(self) -> bool:
         return self.is_shrunk
+
+    @property
+    def is_fixed_effect(self) -> bool:
+        return self.is_absorbed
 
     def base_slot(self, shares: Array) -> int:
         """The level that the others are measured against: the chosen one, or else the first with training weight."""
@@ -105,11 +110,7 @@ class Levels(Term):
         return tuple(np.bincount([slots[value] for value in counts], list(counts.values())) / counts.total())
 
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
-        """They get the weighted mean effect. Levels that are `separated` have no finite effect to average."""
-        counted = means
-        if separated is not None and (finite := means * ~separated).sum() > 0.5:
-            counted = finite / finite.sum()
-        effects[..., means <= 0] = (effects @ counted)[..., None]
+        fill_with_mean(effects, means, separated)
 
     def slot_of_value(self) -> dict[str, int]:
         """For every value that training saw, in each spelling that a format may give it."""
@@ -162,3 +163,12 @@ class Levels(Term):
                 ("(unseen)", int(self._lookup[1][-1])),
             ]
         ]
+
+
+def fill_with_mean(effects: Floats, shares: Floats, separated: Mask | None) -> None:
+    """Unseen levels get the weighted mean effect. Levels that are `separated` have no finite effect to average."""
+    counted = shares
+    # Where it is the base level that has run away, all the others count as separated.
+    if separated is not None and ((finite := shares * ~separated).sum() > 0.5 or np.count_nonzero(finite) > 1):
+        counted = finite / finite.sum()
+    effects[..., shares <= 0] = (effects @ counted)[..., None]

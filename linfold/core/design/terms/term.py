@@ -94,6 +94,11 @@ class Term(Value):
         """Whether it has a penalty of its own, whose strength is chosen from the data."""
         return False
 
+    @property
+    def is_fixed_effect(self) -> bool:
+        """Whether it stands after the | of a formula, and so is left out of the table."""
+        return False
+
     def penalty_bases(self, means: Floats) -> list[Floats | None]:
         """Given the mean of each slot: for each axis of the coefficients, the basis in which that penalty is a ridge.
 
