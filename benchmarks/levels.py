@@ -29,7 +29,9 @@ def panel(scale: float, stay: float, counts: bool = False, seed: int = 0) -> pd.
     fixed, random, rows = np.random.default_rng(0), np.random.default_rng([1, seed]), int(ROWS * scale)
     workers, firms = int(200_000 * scale), int(8_700 * scale)
     worker, year = random.integers(0, workers, rows), random.integers(0, 10, rows)
-    firm = np.where(random.random(rows) < stay, fixed.integers(0, firms, workers)[worker], random.integers(0, firms, rows))
+    firm = np.where(
+        random.random(rows) < stay, fixed.integers(0, firms, workers)[worker], random.integers(0, firms, rows)
+    )
     effect = fixed.normal(size=workers)[worker] + fixed.normal(size=firms)[firm] + fixed.normal(size=10)[year]
     slopes = random.normal(size=(rows, len(SLOPES))) + 0.3 * effect[:, None]
     predictor = slopes @ np.linspace(-0.5, 1, len(SLOPES)) + effect
@@ -43,7 +45,9 @@ def clicks(scale: float, seed: int = 0) -> pd.DataFrame:
     sizes = [max(int(size * scale), min(size, 250)) for size in CLICK_LEVELS]
     codes = [(size ** random.random(rows) * (1 + 1 / size)).astype(np.int64) - 1 for size in sizes]
     for at in (4, 6):
-        codes[at] = np.where(random.random(rows) < 0.95, fixed.integers(0, sizes[at], sizes[-1] + 1)[codes[-1]], codes[at])
+        codes[at] = np.where(
+            random.random(rows) < 0.95, fixed.integers(0, sizes[at], sizes[-1] + 1)[codes[-1]], codes[at]
+        )
     predictor = sum(fixed.normal(0, 0.3, size + 1)[column] for size, column in zip(sizes, codes, strict=True)) - 2.5
     frame = pd.DataFrame({f"c{at}": column for at, column in enumerate(codes)}).astype("category")
     return frame.assign(y=(random.random(rows) < expit(predictor)).astype(int))
@@ -62,7 +66,7 @@ def fixed_effects(name: str, frame: pd.DataFrame, family: str) -> Contest:
 
         demeaner = {"demeaner": pyfixest.LsmrDemeaner()} if uses_lsmr else {}
         fit = pyfixest.fepois if family == "poisson" else pyfixest.feols
-        model = fit(FORMULA, frame, vcov={"CRV1": "worker"}, fixef_rm="none", **demeaner)
+        model = fit(FORMULA, frame, vcov={"CRV1": "worker"}, **demeaner)
         return np.c_[model.coef(), model.se()]
 
     def distance(found: Any, expected: Any) -> float:
@@ -98,10 +102,12 @@ WORKLOADS: dict[str, tuple[Callable[..., pd.DataFrame], str]] = {
 }
 _JOB = """
 import sys, linfold
+from linfold.core.engine import limits
 folder, family, formula, limit = sys.argv[1:]
-with linfold.limits(limit):
+with limits(limit):
     if family == "binomial":
-        model = linfold.LogisticRegression().fit(linfold.read(folder, target="y", categorical=[f"c{i}" for i in range(10)]))
+        rows = linfold.read(folder, target="y", categorical=[f"c{at}" for at in range(10)])
+        model = linfold.LogisticRegression().fit(rows)
     else:
         model = linfold.GLM(family).fit(linfold.read(folder, formula=formula, cluster="worker"))
         model.summary()

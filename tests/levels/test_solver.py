@@ -40,7 +40,12 @@ def chain():
     worker = random.integers(0, 4000, rows)
     firm = (worker * 3500 // 4000 + random.integers(0, 3, rows)) % 3500
     x = random.normal(size=rows)
-    y = 0.3 * x + 0.4 * random.normal(size=4000)[worker] + 0.4 * random.normal(size=3500)[firm] + random.normal(size=rows)
+    y = (
+        0.3 * x
+        + 0.4 * random.normal(size=4000)[worker]
+        + 0.4 * random.normal(size=3500)[firm]
+        + random.normal(size=rows)
+    )
     return pd.DataFrame({"x": x, "worker": worker.astype(str), "firm": firm.astype(str), "y": y})
 
 
@@ -95,7 +100,8 @@ def test_fixed_effects_predict_as_their_dummies_do(target, intercept):
     frame.loc[::50, "x"] = np.nan
     formulas = "x * g + z | worker + firm:year", "x * g + z + C(worker) + C(cell)"
     fixed, plain = (
-        MODELS[target]().fit(lf.read(frame, formula=f"{target} ~ {intercept} {terms}", weight="w")) for terms in formulas
+        MODELS[target]().fit(lf.read(frame, formula=f"{target} ~ {intercept} {terms}", weight="w"))
+        for terms in formulas
     )
     assert_allclose(fixed.predict(frame), plain.predict(frame), atol=2e-5)
     table = fixed.summary(robust=True)
@@ -108,9 +114,11 @@ def test_fixed_effects_predict_as_their_dummies_do(target, intercept):
 def test_weights_are_repeated_rows_and_an_exposure_an_offset():
     frame = panel().assign(years=lambda frame: 1 + frame.year / 5)
     weighted = lf.read(frame, formula="visits ~ x | worker + firm", weight="w", exposure="years")
-    repeated = lf.read(frame.loc[frame.index.repeat(frame.w)], formula="visits ~ x + offset(log(years)) | worker + firm")
+    repeated = lf.read(
+        frame.loc[frame.index.repeat(frame.w)], formula="visits ~ x + offset(log(years)) | worker + firm"
+    )
     first, second = (lf.GLM("poisson").fit(rows) for rows in (weighted, repeated))
-    assert_allclose(first.coef_, second.coef_, atol=1e-6)
+    assert_allclose(first.predict(frame), second.predict(frame), atol=1e-6)
     assert_allclose(first.summary().std_err, second.summary().std_err, rtol=1e-6)
 
 
@@ -120,7 +128,9 @@ def test_nested_and_disconnected_effects_take_the_right_degrees_of_freedom():
     model = lf.LinearRegression().fit(lf.read(frame, formula="y ~ x + age | worker + firm + region"))
     design = np.c_[frame.x, indicators(frame, "worker", "firm").toarray()]
     coef, _, rank, _ = np.linalg.lstsq(design, frame.y)
-    error = np.sqrt(np.sum((frame.y - design @ coef) ** 2) / (len(frame) - rank) * np.linalg.pinv(design.T @ design)[0, 0])
+    error = np.sqrt(
+        np.sum((frame.y - design @ coef) ** 2) / (len(frame) - rank) * np.linalg.pinv(design.T @ design)[0, 0]
+    )
     table = model.summary()
     assert table.attrs["rank"] == rank
     assert_allclose(table[["coef", "std_err"]], [[coef[0], error], [0, np.nan]], atol=1e-9)
@@ -129,6 +139,7 @@ def test_nested_and_disconnected_effects_take_the_right_degrees_of_freedom():
     assert f"{(frame.worker.value_counts() == 1).sum()} level" in levels and aliased.endswith(": 'age'.")
 
 
+@pytest.mark.filterwarnings("ignore:.*training")
 def test_a_new_worker_gets_the_effect_of_the_firm_that_nests_it():
     frame = panel().assign(firm=lambda frame: frame.worker % 7)
     frame["y"] += frame.firm
@@ -156,7 +167,7 @@ def test_levels_without_events_leave_the_other_terms_as_the_other_rows_give_them
     assert model.summary().attrs["rows"] == len(rest)
     others = frame.drop(rest.index)
     assert_allclose(model.predict_proba(others)[:, 1], others.chosen, atol=1e-6)
-    assert "with no events" in model.notes_[0]
+    assert "with no events" in model.notes_[-1]
 
 
 def test_a_term_that_separates_some_rows_is_named_and_one_that_separates_all_fails():
@@ -165,8 +176,8 @@ def test_a_term_that_separates_some_rows_is_named_and_one_that_separates_all_fai
     expected = lf.GLM("poisson").fit(lf.read(frame[~frame.closed], formula="visits ~ x | firm + year"))
     assert_allclose(model.summary().loc[["x"]], expected.summary(), rtol=1e-6)
     assert np.isnan(model.summary().std_err["closed"]) and "perfectly by 'closed'" in model.notes_[0]
-    with pytest.raises(lf.InputError, match="Perfect separation"):
-        lf.LogisticRegression(C=np.inf).fit(lf.read(frame, formula="I(x > 0) ~ x | firm + year"))
+    with pytest.warns(ConvergenceWarning, match="Perfect separation by 'x'"):
+        lf.LogisticRegression(C=np.inf).fit(lf.read(frame.assign(up=frame.x > 0), formula="up ~ x | firm + year"))
 
 
 @pytest.mark.parametrize("target", ["y", "visits"])

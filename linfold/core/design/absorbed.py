@@ -9,7 +9,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.types import Floats, Ints, Mask
+from linfold.core.types import Array, Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +72,10 @@ class AbsorbedTerms:
         """Of terms, the narrower first. Those with the widest term come first."""
         return ((narrow, wide) for wide in reversed(range(len(self.spans))) for narrow in reversed(range(wide)))
 
-    def by_level(self, coefficients: Floats) -> Floats:
+    def by_level(self, coefficients: Array) -> Array:
         return np.concatenate([coefficients[span] for span in self.spans])
 
-    def by_coefficient(self, levels: Floats, kept: Floats | float) -> Floats:
+    def by_coefficient(self, levels: Floats, kept: Array | float) -> Floats:
         values = np.zeros(self.width)
         values[self.kept] = kept
         for span, part in zip(self.spans, self.levels, strict=True):

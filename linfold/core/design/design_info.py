@@ -61,6 +61,12 @@ class DesignInfo:
     def slot_names(self) -> tuple[str, ...]:
         return tuple(name for term in self.terms for name in term.slot_names)
 
+    def names_of(self, slots: Ints) -> list[str]:
+        """Of rising slots. Only their own terms list their names, since a fixed effect may have millions."""
+        by_term = np.split(slots, np.searchsorted(slots, [span.stop for span in self.slots]))
+        found = ((t.slot_names, at - span.start) for t, span, at in zip(self.terms, self.slots, by_term) if len(at))  # noqa: B905
+        return [names[slot] for names, places in found for slot in places.tolist()]
+
     @cached_property
     def dense(self) -> tuple[str, ...]:
         """The names of the slots that a block stores as plain numbers."""

@@ -13,6 +13,7 @@ import numpy as np
 from linfold.core.inference.covariance import Covariance, covariance_of
 from linfold.core.inference.fit_statistics import FittedModel
 from linfold.core.inference.wald import coefficient_tests, term_tests
+from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.prediction.intervals import WIDEST_STORED, Uncertainty
 from linfold.core.prediction.model import Model
 from linfold.core.training import Fit
@@ -40,7 +41,10 @@ class Inference:
     def covariance_matrix(self) -> pd.DataFrame:
         import pandas as pd
 
-        return pd.DataFrame(self.covariance.among(self.shown), self.table.index, list(self.table.index))
+        # Absorbed levels have no errors, and are too many to cross.
+        is_listed = self.covariance.has_error[self.shown] | (len(self.shown) < WIDEST_HESSIAN)
+        names = self.table.index[is_listed]
+        return pd.DataFrame(self.covariance.among(self.shown[is_listed]), names, list(names))
 
 
 def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> Inference:
@@ -49,7 +53,8 @@ def coefficient_table(fit: Fit, robust: bool = False, level: float = 0.95) -> In
         raise InputError(f"There are no standard errors, since {why}.")
     model = FittedModel(fit, robust)
     covariance = covariance_of(model)
-    shown = np.flatnonzero(np.r_[fit.recipe.intercept, fit.predictor.has_coefficient])
+    has_intercept = fit.recipe.intercept and not model.design.has_fixed_effects
+    shown = np.flatnonzero(np.r_[has_intercept, fit.predictor.is_listed])
     statistics = model.statistics(covariance.rank)
     if model.clusters:
         statistics["clusters"] = min(model.cluster_counts)
@@ -69,6 +74,8 @@ def with_inference(model: Model, inference: Inference | str) -> Model:
 
 
 def _uncertainty(model: FittedModel, covariance: Covariance) -> Uncertainty | str:
+    if model.design.has_fixed_effects:
+        return "its fixed effects have no standard errors"
     if (terms := int(model.design.is_shown.sum())) > WIDEST_STORED:
         return f"it has {terms:,} terms, and a model keeps the covariance of at most {WIDEST_STORED:,}"
     if why := _why_undefined(model, covariance):
@@ -99,6 +106,10 @@ def _notes(model: FittedModel, covariance: Covariance, joint: pd.DataFrame) -> t
     if model.clusters:
         ways = (f"{name!r} ({count:,})" for name, count in zip(model.clusters, model.cluster_counts, strict=True))
         notes.append(f"Standard errors are clustered by {' and '.join(ways)}.")
+    if (absorption := model.absorption) is not None:
+        terms = absorption.terms
+        if plain := [name for name, is_fixed in zip(terms.names, terms.is_fixed_effect, strict=True) if not is_fixed]:
+            notes.append(f"The levels of {listed(plain)} are too many to have standard errors. The other terms have.")
     if len(negative := np.flatnonzero(covariance.variances < 0)):
         names = listed([("intercept", *model.design.slot_names)[slot] for slot in negative])
         notes.append(f"Two-way clustering gives {names} a negative variance, and so no standard error.")

@@ -63,28 +63,44 @@ class Covariance:
 def covariance_of(model: FittedModel) -> Covariance:
     solution, centre, intercept = model.fit.solution, model.centre, model.fit.recipe.intercept
     free = np.r_[intercept, model.columns.free(model.design, intercept, penalised=False)]
-    if (factor := solution.factor) is None:
-        factor = _information_factor(model.sums.information, free, centre)
-        if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(model.design):
-            model.sums = model.read_sums(with_roots=True)
-            factor = _information_factor(model.sums.information, free, centre)
-        root, flat = factor.inverse_root(), factor.null_space()
+    if (absorption := model.absorption) is None:
+        root, flat = _whole_root(model, free)
+        rank, meat_root = root.shape[1] if solution.rank is None else solution.rank + intercept, root
     else:
-        if model.robust and factor.condition > TSQR_ABOVE and can_take_root(model.design):
-            model.sums = model.read_sums(with_roots=True)
-        root, flat = _least_squares_root(factor, model.columns, centre, intercept)
-    rank = root.shape[1] if solution.rank is None else solution.rank + intercept
+        kept, rank, meat_root = absorption.terms.kept, absorption.rank, np.eye(absorption.whitened.kept.shape[1])
+        root, flat = np.zeros((len(free), len(meat_root))), np.zeros((len(free), absorption.aliases.shape[1]))
+        root[kept], flat[kept] = absorption.whitened.kept, absorption.aliases
+        free &= absorption.terms.kept_places >= 0
     degrees: int | None = None
     if model.clusters:
-        middle = _whitened(model.sums.meat, root) * small_sample_factor(model.cluster_counts, model.count, rank)
+        rows, coefficients = model.count, rank
+        if absorption is not None and (levels := model.sums.levels) is not None:
+            rows, coefficients = (
+                int(levels.rows[absorption.terms.levels[0]].sum()),
+                len(meat_root) + levels.rank(absorption),
+            )
+        middle = _whitened(model.sums.meat, meat_root) * small_sample_factor(model.cluster_counts, rows, coefficients)
         degrees = min(model.cluster_counts) - 1
     elif model.robust:
-        middle = _whitened(model.sums.meat, root)
+        middle = _whitened(model.sums.meat, meat_root)
     else:
         middle, degrees = np.array(model.dispersion(rank)), model.count - rank
     has_error = free & ~_is_aliased(flat, centre) & (True if solution.separated is None else ~solution.separated)
     degrees = degrees if model.fit.plan.spec.is_least_squares else None
     return Covariance(root, middle, flat, centre, has_error, rank, degrees)
+
+
+def _whole_root(model: FittedModel, free: Mask) -> tuple[Floats, Floats]:
+    """That of the inverse information of all the coefficients, and its null space."""
+    if (factor := model.fit.solution.factor) is not None:
+        if model.robust and factor.condition > TSQR_ABOVE and can_take_root(model.design):
+            model.sums = model.read_sums(with_roots=True)
+        return _least_squares_root(factor, model.columns, model.centre, model.fit.recipe.intercept)
+    factor = _information_factor(model.sums.information, free, model.centre)
+    if not (factor.is_full_rank and factor.condition < TSQR_ABOVE) and can_take_root(model.design):
+        model.sums = model.read_sums(with_roots=True)
+        factor = _information_factor(model.sums.information, free, model.centre)
+    return factor.inverse_root(), factor.null_space()
 
 
 def _whitened(meat: Grams, root: Floats) -> Floats:

@@ -7,19 +7,24 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import gammaln
 
-from linfold.core.block import Block
+from linfold.core.block import Block, pick
 from linfold.core.data.problems import Problems
+from linfold.core.design.absorbed import AbsorbedTerms
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine.keyed import Keyed
+from linfold.core.inference.absorbed import MOST_SINGLETON_PASSES, LevelClusters, singletons
 from linfold.core.inference.clusters import ClusterScores, add_outer_products, row_scores, sum_by_cluster
-from linfold.core.linalg.tile import Grams, tiles
+from linfold.core.linalg.tile import Grams, Tile, tiles
 from linfold.core.losses.families import COUNT_FAMILIES
 from linfold.core.losses.glm import GLMLoss
+from linfold.core.optimize.absorption import Absorption, absorb, absorbed_for_errors, needs_absorbing
 from linfold.core.optimize.least_squares import residuals_of
+from linfold.core.optimize.objective import Objective
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.by_key import total_bytes
+from linfold.core.summaries.levels import Combinations, LevelSummarizer, has_none
 from linfold.core.training import Fit, train
-from linfold.core.types import Floats
+from linfold.core.types import Floats, Mask
 
 NEARLY_PERFECT = 1e-4
 """Below this share of unexplained variance, moments give too few digits of the residual sum of squares."""
@@ -35,11 +40,14 @@ class LikelihoodSums:
     """Rows, log weights, deviance, null deviance, Pearson's χ² and the saturated log-likelihood of counts."""
     scores: ClusterScores = field(default_factory=Keyed)
     """Until the pass has ended and they have become the meat."""
+    levels: LevelClusters | None = None
+    """Where levels are absorbed and errors clustered."""
     cluster_counts: tuple[int, ...] = ()
 
     def __add__(self, other: LikelihoodSums) -> LikelihoodSums:
         grams = self.information + other.information, self.meat + other.meat
-        return LikelihoodSums(*grams, self.totals + other.totals, self.scores + other.scores)
+        levels = self.levels + other.levels if self.levels and other.levels else None
+        return LikelihoodSums(*grams, self.totals + other.totals, self.scores + other.scores, levels)
 
 
 class FittedModel:
@@ -56,6 +64,7 @@ class FittedModel:
         self.coef = np.r_[fit.predictor.intercept, fit.predictor.coef[:, 0]]
         centre = solution.centre
         self.centre = self.columns.centre(self.design) * fit.recipe.intercept if centre is None else centre
+        self.absorption = self._absorbed() if needs_absorbing(self.design) else None
         if solution.factor is None:
             count, self.log_weights, self.deviance, self.null_deviance, self.pearson, _ = self.sums.totals
         else:
@@ -63,6 +72,18 @@ class FittedModel:
             self.deviance, self.null_deviance = self._sums_of_squares()
             self.pearson = self.deviance
         self.count = int(count)
+
+    def _absorbed(self) -> Absorption:
+        objective = Objective.of(self.columns, np.ones(self.design.width), self.design, self.fit.recipe, 0)
+        terms = AbsorbedTerms.of(self.design, absorbed_for_errors(self.design) or (), objective.free)
+        if (known := self.fit.solution.absorption) is not None and known.terms.spans == terms.spans:
+            return known
+        # The solve needs weights that are never negative.
+        is_observed = self.robust and self.loss.family.is_convex(self.loss.link)
+        loss = replace(self.loss, information="observed" if is_observed else "expected")
+        theta = np.r_[self.coef[0] + self.centre @ self.coef[1:], self.coef[1:]]
+        summarizer = LevelSummarizer(self.design, terms, self.problem, loss, self.centre, theta)
+        return absorb(self.problem.within(self.rows), summarizer, objective)
 
     def dispersion(self, rank: int) -> float:
         if not self.loss.family.has_dispersion:
@@ -102,15 +123,31 @@ class FittedModel:
 
     @cached_property
     def sums(self) -> LikelihoodSums:
-        return self.read_sums(with_roots=False)
+        if self.absorption is None or not self.clusters:
+            return self.read_sums(with_roots=False)
+        # Leaving out one singleton can make another.
+        rows, left_out = self.absorption.profile.rows, np.zeros(self.absorption.terms.size, bool)
+        for _ in range(MOST_SINGLETON_PASSES):
+            left_out = left_out | singletons(self.absorption, rows)
+            sums = self.read_sums(False, left_out)
+            assert sums.levels is not None
+            if not singletons(self.absorption, rows := sums.levels.rows).any():
+                break
+        return sums
 
-    def read_sums(self, with_roots: bool) -> LikelihoodSums:
+    def read_sums(self, with_roots: bool, left_out: Mask | None = None) -> LikelihoodSums:
+        """`left_out` are absorbed levels whose rows belong to no cluster."""
         point = self.design, self.problem, self.loss, self.coef, self.centre, self._null_intercept
         summarize, rows = partial(_sums, *point, self.robust, with_roots), self.problem.within(self.rows)
+        width, row_width = len(self.coef), 2 + len(self.design.dense) + len(self.design.terms)
+        if self.absorption is not None:
+            whitened, is_separated = self.absorption.whitened, self.absorption.profile.rows == 0
+            summarize = partial(summarize, whitened=whitened, is_separated=is_separated, left_out=left_out)
+            width, row_width = whitened.kept.shape[1], 1 + whitened.kept.shape[1]
         if not self.clusters:
             return rows.fold(summarize, "inference")
-        ways, width, total = 2 * len(self.clusters) - 1, len(self.coef), None
-        most_bytes = int(rows.counts.sum()) * ways * 12 * (2 + len(self.design.dense) + len(self.design.terms))
+        ways, total = 2 * len(self.clusters) - 1, None
+        most_bytes = int(rows.counts.sum()) * ways * 12 * row_width
 
         def scores() -> Iterator[ClusterScores]:
             nonlocal total
@@ -174,23 +211,32 @@ def _sums(
     robust: bool,
     with_roots: bool,
     block: Block,
+    whitened: Combinations | None = None,
+    is_separated: Mask | None = None,
+    left_out: Mask | None = None,
 ) -> LikelihoodSums:
-    weights, targets, width = problem.row_weights(0, block), _target(block, problem), len(coef)
+    """Where levels are absorbed, the meat is of the `whitened` columns, and separated levels' rows do not count."""
+    weights, targets = problem.row_weights(0, block), _target(block, problem)
+    width = len(coef) if whitened is None else whitened.kept.shape[1]
+    codes = None if whitened is None else whitened.terms.codes(block)
     theta = np.r_[coef[0] + centre @ coef[1:], coef[1:]][:, None]
     informer = replace(loss, information="observed" if robust else "expected")
     by_row = robust and block.clusters is None
     information, meat = (Grams.zeros(count, width, width, with_roots) for count in (2, int(by_row)))
     totals, scores, used = np.zeros(6), [], np.flatnonzero(weights)
-    for tile in tiles(block, design, used, 1, centre[None]):
+    for tile in tiles(block, design, used, 1, centre[None], outputs=1 if whitened is None else width):
         tile.dense[:, 0] = 1
         weight, target = weights[tile.rows, None], targets[tile.rows]
         offset = np.zeros_like(weight) if block.offset is None else block.offset[tile.rows, None]
         exposure = 1.0 if block.exposure is None else block.exposure[tile.rows, None]
         predictor = tile.times(theta) + offset
         derivatives, mean = informer.derivatives(predictor, target, weight), loss.mean(predictor)
-        tile.add_grams(np.maximum(derivatives.hessian, 0), information[:1])
-        if (derivatives.hessian < 0).any():
-            tile.add_grams(np.maximum(-derivatives.hessian, 0), information[1:])
+        if whitened is not None and codes is not None:
+            tile = Tile(tile.rows, whitened.of(tile, tile.pick(codes)), None)
+        else:
+            tile.add_grams(np.maximum(derivatives.hessian, 0), information[:1])
+            if (derivatives.hessian < 0).any():
+                tile.add_grams(np.maximum(-derivatives.hessian, 0), information[1:])
         if by_row:
             tile.add_grams(derivatives.gradient**2, meat)
         elif robust:
@@ -200,8 +246,17 @@ def _sums(
         pearson = np.sum(weight * (target - mean.value) ** 2 / np.maximum(loss.family.variance(mean)[0], 1e-300))
         saturated = 0 if loss.family.has_dispersion else _saturated_counts(loss, target, weight, exposure)
         totals += [len(weight), np.log(weight).sum(), deviance, null_deviance, pearson, saturated]
-    by_cluster = Keyed() if block.clusters is None else sum_by_cluster(block.clusters[used], scores)
-    return LikelihoodSums(information, meat, totals, by_cluster)
+    if codes is None or is_separated is None:
+        by_cluster = Keyed() if block.clusters is None else sum_by_cluster(block.clusters[used], scores)
+        return LikelihoodSums(information, meat, totals, by_cluster)
+    totals[0] = np.count_nonzero(has_none(codes := pick(codes, used), is_separated))
+    if block.clusters is None or left_out is None:
+        return LikelihoodSums(information, meat, totals)
+    counted = np.flatnonzero(has_none(codes, is_separated | left_out))
+    clusters = pick(block.clusters, used[counted])
+    scores = [(pick(np.concatenate([dense for dense, _ in scores]), counted), None)] if scores else []
+    levels = LevelClusters.of(pick(codes, counted), clusters, len(left_out))
+    return LikelihoodSums(information, meat, totals, sum_by_cluster(clusters, scores), levels)
 
 
 def _saturated_counts(loss: GLMLoss, target: Floats, weight: Floats, exposure: Floats | float) -> float:

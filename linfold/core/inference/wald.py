@@ -33,14 +33,14 @@ def wald_tests(fit: Fit, shown: Ints, errors: Floats, degrees: int | None, level
     import pandas as pd
 
     predictor, loss = fit.predictor, fit.plan.spec.likelihood(fit.recipe)
-    names = np.array(["intercept", *predictor.design.slot_names], object)[shown]
+    names = ["intercept"] * (0 in shown) + predictor.design.names_of(shown[shown > 0] - 1)
     coef, ratio = np.r_[predictor.intercept, predictor.coef[:, 0]][shown], loss and fit.plan.spec.ratio_name(loss.link)
     with np.errstate(all="ignore"):
         statistic, margin = coef / errors, errors * critical_value(level, degrees)
         tail = ndtr(-np.abs(statistic)) if degrees is None else stdtr(degrees, -np.abs(statistic))
         columns = {"coef": coef, "std_err": errors, "statistic": statistic, "p_value": 2 * tail}
         columns |= {"ci_low": coef - margin, "ci_high": coef + margin} | ({ratio: np.exp(coef)} if ratio else {})
-    return pd.DataFrame(columns, index=pd.Index(list(names), name="term"))
+    return pd.DataFrame(columns, index=pd.Index(names, name="term"))
 
 
 def term_tests(model: FittedModel, covariance: Covariance) -> pd.DataFrame:
@@ -50,7 +50,7 @@ def term_tests(model: FittedModel, covariance: Covariance) -> pd.DataFrame:
     groups = defaultdict[tuple[str, Hashable], list[int]](list)
     for term, slots in zip(model.design.terms, model.design.slots, strict=True):
         group = (term.power_of, None) if isinstance(term, Number) and term.power_of else (term.name, term.key)
-        groups[group] += [slot for slot in range(1 + slots.start, 1 + slots.stop) if covariance.has_error[slot]]
+        groups[group] += (1 + slots.start + np.flatnonzero(covariance.has_error[1:][slots])).tolist()
     tested = {group: np.array(slots) for group, slots in groups.items() if len(slots) > 1}
     sizes = np.array(list(map(len, tested.values())), np.int64)
     wald = np.array(

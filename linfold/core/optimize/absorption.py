@@ -1,4 +1,4 @@
-"""Partials absorbed levels out of the other columns (Frisch, Waugh and Lovell), for Newton steps and standard errors."""
+"""Partials absorbed levels out of the other columns (Frisch, Waugh and Lovell), for Newton steps and for errors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,22 +10,16 @@ from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.design.absorbed import AbsorbedTerms
-from linfold.core.design.design_info import MANY_LEVELS, DesignInfo
+from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.terms import Levels
 from linfold.core.linalg.factor import EPSILON, Factor
-from linfold.core.optimize.objective import Objective
-from linfold.core.linalg.tile import Tile
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss
 from linfold.core.optimize.hessian import WIDEST_HESSIAN
+from linfold.core.optimize.objective import Objective
 from linfold.core.optimize.schur import LevelSystem, PairFactors, Unsolved
-from linfold.core.summaries.levels import (
-    LevelProfile,
-    LevelSummarizer,
-    LevelSums,
-    Combinations,
-)
-from linfold.core.types import Floats, Ints, Mask
+from linfold.core.summaries.levels import Combinations, LevelProfile, LevelSummarizer, LevelSums
+from linfold.core.types import Floats, Mask
 from linfold.errors import ConvergenceError
 
 EXACT = 1e-17
@@ -48,10 +42,18 @@ class Absorption:
     inverse Schur complement, which is the sandwich's bread."""
     aliases: Floats
     """(kept, m): the combinations of kept columns of which the levels leave nothing."""
-    level_rows: Ints
-    """Of each level. Rows that a level without events predicts perfectly are not counted."""
-    rank: int
-    """The degrees of freedom that the levels take, the intercept's among them."""
+    profile: LevelProfile
+    """Without the rows that a level without events predicts perfectly."""
+
+    @property
+    def terms(self) -> AbsorbedTerms:
+        return self.whitened.terms
+
+    @cached_property
+    def rank(self) -> int:
+        """Of the whole design. The levels' share includes the intercept."""
+        levels = self.profile.rank(self.terms, self.profile.rows > 0, range(len(self.terms.spans)))
+        return levels + int(self.whitened.kept.shape[1])
 
 
 def all_levels(design: DesignInfo) -> list[int]:
@@ -66,13 +68,17 @@ def can_absorb(design: DesignInfo, places: list[int]) -> bool:
     return levels > 0 and kept < most and (kept <= FEW_KEPT or 8 * kept * (levels + kept) <= engine.summary_budget())
 
 
-def without_errors(design: DesignInfo) -> list[int] | None:
+def needs_absorbing(design: DesignInfo) -> bool:
+    """Whether standard errors do."""
+    return design.has_fixed_effects or design.width >= WIDEST_HESSIAN
+
+
+def absorbed_for_errors(design: DesignInfo) -> list[int] | None:
     """The terms to absorb so that the others have standard errors: fixed effects, and as few more as can be."""
     places, terms = all_levels(design), design.terms
     widest_first = sorted((p for p in places if not terms[p].is_fixed_effect), key=lambda p: -terms[p].width)
     fixed = [place for place in places if terms[place].is_fixed_effect]
-    fewest = 0 if fixed else sum(terms[place].width > MANY_LEVELS for place in places)
-    choices = (fixed + widest_first[:count] for count in range(fewest, len(widest_first) + 1))
+    choices = (fixed + widest_first[:count] for count in range(len(widest_first) + 1))
     return next((choice for choice in choices if can_absorb(design, choice)), None)
 
 
@@ -84,7 +90,12 @@ class LevelPasses:
 
     def __init__(self, rows: Rows, summarizer: LevelSummarizer, before_pass: Callable[[], None] = lambda: None) -> None:
         problem, terms = summarizer.problem, summarizer.terms
-        self.rows, self.summarizer, self.terms, self.before_pass = rows.holding(problem.used), summarizer, terms, before_pass
+        self.rows, self.summarizer, self.terms, self.before_pass = (
+            rows.holding(problem.used),
+            summarizer,
+            terms,
+            before_pass,
+        )
         self.separations: list[Floats] = []
         """For each round of the search for such levels, −1 at those without events and 1 at those with nothing else."""
         budget = int(TABLE_SHARE * engine.memory_limit())
@@ -122,23 +133,6 @@ class LevelPasses:
                 return sums
             self.separations.append(signs)
             self.summarizer = replace(self.summarizer, separated=np.asarray(np.any(self.separations, axis=0)))
-
-    @cached_property
-    def components(self) -> dict[tuple[int, int], int]:
-        """For each pair of terms, into how many groups their levels fall that share no row."""
-        has_rows, levels = self.profile.counts[:, 0] > 0, self.terms.levels
-        found = self.profile.components(self.terms)
-        return {(narrow, wide): len(np.unique(roots[has_rows[levels[narrow]]])) for narrow, wide, roots, _ in found}
-
-    @property
-    def rank(self) -> int:
-        """Of the levels. A term loses a degree of freedom for each component that it forms with a wider one.
-
-        That is exact for two terms. Among more it may miss a relation of three, which overstates the errors a little.
-        """
-        count = len(self.terms.spans)
-        redundant = sum(max(self.components[at, wide] for wide in range(at + 1, count)) for at in range(count - 1))
-        return int(np.count_nonzero(self.profile.counts[:, 0])) - redundant
 
 
 def _open_ends(loss: Loss) -> tuple[bool, bool]:
@@ -237,7 +231,7 @@ class Projection:
     def absorption(self) -> Absorption:
         assert self.aliases is not None
         aliases = self.aliases.kept * self.involved(self.aliases)
-        return Absorption(self.whitened, aliases, self.passes.profile.counts[:, 0].copy(), self.passes.rank)
+        return Absorption(self.whitened, aliases, self.passes.profile)
 
 
 def absorb(rows: Rows, summarizer: LevelSummarizer, objective: Objective) -> Absorption:

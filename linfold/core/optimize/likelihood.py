@@ -138,7 +138,11 @@ class Likelihood:
             most_passes = recipe.max_passes or MOST_PASSES["matrix-free"]
             solver = ManyLevels(self.rows, problem, progress, recipe.tolerance, most_passes)
             solver.run(path.mean_target if known is None else None)
-            if progress.status not in (Status.CONVERGED, Status.SEPARATED) and self.full_structure and solver.passes_left:
+            if (
+                progress.status not in (Status.CONVERGED, Status.SEPARATED)
+                and self.full_structure
+                and solver.passes_left
+            ):
                 self._descend(problem, [(path, at)])
                 continue
             path.coef[at] = conclude(progress, solution, is_final, recipe)

@@ -4,7 +4,6 @@ Each step absorbs the levels by a sparse solve, and factorises what that leaves 
 a step from the gradient of all the rows promises nothing and moves no coefficient by more than the tolerance.
 """
 
-from itertools import compress
 from math import inf, isfinite, sqrt
 
 import numpy as np
@@ -19,7 +18,15 @@ from linfold.core.losses.loss import Loss
 from linfold.core.optimize.absorption import EXACT, Absorption, LevelPasses, Projection, all_levels, can_absorb
 from linfold.core.optimize.convergence import NewtonConvergence
 from linfold.core.optimize.hessian import Step
-from linfold.core.optimize.lockstep import LOSS_ROUNDING, RAPID, SATURATION, Point, Progress, Status, backtracking_factor
+from linfold.core.optimize.lockstep import (
+    LOSS_ROUNDING,
+    RAPID,
+    SATURATION,
+    Point,
+    Progress,
+    Status,
+    backtracking_factor,
+)
 from linfold.core.optimize.newton import MOST_TRIALS, VANISHED, Stopped
 from linfold.core.optimize.schur import Unsolved
 from linfold.core.optimize.solution import name_terms
@@ -36,6 +43,7 @@ NOISE = 1e-24
 LONGEST_MOVE = 3.0
 """Of one level's effect in a step. A rare level has too little curvature to be trusted further."""
 SEPARATED_EFFECT = 30.0
+NAMED_LEVELS = 3
 RUNAWAY = 0.01
 """A coefficient that still moves the predictor this much when the loss no longer falls has no finite optimum."""
 
@@ -55,7 +63,10 @@ class ManyLevels:
         structure, objective = progress.structure, progress.objective
         self.progress, self.objective, self.design, self.loss = progress, objective, structure.design, structure.loss
         self.tolerance, self.passes_left = tolerance, most_passes
-        self.is_quadratic = isinstance(self.loss, GLMLoss) and (self.loss.name, self.loss.link) == ("gaussian", "identity")
+        self.is_quadratic = isinstance(self.loss, GLMLoss) and (self.loss.name, self.loss.link) == (
+            "gaussian",
+            "identity",
+        )
         # Without a penalty the levels stand in for the intercept, and base levels are chosen at the end.
         is_penalised = objective.is_penalised
         self.terms = terms = AbsorbedTerms.of(
@@ -198,16 +209,18 @@ class ManyLevels:
         absorption, aliases = projection.absorption(), projection.aliases
         assert aliases is not None
         self.absorption = absorption if self.is_quadratic else None
-        self.rank = absorption.rank + projection.factor.rank - int(self.objective.free[0])
+        self.rank = absorption.rank - int(self.objective.free[0])
         # A column that was independent at the start can only have lost its curvature to perfectly predicted rows.
         if (lost := self._involved(projection.flat)).any():
             progress.separated = lost if progress.separated is None else lost | progress.separated
         kept = progress.theta[terms.kept]
         both = np.vstack([absorption.aliases, -aliases.levels])
-        kept, effects = np.split(shortest(np.r_[kept, terms.by_level(progress.theta)], both, slice(len(kept))), [len(kept)])
-        shares = terms.by_level(np.r_[1, self.objective.columns.mean]) * (passes.profile.counts[:, 0] > 0)
+        kept, effects = np.split(
+            shortest(np.r_[kept, terms.by_level(progress.theta)], both, slice(len(kept))), [len(kept)]
+        )
+        shares = terms.by_level(np.r_[1, self.objective.columns.mean]) * (passes.profile.rows > 0)
         constant = progress.theta[0] + self._share_out(effects, shares)
-        progress.theta = terms.by_coefficient(effects + self._separated_effects(), kept)
+        progress.theta = terms.by_coefficient(self._with_separated(effects), kept)
         self._rebase(progress.theta, constant)
         if passes.separations:
             progress.without_events = terms.by_coefficient(np.sum(passes.separations, axis=0), 0) != 0
@@ -236,9 +249,8 @@ class ManyLevels:
         effects[shares == 0] = 0
         return float(sum(constants))
 
-    def _separated_effects(self) -> Floats:
-        """Those of each round must outweigh those of later rounds, which share their rows."""
-        effects = np.zeros(self.terms.size)
+    def _with_separated(self, effects: Floats) -> Floats:
+        """The levels of each round must outweigh those that share their rows: the finite, and those of later rounds."""
         for signs in reversed(self.passes.separations):
             later = sorted(np.abs(effects[levels]).max() for levels in self.terms.levels)
             effects += signs * (SEPARATED_EFFECT + sum(later[1:]))
@@ -256,21 +268,23 @@ class ManyLevels:
             theta[1:][bases[0][0] if bases else design.slots[all_levels(design)[0]]] += constant
 
     def _describe(self, aliased: Mask) -> list[str]:
-        passes, names, rows = self.passes, self.terms.names, self.passes.profile.counts[:, 0]
+        passes, names, rows = self.passes, self.terms.names, self.passes.profile.rows
         counts, facts = [np.count_nonzero(rows[levels]) for levels in self.terms.levels], []
-        for (narrow, wide), components in passes.components.items():
+        for (narrow, wide), components in passes.profile.component_counts(self.terms, rows > 0).items():
             if components > 1 and components == counts[narrow]:
                 facts.append(f"{names[wide]!r} is nested in {names[narrow]!r}, so their effects are aliased")
             elif components > 1:
                 pair = f"{names[wide]!r} and {names[narrow]!r}"
                 facts.append(f"{pair} form {components:,} disconnected groups, between which their effects are aliased")
-        if singletons := np.count_nonzero(rows == 1):
+        if singletons := int(np.sum(rows == 1)):
             facts.append(f"{counted(singletons, 'level')} with one row")
         if passes.separations:
-            separated = np.any(passes.separations, axis=0)
-            where = listed(list(compress(names, (separated[levels].any() for levels in self.terms.levels))))
-            left_out = f"{counted(int(separated.sum()), 'level')} of {where} with no events or nothing else"
-            facts.append(f"{left_out}, whose rows are predicted perfectly and do not affect the other terms")
+            slots = np.flatnonzero(self.terms.by_coefficient(np.sum(passes.separations, axis=0), 0)) - 1
+            left_out = f"{counted(len(slots), 'level')} with no events or nothing else"
+            named = listed(self.design.names_of(slots[:NAMED_LEVELS]))
+            facts.append(
+                f"{left_out} ({named}{', …' * (len(slots) > NAMED_LEVELS)}), whose rows are predicted perfectly"
+            )
         notes = [f"Levels: {'; '.join(facts)}."] if facts else []
         if aliased.any():
             notes.append(

@@ -171,9 +171,9 @@ class LevelSystem:
                     shift = (residual[0] - is_free @ residual[levels]) / (is_free @ self.ridge[levels])
                     result[0] += shift
                     result[levels] -= is_free[:, None] * shift
-        for levels, factor in self.pairs.factors:
-            right, is_other = np.zeros((len(levels), residual.shape[1])), levels < first
-            others = levels[is_other]
+        for both, factor in self.pairs.factors:
+            right, is_other = np.zeros((len(both), residual.shape[1])), both < first
+            others = both[is_other]
             is_free = self.jacobi[others] > 0
             right[is_other] = residual[others] * is_free
             result[others] += factor.solve(right)[is_other] * is_free

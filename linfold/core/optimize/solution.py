@@ -135,7 +135,7 @@ def automatic_alphas(gradient: Floats, curvature: Floats, penalty: Penalty, leng
 
 
 def name_terms(design: DesignInfo, which: Mask) -> str:
-    return listed([design.slot_names[slot] for slot in np.flatnonzero(which & design.is_shown)], NAMED_TERMS)
+    return listed(design.names_of(np.flatnonzero(which & design.is_shown)), NAMED_TERMS)
 
 
 def lost_in_rounding(design: DesignInfo, which: Mask) -> list[str]:

@@ -63,8 +63,8 @@ class Predictor:
 
     @property
     def is_listed(self) -> Mask:
-        """The slots that have a row in a table of coefficients. A smooth term has one row for all of its own."""
-        return self.has_coefficient & ~self.design.is_in_smooth
+        """The slots that have a row in a table of coefficients. A smooth term has one, and a fixed effect none."""
+        return self.has_coefficient & ~self.design.is_in_smooth & ~self.design.is_fixed_effect
 
     @property
     def smooth_terms(self) -> dict[str, float | None]:

@@ -1,6 +1,6 @@
 """What one pass gathers about many levels: each level's sums, the cross table, and which levels are connected."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +51,10 @@ class LevelProfile:
     forests: tuple[Ints, ...]
     """For each pair of terms, a union-find forest of both their levels, in which a row joins its two."""
 
+    @property
+    def rows(self) -> Ints:
+        return self.counts[:, 0]
+
     def __add__(self, other: LevelProfile) -> LevelProfile:
         forests = tuple(forest.copy() for forest in self.forests)
         for forest, more in zip(forests, other.forests, strict=True):
@@ -62,6 +66,20 @@ class LevelProfile:
         for (narrow, wide), forest in zip(terms.pairs(), self.forests, strict=True):
             roots, size = _roots(forest), terms.starts[narrow + 1] - terms.starts[narrow]
             yield narrow, wide, roots[:size], roots[size:]
+
+    def component_counts(self, terms: AbsorbedTerms, has_rows: Mask) -> dict[tuple[int, int], int]:
+        """For each pair of terms, into how many groups their levels fall that share no row."""
+        levels, found = terms.levels, self.components(terms)
+        return {(narrow, wide): len(np.unique(roots[has_rows[levels[narrow]]])) for narrow, wide, roots, _ in found}
+
+    def rank(self, terms: AbsorbedTerms, has_rows: Mask, among: Sequence[int]) -> int:
+        """Of some terms' levels. A term loses a degree of freedom for each component that it forms with a wider one.
+
+        That is exact for two terms. Among more it may miss a relation of three, which overstates the errors a little.
+        """
+        components = self.component_counts(terms, has_rows)
+        lost = (max((components[at, wide] for wide in among if wide > at), default=0) for at in among)
+        return sum(int(has_rows[terms.levels[at]].sum()) for at in among) - sum(lost)
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +189,7 @@ class LevelSummarizer:
         problem, codes = self.problem, self.terms.codes(block)
         weights = problem.row_weights(0, block)
         if self.separated is not None:
-            weights = weights * ~self.separated[codes].any(axis=1)
+            weights = weights * has_none(codes, self.separated)
         targets = problem.outcomes[0][block.labels] if block.target is None else block.target[:, problem.targets[0]]
         rows, size = np.flatnonzero(weights), 1 + len(self.terms.kept)
         for tile in tiles(block, self.design, rows, 1, self.centre[None], outputs=size):
@@ -208,6 +226,16 @@ def _add_to_profile(terms: AbsorbedTerms, codes: Ints, target: Floats, profile: 
     for (narrow, wide), forest in zip(terms.pairs(), profile.forests, strict=True):
         gap = starts[wide] - (starts[narrow + 1] - starts[narrow])
         _join(forest, codes[:, narrow] - starts[narrow], codes[:, wide] - gap)
+
+
+@kernel
+def has_none(codes: Ints, levels: Mask) -> Mask:
+    """The rows that have none of some levels."""
+    found = np.ones(len(codes), np.bool_)
+    for row in range(len(codes)):
+        for term in range(codes.shape[1]):
+            found[row] &= not levels[codes[row, term]]
+    return found
 
 
 @kernel

@@ -8,7 +8,7 @@ from linfold.core.design.design_info import DesignInfo
 from linfold.core.design.terms import Spline
 from linfold.core.models import MODELS
 from linfold.core.models.spec import scatter_fits
-from linfold.core.optimize.hessian import WIDEST_HESSIAN
+from linfold.core.optimize.absorption import absorbed_for_errors, needs_absorbing
 from linfold.core.optimize.smoothing import inner_slots
 from linfold.core.recipe import Recipe
 from linfold.core.selection.thresholds import TUNABLE
@@ -52,8 +52,9 @@ def why_no_inference(recipe: Recipe, design: DesignInfo, alpha: float = 0) -> st
         "the fit has a penalty, not --alpha 0": alpha > 0,
         "--resample changes the rows": recipe.rebalance.method != "none",
         "--priors moves the intercept": recipe.priors is not None,
-        f"the model has {design.is_shown.sum():,} terms, and the limit is {WIDEST_HESSIAN - 1:,}": design.width
-        >= WIDEST_HESSIAN,
+        f"the model has {design.is_shown.sum():,} terms, and too many of them are not levels that could be absorbed": (
+            needs_absorbing(design) and absorbed_for_errors(design) is None
+        ),
     }
     return next((obstacle for obstacle, holds in obstacles.items() if holds), None)
 

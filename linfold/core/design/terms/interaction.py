@@ -128,7 +128,8 @@ class Interaction(BasisTerm):
 
     def fill_unseen(self, effects: Floats, means: Floats, separated: Mask | None) -> None:
         if self.is_absorbed:
-            return fill_with_mean(effects, means, separated)
+            fill_with_mean(effects, means, separated)
+            return
         cells = effects.reshape(*effects.shape[:-1], *self.shape).copy()
         for axis, shares in enumerate(self.shares, effects.ndim - 1):
             by_level = np.moveaxis(cells, axis, -1)
