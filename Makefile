@@ -29,6 +29,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.terms
 	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.command
 	$(BIN)/python -m benchmarks.cluster speed
 

@@ -231,6 +231,7 @@ class Job(BaseModel):
         "balanced_accuracy for classes, else deviance (rmse across families)",
     )
     refit: bool = option(VALIDATION, "", "after scoring, publish a fit on all rows", default=False)
+    by: Names | None = option(VALIDATION, "A,B", "evaluate: also give the scores and drift of each group of rows")
     seed: Annotated[int, Field(ge=0)] = option(VALIDATION, "N", "for every random choice", default=0)
 
     scheduler: Location | None = option(
@@ -331,7 +332,7 @@ READING = ("target_file", "columns", "delimiter", "decimal", "quote", "encoding"
 RESOURCES = ("scheduler", "workers", "memory_limit", "scratch")
 SELECTING = ("where", "table", "query")
 PREDICTING = {*READING, *SELECTING, *RESOURCES} - {"target_file"}
-EVALUATING = {*READING, *SELECTING, *RESOURCES, "experiment"}
+EVALUATING = {*READING, *SELECTING, *RESOURCES, "experiment", "by"}
 """The options that apply, beside the data, when a model is only used."""
 
 _EXCLUSIVE = [("table", "query"), ("test", "test_size"), ("group", "time"), ("scheduler", "workers")]

@@ -21,6 +21,8 @@ from linfold.flows.results import (
     Tracked,
     TrainingResult,
     by_part,
+    drift_table,
+    group_table,
 )
 from linfold.wording import listed
 
@@ -147,7 +149,10 @@ def _whereabouts(result: TrainingResult | Published) -> dict[str, str]:
 
 def evaluation(result: EvaluationResult) -> None:
     _table(*by_part(result.metrics))
-    _table(("drift of", "shift", "spread"), [(d.feature, d.shift, d.spread) for d in result.drift[:SHOWN_DRIFTS]])
+    header, drifts = drift_table(result)
+    _table(header, drifts[:SHOWN_DRIFTS])
+    header, groups = group_table(result)
+    _table(header, [[f"{cell:,}" if isinstance(cell, int) else cell for cell in row] for row in groups])
     _list(_facts(result))
 
 

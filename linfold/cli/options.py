@@ -64,7 +64,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     train = command("train", "fit a model, or compare several, as one tracked run", usage)
     train.add_argument("data", nargs="*", metavar="DATA", help=_DATA_HELP)
     train.add_argument("--job", metavar="FILE", help="a TOML file of these options; the command line wins")
-    _add_job_options(train, Job.model_fields.keys() - {"data"})
+    _add_job_options(train, Job.model_fields.keys() - {"data", "by"})
 
     show = command("show", "print a model's terms, threshold and scores", "MODEL|RUN [--report FILE]")
     show.add_argument("source", metavar="MODEL|RUN", help="a model's file or URI, or a run's id or the start of one")
@@ -90,7 +90,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
     )
     _add_job_options(predict, PREDICTING)
 
-    evaluate = command("evaluate", "score a model on labelled data and report drift", "MODEL DATA... [options]")
+    evaluate = command("evaluate", "report drift and, where the data has labels, scores", "MODEL DATA... [options]")
     _add_model_and_data(evaluate)
     _add_job_options(evaluate, EVALUATING)
 

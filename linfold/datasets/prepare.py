@@ -46,6 +46,8 @@ class Dataset:
     notes: tuple[str, ...]
     unseen: Counter[str]
     """For each column, the rows with a level that training did not have."""
+    unlabelled: int = 0
+    """The rows that were dropped for lack of a target."""
 
 
 def prepare(
@@ -180,7 +182,7 @@ def _dataset(
     }
     drops = [f"Dropped {counted(count, 'row')} {why}." for why, count in dropped.items() if count]
     headers = header_notes(sum(profile.headers for profile in profiles))
-    return Dataset(rows, encoder, counts, (*notes, *headers, *drops, *unseen_notes(unseen)), +unseen)
+    return Dataset(rows, encoder, counts, (*notes, *headers, *drops, *unseen_notes(unseen)), +unseen, unlabelled)
 
 
 def _classes(encoder: Encoder) -> TargetColumn | None:

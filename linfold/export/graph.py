@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from linfold.core.design.symbolic import Node, SymbolicEntries, apply, as_node, total
+from linfold.core.design.symbolic import Node, SymbolicEntries, apply, as_node, in_order, total
 from linfold.core.prediction.model import Model
 from linfold.datasets.predictions import prediction_schema
 from linfold.errors import InputError
@@ -56,6 +56,12 @@ class Graph:
         if products > MOST_PRODUCTS:
             raise InputError(f"A row takes {products:,} products, and the limit for export is {MOST_PRODUCTS:,}.")
         row, terms = features.row, list(zip(features.entries, model.design.slots, strict=True))
+        for term, entries in zip(model.design.terms, features.entries, strict=True):
+            if any(node.operation == "call" for node in in_order([entries.first])):
+                raise InputError(
+                    f"SQL and ONNX cannot express the term {term.name!r}, for lack of its hash function. "
+                    "Train with --max-levels in place of --hash, or score with `linfold predict`."
+                )
         predictors = [
             total([intercept, *(entries.times(coef[slots]) for entries, slots in terms), features.offset])
             for intercept, coef in zip(predictor.intercept, predictor.coef.T, strict=True)

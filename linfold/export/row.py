@@ -1,7 +1,8 @@
 """One row's raw cells as nodes, read by the rules that `Parser` applies to a batch."""
 
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from math import nan
@@ -73,6 +74,18 @@ class Row:
             self.refusals[f"{name!r} is missing"], node = node < 0, choose(node < 0, 0, node)
         earlier.append((slots, unseen, node))
         return node
+
+    def computed_slot(self, name: str, slot_of: Callable[[str], int]) -> Node:
+        column = self._levels[name]
+        markers = {"", *self.na_values, *(() if column.is_literal else markers_of(column))}
+
+        def slot(text: str) -> int:
+            is_plain = not column.is_time and (not column.is_numeric or re.fullmatch(r"0|-?[1-9][0-9]*", text))
+            if self.encoder.missing == "error" if text in markers else not is_plain:
+                raise ValueError("Only a batch can read this cell.")
+            return slot_of(MISSING_LEVEL if text in markers else text)
+
+        return Node("call", self._input(name, "text"), data=slot)
 
     def _value(self, expression: Expression) -> tuple[Node, Node]:
         """And whether it is missing, in which case the value may be anything."""

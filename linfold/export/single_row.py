@@ -87,6 +87,8 @@ def _step(node: Node, arguments: list[int]) -> tuple[Any, Any, Any, Any]:
             compute = lambda index: table.item(int(index))  # noqa: E731
         case "band", cuts:
             compute = lambda value: bisect_right(cuts, value)  # noqa: E731
+        case "call", function:
+            compute = function
         case operation, _:
             compute = None if operation == "choose" else ARITHMETIC.get(operation) or CONDITIONS[operation]
     first, second, third = arguments + [None] * (3 - len(arguments))

@@ -1,6 +1,6 @@
 """What the flows return. `--json` prints these."""
 
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 Metrics = dict[str, float]
 """By part and name, as in `test_rmse`."""
@@ -122,16 +122,55 @@ class TrainingResult(Tracked, Description):
 @dataclass(frozen=True)
 class Drift:
     feature: str
-    shift: float
+    shift: float | None
     """A number's change of mean, in training standard deviations; the share of rows that changed level."""
     spread: float | None
     """A number's standard deviation over that in training."""
+    psi: float | None = None
+    """The population stability index."""
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    values: dict[str, str]
+    """Of the columns in `by`."""
+    rows: int
+    metrics: Metrics
+    score_psi: float | None
+    largest_psi: float | None
+    """Among the other features."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationResult(Tracked):
     drift: list[Drift]
     """Largest shift first."""
+    score_psi: float | None = None
+    """The population stability index of the score; of several targets' scores, the largest."""
+    groups: list[GroupResult] | None = None
+
+
+type Table = tuple[tuple[str, ...], list[tuple[str | float | None, ...]]]
+"""A header and rows."""
+
+
+def drift_table(result: EvaluationResult) -> Table:
+    """The score first, and then the features that changed most."""
+    header = ("drift of", "shift", "spread")
+    if result.score_psi is None:
+        return header, [(one.feature, one.shift, one.spread) for one in result.drift]
+    drifts = [Drift("(score)", None, None, result.score_psi), *sorted(result.drift, key=lambda one: -(one.psi or 0))]
+    return (*header, "psi"), list(map(astuple, drifts))
+
+
+def group_table(result: EvaluationResult) -> Table:
+    groups = result.groups or []
+    figures = [one.metrics | {"score_psi": one.score_psi, "largest_psi": one.largest_psi} for one in groups]
+    keys = [
+        key for key in (*result.metrics, "score_psi", "largest_psi") if any(f.get(key) is not None for f in figures)
+    ]
+    rows = [(*one.values.values(), one.rows, *map(own.get, keys)) for one, own in zip(groups, figures, strict=True)]
+    return (*(groups[0].values if groups else ()), "rows", *(key.removeprefix("test_") for key in keys)), rows
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Routine(BaseModel):
             raise ValueError("--evaluate and --predict cannot be used together. Make a schedule for each.")
         if bool(self.predict) != bool(self.out) or ((self.keep or self.partition_by) and not self.predict):
             raise ValueError("--predict and --out need each other, and --keep and --partition-by need both.")
-        applying = {"evaluate": EVALUATING, "predict": PREDICTING}.get(self.command, Job.model_fields.keys())
+        applying = {"evaluate": EVALUATING, "predict": PREDICTING}.get(self.command, Job.model_fields.keys() - {"by"})
         if idle := self.job.model_dump(exclude_defaults=True).keys() - {"data", *applying}:
             raise ValueError(f"The job's key {min(idle)!r} does not apply to --{self.command}. Remove it.")
         return self

@@ -107,6 +107,7 @@ CASES = {
     ),
     "interactions": linear("y ~ city * brand + brand:x + z:x + flag:z + cut(age, [21, 30]):brand"),
     "smooths": linear("y ~ s(z) + s(age, increasing=True) + s(x, z) + s(city) + s(x, brand)"),
+    "pooled": linear("y ~ x + brand + city:x", max_levels=3),
     "targets": linear(None, target=["y", "positive"], features=["x", "city"]),
     "log-linear": lambda: fitted(linfold.LogLinearRegression(), f"positive ~ {PLAIN}"),
     "exposure": glm("poisson", "log", f"claims ~ {PLAIN}", exposure="years"),
@@ -135,9 +136,12 @@ CASES = {
 }
 
 
+UNEXPORTABLE = {"hashed": linear("y ~ x + city + account", hash={"city": 5, "account": 7})}
+
+
 @cache
 def model(name):
-    return TrainedModel(CASES[name]())
+    return TrainedModel((CASES | UNEXPORTABLE)[name]())
 
 
 def predicted(loaded, frame):

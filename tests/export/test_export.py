@@ -117,6 +117,7 @@ def test_what_a_format_cannot_express_is_refused_by_name(tmp_path):
     for loaded, name, settings, words in [
         (sparse, "m.sql", {}, "sparse columns"),
         (sparse, "m.onnx", {}, "sparse columns"),
+        *((model("hashed"), f"m.{suffix}", {}, "term '(city|account)'") for suffix in ("sql", "onnx", "csv")),
         (clashing, "m.onnx", {}, "column 'prediction'"),
         (model("anomaly"), "m.csv", {}, "anomaly score"),
         (model("times"), "m.sql", {"dialect": "spark"}, "holds times"),

@@ -20,7 +20,7 @@ from tests.export.cases import CASES, fitted, model, new_rows, predicted, rows
 pytestmark = pytest.mark.filterwarnings("ignore:Column .* has levels unseen")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, "hashed"])
 def test_single_rows_get_the_answers_of_a_batch(name):
     loaded, frame = model(name), new_rows()
     frame["dose"] = frame["dose"].astype(float).round(6)

@@ -150,8 +150,8 @@ def test_an_evaluation_shows_drift(odd, artifact, tmp_path):
     result = linfold.evaluate(trained.model_uri, linfold.Job(data=[tmp_path / "moved.parquet"], experiment="odd"))
     cards = cards_in(artifact(result.run_id, "report.html"))
     assert cards.keys() >= {"Confusion matrix", "Calibration", "Decision boundary"}
-    feature, _, *drift = cells(cards["Drift"])[0]
-    assert (feature, numbers(drift)) == (OTHER, [2, 1])
+    feature, _, *drift, psi = cells(cards["Drift"])[1]
+    assert (feature, numbers(drift)) == (OTHER, [2, 1]) and float(psi) > 1
 
 
 def test_a_large_run_draws_a_bounded_sample_that_shows_rare_classes(train, artifact, tmp_path):

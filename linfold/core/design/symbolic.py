@@ -213,6 +213,9 @@ class SymbolicRow(Protocol):
     def slot(self, name: str, slots: Mapping[str, int], unseen: int) -> Node:
         """That of the column's level. `slots` may name the missing level."""
 
+    def computed_slot(self, name: str, slot_of: Callable[[str], int]) -> Node:
+        """The same from a function of the level. Only Python can call one, so SQL and ONNX refuse it."""
+
 
 class SymbolicEntries(NamedTuple):
     """A term's slots in one row: slot `first + step` holds `values[step]`, and the rest are zero."""

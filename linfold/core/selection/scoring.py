@@ -1,6 +1,6 @@
 """One pass scores any number of models on the training, validation and test rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import or_
@@ -25,6 +25,7 @@ from linfold.core.prediction.rules import Anomaly, Classification, Prediction, R
 from linfold.core.selection.breakdown import Breakdown, BreakdownSummary
 from linfold.core.selection.metrics import PARTS, ClassScores, FlagScores, RegressionScores, Scores
 from linfold.core.selection.ranking import Ranking, ranking_for
+from linfold.core.selection.stability import sampling_rates
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Pools
@@ -49,13 +50,16 @@ class ScoreRequest:
 
 
 def score(
-    rows: Rows, predictors: Sequence[Predictor], validators: Sequence[Mapping[int, Predictor]] = ()
+    rows: Rows,
+    predictors: Sequence[Predictor],
+    validators: Sequence[Mapping[int, Predictor]] = (),
+    also: Callable[[Block], Any] | None = None,
 ) -> tuple[list[dict[str, Scores]], Overview]:
     """Each predictor's scores by part, where there are rows, and from the same pass an overview of the rows.
 
     The parts are "train", "test" and, given the predictor's fits by validation fold, "cv".
     """
-    split, summary, requests = rows.split, OverviewSummary(rows, predictors), []
+    split, summary, requests = rows.split, OverviewSummary(rows, predictors, also), []
     for index, predictor in enumerate(predictors):
         by_fold = validators[index] if validators else {}
         requests.append(ScoreRequest((index, "train"), predictor, tuple(range(split.folds))))
@@ -123,12 +127,17 @@ class Overview:
     training_rows: int
     breakdowns: Mapping[Predictor, Mapping[str, Breakdown]]
     """For "train" and "test", where there are such rows."""
+    training_sample: Block
+    """A larger and even one, for the distributions that a model carries."""
+    also: Any
+    """The sum of any further summary that the caller gave."""
 
 
 class OverviewSummary:
     """Summarises numbered blocks for an `Overview`."""
 
-    def __init__(self, rows: Rows, predictors: Sequence[Predictor]) -> None:
+    def __init__(self, rows: Rows, predictors: Sequence[Predictor], also: Callable[[Block], Any] | None) -> None:
+        self.also, self.training_rates = also, sampling_rates(rows)
         design, counts = rows.design, rows.counts
         size = min(SAMPLED_ROWS, BLOCK_BYTES // (8 * len(design.dense) + 1))
         least = size / (4 * design.strata) / np.maximum(counts.sum(axis=0), 1)
@@ -155,6 +164,10 @@ class OverviewSummary:
     def summarize(self, block: Block) -> Keyed[Any, Any]:
         moments = {"moments": self.pools.summarize(block)} if self.pools else {}
         found: Keyed[Any, Any] = Keyed({"sample": Sample.of(block, self.rates), **moments})
+        found |= {
+            "training sample": Sample.of(block, self.training_rates),
+            "also": self.also(block) if self.also else 0,
+        }
         for part, rates in self.part_rates.items():
             [rows] = Sample.of(block, rates).blocks
             if len(rows := rows if rows.weight is None else rows[np.flatnonzero(rows.weight > 0)]):
@@ -167,7 +180,9 @@ class OverviewSummary:
             summary.predictor: {part: found[key] for part in PARTS if (key := ("breakdown", at, part)) in found}
             for at, summary in enumerate(self.breakdowns)
         }
-        return Overview(found["sample"].as_block(), totals.columns if totals else None, self.training_rows, breakdowns)
+        sample, training_sample = found["sample"].as_block(), found["training sample"].as_block()
+        columns = totals.columns if totals else None
+        return Overview(sample, columns, self.training_rows, breakdowns, training_sample, found["also"])
 
 
 def score_block(predictor: Predictor, block: Block, ranking: type[Ranking], probabilities: bool) -> Scores:

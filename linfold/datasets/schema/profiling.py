@@ -44,6 +44,10 @@ class ProfiledTable:
         return [piece.batches.map(parser) for piece in self.table.scan(parser.columns)]
 
 
+class NoTargetError(InputError):
+    """There are rows, but none has a value of the target."""
+
+
 def profile_table(
     table: Table, parser: Parser, thorough: bool, cache: SummaryCache | None = None, **term_options: object
 ) -> ProfiledTable:
@@ -67,7 +71,8 @@ def profile_table(
     profiles = [partition.then(profile_partition) for partition in partitions]
     profile = cache.fold(_CODEC, spans(parser, sources), profiles) if profiles else Profile()
     if not profile.total.kept:
-        raise InputError(_why_no_rows(table, profile))
+        is_unlabelled = profile.unlabelled and not profile.incomplete
+        raise (NoTargetError if is_unlabelled else InputError)(_why_no_rows(table, profile))
     parser = replace(parser, identifiers=())
     return ProfiledTable(table, parser, profile, tuple(sources), kept, cache, spans(parser, sources))
 

@@ -20,18 +20,18 @@ from linfold.credentials import conceal
 from linfold.datasets.prepare import Dataset
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.report.chart import BLUE
+from linfold.flows.report.drift_cards import drift_cards, drift_excerpt
 from linfold.flows.report.effect_cards import effect_cards, fit_cards, lift_cards
 from linfold.flows.report.effects import Effects, Variances
-from linfold.flows.report.markup import ReportTable, bar, card, name, number, part_of, tag
+from linfold.flows.report.markup import ReportTable, bar, card, number, tag
 from linfold.flows.report.model_cards import balance_cards, code_cards, coefficient_cards, fitting_cards, table_values
 from linfold.flows.report.page import FILE, Report
 from linfold.flows.report.row_cards import PARTS, sample_cards, score_cards
-from linfold.flows.results import CandidateResult, Drift, EvaluationResult, Metrics, TrainingResult
+from linfold.flows.results import CandidateResult, EvaluationResult, Metrics, TrainingResult
 from linfold.flows.runtime.run import Run
 from linfold.job import Job
 from linfold.wording import listed
 
-SHOWN_DRIFTS = 12
 NAMED_SOURCES = 3
 _few = partial(listed, most=NAMED_SOURCES, spell=str)
 
@@ -119,19 +119,24 @@ def of_candidate(job: Job, dataset: Dataset, scored: ScoredFit[Candidate]) -> Re
 
 
 def of_evaluation(
-    job: Job, result: EvaluationResult, model: Model, dataset: Dataset, scores: Mapping[str, Scores], overview: Overview
+    job: Job,
+    result: EvaluationResult,
+    model: Model,
+    dataset: Dataset,
+    scores: Mapping[str, Scores],
+    overview: Overview | None,
 ) -> Report:
-    drifts = result.drift[:SHOWN_DRIFTS]
-    cards = [
-        _drift(drifts, len(result.drift)),
-        *score_cards(scores, model.predictor),
-        *sample_cards(overview.sample, dataset.rows.split.test, model.encoder, model.predictor),
-        *_term_cards(model, model.predictor, scores, overview, None),
-        *code_cards(model.predictor, scores),
-        *coefficient_cards(model.predictor, None),
-    ]
+    cards = list(drift_cards(result))
+    if overview is not None:
+        cards += [
+            *score_cards(scores, model.predictor),
+            *sample_cards(overview.sample, dataset.rows.split.test, model.encoder, model.predictor),
+            *_term_cards(model, model.predictor, scores, overview, None),
+            *code_cards(model.predictor, scores),
+            *coefficient_cards(model.predictor, None),
+        ]
     facts = _facts(job, dataset) | {"passes": str(result.passes), "run": result.run_id}
-    excerpt = ReportTable(("drift of", "shift", "spread"), [(one.feature, one.shift, one.spread) for one in drifts])
+    excerpt = drift_excerpt(result)
     title = f"evaluation of {model.about.get('model', 'a model')}"
     return Report(
         title, _subject(job, model.encoder), facts, result.metrics, result.notes, cards, [excerpt], _family(model)
@@ -218,14 +223,3 @@ def _leaderboard(table: ReportTable, candidates: Sequence[CandidateResult]) -> M
     shown = ReportTable((table.header[0], "", *table.header[1:]), rows).html("terms ranked")
     caption = "Ranked on validation rows. The rest of this page is of the winner; each child run has its own."
     return card("Leaderboard", caption, shown, table.size(4))
-
-
-def _drift(drifts: Sequence[Drift], total: int) -> Markup:
-    largest = max([1.0, *(abs(one.shift) for one in drifts)])
-    rows = [(name(one.feature), bar(abs(one.shift) / largest, BLUE), one.shift, one.spread) for one in drifts]
-    caption = (
-        "Shift is a number's change of mean in training standard deviations, or the share of rows that changed "
-        "level. Spread is the standard deviation over that in training."
-    )
-    table = ReportTable(("feature", "", "shift", "spread"), rows).html("terms")
-    return card("Drift", caption + part_of(len(drifts), total, "features"), table, "wide")

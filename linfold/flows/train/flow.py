@@ -5,18 +5,23 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from prefect import get_run_logger
 from scipy.special import chdtrc
 
+from linfold.core import engine
+from linfold.core.block import Block
+from linfold.core.data.sample import Sample
 from linfold.core.data.split import Split
 from linfold.core.inference import Inference, coefficient_table, with_inference
 from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
+from linfold.core.selection.stability import sampling_rates, with_distributions
 from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.schema.inference import retrying
-from linfold.errors import LinfoldError, UnpublishedError
+from linfold.errors import InputError, LinfoldError, UnpublishedError
 from linfold.flows.home import home
 from linfold.flows.planning.candidates import Candidate
 from linfold.flows.registry.delivery import ChildRun, Delivery, final_state, promotion_entry, waiting_runs
@@ -37,6 +42,8 @@ NOTABLE_OVERDISPERSION = 1.25
 
 
 def train(run: Run) -> TrainingResult:
+    if run.job.by:
+        raise InputError("--by applies only to `linfold evaluate`. Leave it out of a training job.")
     with state_of(run.job) as state:
         run.log(artifacts.of_job(run.job))
         comparison = retrying(partial(compare_candidates, run, state))
@@ -59,7 +66,9 @@ def _child_runs(run: Run, comparison: Comparison) -> list[ChildRun]:
             run.note(f"Candidate {candidate.name} failed: {reason}")
             raise outcome
         entry += artifacts.of_fit(outcome) + runs.of_candidate(job, dataset, outcome).entry()
-        children.append(ChildRun(candidate.name, entry, _model_of(dataset, outcome.with_original_columns(), None)))
+        model = _model_of(dataset, outcome.with_original_columns(), None)
+        model = with_distributions(model, outcome.overview.training_sample) if outcome.overview else model
+        children.append(ChildRun(candidate.name, entry, model))
 
     for scored in comparison.ranked:
         run.stage(f"candidate {scored.candidate.name}", record, scored.candidate, scored)
@@ -82,6 +91,8 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         inference = coefficient_table(fit, job.robust) if fit.has_inference else None
         posterior = Posterior.of(fit)
         smooth_table = posterior.table() if posterior else None
+        sample = winner.overview.training_sample if winner.overview else None
+        sample = _sample_of(final, comparison) if job.refit else sample
         trained_on = RowHashes.of(final) if job.register else None
         challenger = _challenger(run, comparison, None if job.refit else trained_on) if job.promote else None
     if inference is not None:
@@ -115,6 +126,7 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         notes=run.notes,
     )
     page = runs.of_training(job, result, dataset, winner, model, posterior)
+    model = model if sample is None else with_distributions(model, sample)
     entry = run.unlogged + run.closing_entry() + page.entry()
     delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
     if job.report:  # now, so that it is there even if MLflow is not
@@ -138,6 +150,17 @@ def _overdispersion_notes(fit: Fit, inference: Inference) -> Iterator[str]:
             f"The counts are overdispersed: they vary {ratio:.3g} times as much as the {family} family allows, so "
             f"the standard errors may be too small. Give {remedy}."
         )
+
+
+def _sample_of(refitted: Dataset, comparison: Comparison) -> Block | None:
+    """A refit encodes the rows anew. As for its scores, an incremental run reads no older file for this."""
+    rows, new = refitted.rows, comparison.new_files
+    if new is not None:
+        is_new = [source.location in new for source in comparison.loaded.schema.profiled.sources]
+        rows = rows.picking(np.pad(is_new, (0, len(rows.partitions) - len(is_new))))
+    if not rows.counts.any():
+        return None
+    return engine.fold(rows.numbered().partitions, partial(Sample.of, rates=sampling_rates(rows)), "sample").as_block()
 
 
 def _held_out(run: Run, comparison: Comparison) -> str | None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import Field, SkipValidation
 
 from linfold.core.design.frame import Frame
-from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow
+from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow, as_node
 from linfold.core.design.terms.levels import Levels
 from linfold.core.design.terms.number import MISSING_LEVEL
 from linfold.core.design.terms.term import Term, TrainingColumns
@@ -44,7 +44,10 @@ class Hashed(Levels):
         return Term.slots_in(self, later)
 
     def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
-        return Term.symbolic(self, row)
+        return SymbolicEntries(row.computed_slot(self.of, self._bucket), {0: as_node(1)})
+
+    def _bucket(self, level: str) -> int:
+        return int(hash_text(pa.array([level], pa.string()))[0]) % self.buckets
 
     def rating_axes(self) -> list[list[tuple[str | float, int]]]:
         return Term.rating_axes(self)
