@@ -115,7 +115,8 @@ class Fit:
     def why_no_inference(self) -> str | None:
         if self.failure is not None:
             return "the fit did not reach an optimum"
-        return why_no_inference(self.recipe, self.predictor.design, self.alpha)
+        several = "the code has several columns" if len(self.predictor.intercept) > 1 else None
+        return why_no_inference(self.recipe, self.predictor.design, self.alpha) or several
 
 
 def assemble(plan: Plan, solution: Solution, penalties: list[int] | None = None) -> Fit:
