@@ -151,6 +151,7 @@ def test_a_clustered_job_logs_its_covariance_and_predicts_intervals(train, comma
     assert covariance.loc["income", "debt"] == pytest.approx(outside.cov_params().loc["income", "debt"], rel=1e-5)
     joint = pd.read_csv(artifact(result.run_id, "term_tests.csv"), index_col="term")
     assert joint.chi2["city"] == pytest.approx(outside.wald_test_terms(scalar=True).table.statistic["city"], rel=1e-5)
+    assert "Joint tests" in artifact(result.run_id, "report.html").read_text()
     command("predict", tmp_path / "model", second, "--out", tmp_path / "out.csv", "--interval", 0.9)
     expected = outside.get_prediction(frame[700:]).conf_int(alpha=0.1)
     assert pd.read_csv(tmp_path / "out.csv")[["lower", "upper"]].to_numpy() == pytest.approx(expected, abs=1e-5)

@@ -52,6 +52,8 @@ def test_a_cluster_may_be_a_feature_and_is_none_unasked(panel):
     assert_agree(*both(panel, "y", "x + year + g", ["year"]))
     model = lf.LinearRegression().fit(lf.read(panel[["x", "firm", "year", "y"]], "y", cluster=["firm", "year"]))
     assert list(model.terms_) == ["x"]
+    rows = lf.read(panel[["x", "year", "y"]], "y", cluster="year", categorical="year")
+    assert "year=2001" in lf.LinearRegression().fit(rows).terms_
     assert model.notes_ == ["Standard errors are clustered by 'firm' (40) and 'year' (12)."]
     assert model.predict(panel[["x"]]).shape == (len(panel),)
     assert pickle.loads(pickle.dumps(model)).summary().attrs["clusters"] == 12

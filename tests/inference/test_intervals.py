@@ -95,6 +95,16 @@ def test_a_row_that_aliased_columns_leave_open_has_no_interval(panel):
     assert np.isnan(model.predict_interval(x[:3] + np.eye(3))).all()
 
 
+@pytest.mark.parametrize("cluster", [None, "firm"])
+@pytest.mark.parametrize("level", ["a", "c"])
+def test_a_level_without_events_has_no_interval(panel, level, cluster):
+    frame, rest = panel.assign(visits=panel.visits * (panel.g != level)), panel[panel.g != level]
+    whole, part = (lf.GLM("poisson").fit(lf.read(f, formula="visits ~ x + g", cluster=cluster)) for f in (frame, rest))
+    found = whole.predict_interval(frame)
+    assert np.isnan(found[panel.g == level]).all()
+    assert_allclose(found[panel.g != level], part.predict_interval(rest), rtol=1e-3)
+
+
 def test_a_model_without_intervals_says_why(panel, tmp_path):
     changed, gone = lf.LinearRegression().fit(panel[["x"]], panel.y), lf.GLM("poisson")
     changed.coef_ = changed.coef_ * 2

@@ -17,12 +17,15 @@ from linfold.core.optimize.hessian import WIDEST_HESSIAN
 from linfold.core.prediction.intervals import WIDEST_STORED, Uncertainty
 from linfold.core.prediction.model import Model
 from linfold.core.training import Fit
-from linfold.core.types import Ints
+from linfold.core.types import Floats, Ints
 from linfold.errors import InputError
 from linfold.wording import counted, listed
 
 if TYPE_CHECKING:
     import pandas as pd
+
+RUNAWAY = 1000
+"""Times the smallest standard error, in columns of unit variance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,7 @@ def with_inference(model: Model, inference: Inference | str) -> Model:
     if isinstance(inference, str):
         return replace(model, about=model.about | {"no_intervals": inference})
     model = model.with_table(inference.table, inference.statistics)
+    model = replace(model, about=model.about | {"term_tests": inference.term_tests.to_dict("index")})
     if isinstance(inference.uncertainty, str):
         return with_inference(model, inference.uncertainty)
     return replace(model, uncertainty=inference.uncertainty)
@@ -80,7 +84,8 @@ def _uncertainty(model: FittedModel, covariance: Covariance) -> Uncertainty | st
         return f"it has {terms:,} terms, and a model keeps the covariance of at most {WIDEST_STORED:,}"
     if why := _why_undefined(model, covariance):
         return why
-    root, flat, design, columns = covariance.positive_root(), covariance.flat.copy(), model.design, model.columns
+    root, flat, design, columns = covariance.positive_root(), covariance.flat, model.design, model.columns
+    flat = np.c_[flat, _runaway_directions(model, covariance)]
     flat /= np.sqrt(np.r_[1, columns.variance] @ flat**2)
     for matrix in (root, flat):  # an unseen level's effect is linear in the others
         slopes = matrix[1:].T.copy()
@@ -89,6 +94,16 @@ def _uncertainty(model: FittedModel, covariance: Covariance) -> Uncertainty | st
     has_noise = model.fit.plan.spec.is_least_squares
     noise = model.dispersion(covariance.rank) if has_noise else None
     return Uncertainty(root, flat, model.centre, covariance.degrees, noise)
+
+
+def _runaway_directions(model: FittedModel, covariance: Covariance) -> Floats:
+    """Those that have lost their information to separation. A sandwich would give them next to no variance."""
+    if (separated := model.fit.solution.separated) is None or not separated.any():
+        return covariance.root[:, :0]
+    scaled = covariance.root * np.sqrt(np.r_[1, model.columns.variance])[:, None]
+    errors = np.linalg.norm(scaled, axis=1)
+    _, sizes, directions = np.linalg.svd(scaled[separated], full_matrices=False)
+    return np.asarray(covariance.root @ directions[sizes > RUNAWAY * errors.min(where=errors > 0, initial=np.inf)].T)
 
 
 def _why_undefined(model: FittedModel, covariance: Covariance) -> str | None:

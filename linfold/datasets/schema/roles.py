@@ -84,6 +84,11 @@ class Roles:
         return {"degree": self.degree} if self.degree > 1 else {}
 
     @property
+    def no_features(self) -> set[str]:
+        """The columns that are features only by name. --hash or --categorical makes one of a cluster."""
+        return {*self.reserved}.difference(self.hash, {*self.cluster} & {*self.categorical})
+
+    @property
     def reserved(self) -> list[str]:
         """The columns with a role other than feature."""
         formula, others = self.parsed_formula, (self.weight, self.offset, self.exposure, self.group, self.time)
@@ -117,12 +122,11 @@ def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list
             raise InputError(f"Column {twice[0]!r} {problem}. Give it one role.")
     if roles.group is not None and roles.time is not None:
         raise InputError("Rows are split by --group or by --time, not both. Leave one out.")
-    taken = {*roles.reserved}.difference(roles.hash).union(roles.drop)
+    taken = roles.no_features.union(roles.drop)
     names = [name for name in table.columns if name not in taken] if roles.features is None else list(roles.features)
     names = list(dict.fromkeys([*(names if formula is None or formula.has_dot else ()), *named]))
-    if unused := [
-        name for name in (*roles.categorical, *roles.ordinal, *roles.hash) if name not in {*names, *roles.target}
-    ]:
+    with_levels = (*(name for name in roles.categorical if name not in roles.cluster), *roles.ordinal, *roles.hash)
+    if unused := [name for name in with_levels if name not in {*names, *roles.target}]:
         raise InputError(f"Column {unused[0]!r} is not a feature, so it has no levels. Add it to --features.")
     partial = [name for name in names if name not in named and not table.is_in_all(name)]
     # Some files may end their lines with a delimiter, and others not; or only some may have stored an index.

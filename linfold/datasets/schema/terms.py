@@ -59,7 +59,7 @@ def _expanded(
     formula: Formula, encoder: Encoder, roles: Roles, as_levels: Callable[[str], LevelColumn]
 ) -> tuple[Encoder, list[AnyTerm]]:
     numbers, levels = {c.name: c for c in encoder.numbers}, {c.name: c for c in encoder.categorical}
-    others = [name for name in encoder.features if name not in roles.reserved or name in roles.hash]
+    others = [name for name in encoder.features if name not in roles.no_features]
     expansion = formula.expand([name for name in others if name in (roles.features or others)], levels.__contains__)
     offset = {} if formula.offset is None else {name_of(formula.offset): formula.offset}
     wanted = expansion.numbers | expansion.levels | formula.responses | offset

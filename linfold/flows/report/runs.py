@@ -23,8 +23,15 @@ from linfold.flows.report.chart import BLUE
 from linfold.flows.report.drift_cards import drift_cards, drift_excerpt
 from linfold.flows.report.effect_cards import effect_cards, fit_cards, lift_cards
 from linfold.flows.report.effects import Effects, Variances
-from linfold.flows.report.markup import ReportTable, bar, card, number, tag
-from linfold.flows.report.model_cards import balance_cards, code_cards, coefficient_cards, fitting_cards, table_values
+from linfold.flows.report.markup import ReportTable, bar, card, name, number, part_of, tag
+from linfold.flows.report.model_cards import (
+    SHOWN_TERMS,
+    balance_cards,
+    code_cards,
+    coefficient_cards,
+    fitting_cards,
+    table_values,
+)
 from linfold.flows.report.page import FILE, Report
 from linfold.flows.report.row_cards import PARTS, sample_cards, score_cards
 from linfold.flows.results import CandidateResult, EvaluationResult, Metrics, TrainingResult
@@ -54,11 +61,12 @@ def of_training(
     """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
     facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
     if published.stored_table() is None and winner.candidate.takes_penalty and len(published.predictor.intercept) == 1:
-        facts["intervals"] = "need alpha 0 and no resampling"
+        facts["intervals"] = f"none, since {published.about.get('no_intervals')}"
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
     variances = posterior.variances if posterior else _variances(published)
     cards, excerpts = list(_fit_cards(dataset, winner, published, variances)), []
+    cards += _term_test_cards(published)
     if result.candidates:
         excerpts.append(_candidate_table(result.candidates, result.metric))
         cards.insert(0, _leaderboard(excerpts[0], result.candidates))
@@ -84,6 +92,16 @@ def _variances(model: Model) -> Variances | None:
     return variances
 
 
+def _term_test_cards(model: Model) -> Iterator[Markup]:
+    if tests := model.about.get("term_tests"):
+        rows = [(name(term), test["df"], number(test["p_value"], 2)) for term, test in tests.items()]
+        table = ReportTable(("term", "coefficients", "p"), rows[:SHOWN_TERMS])
+        caption = "Wald's test that all of a term's coefficients are zero." + part_of(
+            len(table.rows), len(rows), "terms"
+        )
+        yield card("Joint tests", caption, table.html())
+
+
 def _family(model: Model) -> str | None:
     rule = model.predictor.rule
     return rule.family if isinstance(rule, Regression) and rule.family != "gaussian" else None
@@ -98,7 +116,7 @@ def of_model(model: Model, metrics: Metrics) -> Report:
     """From its file alone."""
     predictor = model.predictor
     cards = [*effect_cards(Effects(model.encoder, predictor, _variances(model), None))]
-    cards += coefficient_cards(predictor, model.stored_table())
+    cards += [*coefficient_cards(predictor, model.stored_table()), *_term_test_cards(model)]
     facts = {"features": _few(model.encoder.inputs), "terms": number(int(predictor.is_listed.sum()))}
     subject = _few(predictor.design.targets) or "anomalies"
     return Report(name_of(model), subject, facts, metrics, [], [*cards, *code_cards(predictor, {})], (), _family(model))
