@@ -3,21 +3,28 @@
 import asyncio
 import signal
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
+from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
 
+import adbc_driver_postgresql.dbapi
+import deltalake
 import httpx
+import numpy as np
 import pandas as pd
 import psutil
+import pyarrow as pa
 import pytest
+import s3fs
 import tomli_w
 import yaml
 from distributed import Security
 from distributed.comm.core import FatalCommClosedError, connect
+from moto.server import ThreadedMotoServer
 
 import linfold
 from tests.operations.stack import SECRETS, Stack, compose_config
-from tests.operations.support import PATIENCE, PROJECT, Machine, wait_until
+from tests.operations.support import PATIENCE, PROJECT, Machine, free_ports, wait_until
 
 EVERY_FEW_SECONDS = "* * * * * */4"
 IMPATIENT = {
@@ -31,7 +38,9 @@ IMPATIENT = {
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Machine(tmp_path_factory.mktemp("stack"), **IMPATIENT) as machine:
+    storage = {"AWS_ACCESS_KEY_ID": "someone", "AWS_SECRET_ACCESS_KEY": "s3cret", "AWS_DEFAULT_REGION": "us-east-1"}
+    storage["AWS_ENDPOINT_URL"] = f"http://127.0.0.1:{free_ports(1)[0]}"
+    with Machine(tmp_path_factory.mktemp("stack"), **IMPATIENT, **storage) as machine:
         stack = Stack(machine)
         with stack.postgres():
             stack.start("prefect", "mlflow", "dask-scheduler")
@@ -190,6 +199,81 @@ def test_every_service_admits_only_its_owner_and_links_open_from_the_host(stack)
 
 def _arguments(security):
     return security.get_connection_args("client") if security else {}
+
+
+@pytest.fixture
+def lake(stack):
+    """An empty bucket, where the services expect S3."""
+    endpoint = stack.machine.environment["AWS_ENDPOINT_URL"]
+    (server := ThreadedMotoServer("127.0.0.1", int(endpoint.rpartition(":")[2]), verbose=False)).start()
+    system = s3fs.S3FileSystem(key="someone", secret="s3cret", endpoint_url=endpoint, use_listings_cache=False)
+    system.mkdir("lake")
+    yield system
+    system.rm("lake", recursive=True)
+    server.stop()
+
+
+def test_from_the_lake_to_scores(stack, lake, write_job, tmp_path):
+    """The steps of docs/production.md."""
+    random, today, ages = np.random.default_rng(0), datetime.now(UTC).date(), np.repeat([200, 95, 85, 40, 1, 0], 300)
+    loans = pd.DataFrame({"loan_id": range(len(ages)), "dt": [today - timedelta(int(age)) for age in ages]})
+    loans["income"] = np.where(random.random(len(loans)) < 0.05, np.nan, random.normal(size=len(loans)))
+    loans["region"] = random.choice(["north", "l'est", "south"], len(loans))
+    loans["loss"] = 2 * loans.income.fillna(0) + loans.region.str.count("s") + random.normal(size=len(loans))
+    loans.loc[(ages > 90) | (loans.loan_id % 10 == 0), "loss"] = 1e6  # too old, or soon deleted
+    deltalake.write_deltalake(tmp_path / "loans", loans, partition_by=["dt"])
+    deltalake.DeltaTable(tmp_path / "loans").delete("loan_id % 10 = 0")
+    lake.put(str(tmp_path / "loans"), "lake/loans", recursive=True)
+    live = loans[loans.loan_id % 10 > 0]
+
+    scheduler = stack.local("tls://dask-scheduler:8786")
+    second = stack.machine.start(
+        "dask",
+        "worker",
+        scheduler,
+        "--nthreads=1",
+        "--no-nanny",
+        "--no-dashboard",
+        "--host=127.0.0.1",
+        "--dashboard-address=127.0.0.1:0",
+        **stack.environment("dask-worker"),
+    )
+    data = {"data": "s3://lake/loans", "where": "dt >= current_date - 90", "target": "loss", "drop": ["loan_id"]}
+    keys = {"scheduler": scheduler, "incremental": True, "register": "loans", "promote": True, "experiment": "loans"}
+    job = write_job("loans", **data, **keys)
+    stack.linfold("train", "--job", job, "--drop", "loan_id,income").ends()
+    with stack.dask() as client:
+        client.wait_for_workers(2, PATIENCE)
+    stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--work-pool", "linfold").ends()
+    wait_until(lambda: stack.flow_runs("loans-train", "RUNNING", "COMPLETED", "FAILED", "CRASHED"))
+    stack.pause("loans-train")
+    [ended, *_] = wait_until(lambda: stack.flow_runs("loans-train", "COMPLETED", "FAILED", "CRASHED"))
+    assert ended["state_type"] == "COMPLETED", ended["state"]
+    run = stack.mlflow_runs("loans")[1]
+    assert (run["rows_read"], run["linfold.delta_version"], run["promotion.promoted"]) == (4 * 270, "1", "true")
+    assert date.fromisoformat(run["linfold.where"].split("'")[1]) - today in (timedelta(-90), timedelta(-89))
+    assert run["test_rmse"] < 1.2
+
+    champion, recent = "models:/loans@champion", live[live.dt >= today - timedelta(1)]
+    scoring = ("--where", f"dt >= '{recent.dt.min()}'", "--partition-by", "dt", "--keep", "loan_id")
+    commands = [
+        ("predict", champion, "s3://lake/loans", *scoring, "--out", "s3://lake/scores/", "--scheduler", scheduler),
+        ("export", champion, "--out", tmp_path / "loans.sql", "--dialect", "postgres", "--from", "applications"),
+    ]
+    for process in [stack.linfold(*words) for words in commands]:
+        process.ends()
+    second.stop(signal.SIGTERM)
+    assert lake.ls("lake/scores") == [
+        f"lake/scores/{n}" for n in ("_SUCCESS", *(f"dt={d}" for d in recent.dt.unique()))
+    ]
+    scores = pd.read_parquet("lake/scores", filesystem=lake).sort_values("loan_id")
+    assert scores.loan_id.tolist() == recent.loan_id.tolist()
+    assert np.sqrt(np.mean((scores.prediction.to_numpy() - recent.loss) ** 2)) < 1.2
+
+    with closing(adbc_driver_postgresql.dbapi.connect(stack.database_url)) as database, database.cursor() as cursor:
+        cursor.adbc_ingest("applications", pa.Table.from_pandas(recent, preserve_index=False))
+        cursor.execute((tmp_path / "loans.sql").read_text())
+        np.testing.assert_allclose(cursor.fetch_arrow_table()["prediction"], scores.prediction, rtol=0, atol=1e-12)
 
 
 def test_no_service_logs_a_secret(stack):
