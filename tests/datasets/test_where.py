@@ -181,3 +181,9 @@ def test_arrays_and_sparse_rows_stay_with_their_labels(write, tmp_path):
 def test_wrong_conditions_are_named(write, where, message):
     with pytest.raises(InputError, match=message):
         load(write("x,city,y\n1,Lyon,1\n2,Nice,2\n3,Nice,inf\n"), where=where)
+
+
+def test_text_matches_however_it_is_spelled(write):
+    path = write("dt,city,y\n2026/01/31,Besanc\u0327on ,1\n2026-01-31 00:00,Besançon,2\n2026-02-01,,3\n")
+    for where in ("dt = '2026-01-31'", "city = 'Besançon'", "city <> ''"):
+        assert column_of(linfold.read(path, "y", where=where), "y") == ["1", "2"]

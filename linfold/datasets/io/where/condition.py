@@ -14,6 +14,7 @@ DIALECT = "duckdb"
 LONGEST = 100_000
 RANGES = (exp.LT, exp.LTE, exp.GT, exp.GTE)
 
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _OF_TEXT = "lower upper trim ltrim rtrim length substring left right replace concat split_part strpos contains"
 _OF_TEXT += " starts_with ends_with regexp_matches regexp_full_match regexp_extract md5 strptime"
 _OF_TIMES = "year quarter month week weekofyear day dayofmonth dayofweek dayofyear isodow hour minute second"
@@ -46,7 +47,7 @@ def outline(sql: str) -> str:
 
     def blanked(node: exp.Expr) -> exp.Expr:
         is_end = isinstance(node.parent, (*RANGES, exp.Between))
-        is_moving = isinstance(node, exp.Literal) and (is_end or re.match(r"\d{4}-\d\d-\d\d", node.name))
+        is_moving = isinstance(node, exp.Literal) and (is_end or _DATE.match(node.name))
         return exp.Placeholder() if is_moving else node
 
     return printed(_checked(sql).transform(blanked))
@@ -85,8 +86,8 @@ def operand_of(column: exp.Column) -> Operand:
             kind = "number"
         elif any(isinstance(other, exp.Boolean) for other in others):
             kind = "boolean"
-        elif any(other.is_string for other in others) and not isinstance(parent, (*RANGES, exp.Between)):
-            kind = "text"
+        elif not isinstance(parent, (*RANGES, exp.Between)):
+            kind = "text" if any(other.is_string and not _DATE.match(other.name) for other in others) else None
     elif isinstance(parent, exp.Cast):
         kind = "time" if is_moment(parent) else "text" if parent.to.is_type(*exp.DataType.TEXT_TYPES) else None
     elif isinstance(parent, exp.Like | exp.ILike | exp.DPipe) or (

@@ -10,6 +10,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from linfold.datasets.cells.levels import to_levels
 from linfold.datasets.cells.notation import QUANTITY, Notation, quantities
 from linfold.datasets.cells.numbers import to_numbers
 from linfold.datasets.cells.text import BOOLEAN, MARKERS, NUMBER_MARKERS, is_text, matches, tidy
@@ -93,7 +94,8 @@ class CellReader:
         markers = [m for m in (*(MARKERS if notation else ()), *self.na_values) if m not in self.literals]
         if notation is None:
             return pc.if_else(pc.is_in(cells, pa.array(markers, cells.type)), None, cells) if markers else cells
-        text = tidy(cells, markers)
+        levels = to_levels(cells, markers)
+        text = levels.values.take(pa.array(levels.codes, mask=levels.codes < 0))
         return pc.if_else(pc.equal(cells, ""), "", text) if "" in self.literals else text
 
     def _numbers(self, text: pa.Array, notation: Notation) -> pa.Array:
