@@ -115,8 +115,8 @@ def shown(result: Shown) -> None:
 
 def _terms(model: Description, where: str) -> None:
     main = model.main_coefficients
-    titles = list(dict.fromkeys(title for cells in main.values() for title in cells))
-    cuts = [f"the {len(main) - 1} of {model.terms:,} terms with the largest effects"] * (0 < len(main) <= model.terms)
+    titles, count = list(max(main.values(), key=len, default={})), len(main.keys() - {"(intercept)"})
+    cuts = [f"the {count} of {model.terms:,} terms with the largest effects"] * (0 < count < model.terms)
     cuts += [f"{len(titles)} of {model.predictors:,} columns"] * (0 < len(titles) < model.predictors)
     rows: list[Row] = [(term, *map(cells.get, titles)) for term, cells in main.items()]
     _table(("term", *titles), rows, f"Shown: {', and '.join(cuts)}; {where}." * bool(cuts))

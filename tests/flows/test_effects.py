@@ -142,6 +142,13 @@ def test_quasipoisson_scales_a_smooth_fits_errors_by_pearsons_statistic(claims):
     assert (table.std_err / before.std_err)["fuel=p"] ** 2 == pytest.approx(dispersion / before.attrs["dispersion"])
 
 
+def test_under_a_weak_ridge_a_smooth_fits_levels_are_measured_against_their_base(claims):
+    rows = linfold.read(claims.assign(n=claims.n > 1), formula="n ~ s(age) + fuel")
+    ridged, plain = (linfold.LogisticRegression(C=C).fit(rows).summary() for C in (1, np.inf))
+    assert ridged.loc["fuel=p", :"ci_high"].to_numpy() == pytest.approx(plain.loc["fuel=p", :"ci_high"], 5e-3, 1e-6)
+    assert ridged.coef["fuel=d"] == 0 and np.isnan(ridged.std_err["fuel=d"])
+
+
 def test_a_report_stays_small_with_very_many_levels_and_columns():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(6000, 60))).add_prefix("x")

@@ -1,6 +1,6 @@
 """Bayesian standard errors of a fit with smooth terms, given the smoothing that was chosen, as mgcv's are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -54,7 +54,10 @@ class Posterior:
         return np.where(contrasts[:, ~inner_slots(design) & ~design.is_in_smooth].any(axis=1), np.nan, found)
 
     def table(self) -> pd.DataFrame | None:
-        """Where there is one linear predictor. A smooth term has one row, with its effective degrees of freedom."""
+        """Where there is one linear predictor. A smooth term has one row, with its effective degrees of freedom.
+
+        Levels are measured against their base even under a ridge, which alone tells a level from the intercept.
+        """
         fit, predictor, design = self.fit, self.fit.predictor, self.fit.predictor.design
         if len(predictor.intercept) > 1:
             return None
@@ -63,7 +66,10 @@ class Posterior:
         known, step = np.flatnonzero(np.r_[True, inner_slots(design)][shown]), 1 + MOST_CONTRAST_VALUES // design.width
         for part in (known[start : start + step] for start in range(0, len(known), step)):
             units = np.equal.outer(shown[part], np.arange(1 + design.width)).astype(np.float64)
+            for slots, base in predictor.bases if fit.recipe.intercept else ():
+                units[:, 1 + base] += units[:, 0] - units[:, 1:][:, slots].sum(axis=1)
             errors[part] = np.sqrt(self.variances(units[:, 1:], units[:, 0])[0])
+        fit = replace(fit, predictor=predictor.against_bases()) if fit.recipe.intercept else fit
         table = predictor.with_smooth_terms(wald_tests(fit, shown, np.where(errors > 0, errors, np.nan), None, 0.95))
         dispersion = self.dispersion or fit.solution.smooth_fits[len(fit.solution.coef) - 1].dispersion
         table.attrs = {"effective_degrees_of_freedom": fit.rank, "dispersion": float(dispersion)}

@@ -228,7 +228,7 @@ class Likelihood:
 
         paths = [path for path, _ in places]
         if self.design.is_smooth:
-            solvers = list(map(self._smooth, fits, paths, design_effects(self.rows, problems).tolist()))
+            solvers = list(map(self._smooth, fits, places, design_effects(self.rows, problems).tolist()))
         else:
             solvers = list(map(self._minimise, fits, starts, paths))
         method = "with a Hessian" if self.full_structure else "gd" if recipe.solver == "gd" else "matrix-free"
@@ -237,12 +237,13 @@ class Likelihood:
             path.coef[at] = conclude(progress, path.solution, path.problem >= path.request.final.start, recipe)
             path.solution.train_loss[path.problem, at] = progress.loss / path.columns.weight
 
-    def _smooth(self, progress: Progress, path: _PenaltyPath, design_effect: float) -> Passes[None]:
+    def _smooth(self, progress: Progress, place: tuple[_PenaltyPath, int], design_effect: float) -> Passes[None]:
+        path, at = place
         request, problem, progress.theta = path.request, path.problem, path.null
         excluded = request.excluded[problem // request.shape.per_set] if request.excluded else ()
         solver = Smoothing(progress, self.recipe.tolerance, design_effect, request.smooth_starts.get(problem), excluded)
         if (fit := (yield from solver.run())) is not None:
-            path.solution.smooth_fits[problem] = fit
+            path.solution.smooth_fits[problem], path.solution.freedom[problem, at] = fit, fit.freedom
 
     def _minimise(self, progress: Progress, start: Start, path: _PenaltyPath) -> Passes[None]:
         """Descend, and finish by Newton's method whatever that leaves unproven."""

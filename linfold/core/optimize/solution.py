@@ -95,6 +95,8 @@ class Solution:
     """(1 + width,): the last problem's coefficients that have no finite optimum."""
     smooth_fits: dict[int, SmoothFit] = field(default_factory=dict)
     """By problem, at the last penalty that was solved."""
+    freedom: dict[tuple[int, int], dict[Hashable, float]] = field(default_factory=dict)
+    """By problem and penalty, each smooth term's effective degrees of freedom."""
     notes: list[str] = field(default_factory=list)
     failure: LinfoldError | None = None
 

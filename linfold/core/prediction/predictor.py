@@ -1,7 +1,7 @@
 """Coefficients and a decision rule: the one prediction path."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +10,7 @@ from linfold.core.block import Block
 from linfold.core.data.checks import check_features, refuse
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.linalg.tile import tiles
-from linfold.core.prediction.rules import Classification, MultiLabel, Prediction, Regression, Rule
+from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Prediction, Regression, Rule
 from linfold.core.types import Floats, Ints, Mask
 
 if TYPE_CHECKING:
@@ -49,6 +49,8 @@ class Predictor:
     @property
     def predictor_names(self) -> list[str]:
         """What each coefficient vector predicts: a class, a target or a column of the code."""
+        if isinstance(self.rule, Anomaly):
+            return [f"coordinate {index}" for index in range(len(self.intercept))]
         labels, code = self.design.classes or self.design.targets, self.code
         if code is None:
             return list(map(str, labels))
@@ -70,6 +72,21 @@ class Predictor:
     def smooth_terms(self) -> dict[str, float | None]:
         """With their effective degrees of freedom."""
         return {name: (self.freedom or {}).get(name) for name in self.design.smooth_names.values()}
+
+    @property
+    def bases(self) -> list[tuple[slice, int]]:
+        """The slots of each column of levels that are not shrunk, and that of its base level."""
+        design = self.design
+        spans = zip(design.level_slots, design.base_slots(self.feature_mean), strict=True)
+        return [(slots, base) for slots, base in spans if not design.is_in_smooth[base]]
+
+    def against_bases(self) -> Predictor:
+        """The same predictions, with the effect of each base level moved to the intercept."""
+        coef, intercept = self.coef.copy(), self.intercept.copy()
+        for slots, base in self.bases:
+            intercept += self.coef[base]
+            coef[slots] -= self.coef[base]
+        return replace(self, coef=coef, intercept=intercept)
 
     def table(self) -> pd.DataFrame:
         """The coefficients by term, with a column for each predictor. Smooth terms come last, with only an `edf`."""

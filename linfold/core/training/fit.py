@@ -185,19 +185,19 @@ def _predictor(plan: Plan, solution: Solution, training_set: int, at: int) -> Pr
     projection = plan.spec.projection(solution, design, columns) if is_final else None
     predictor = Predictor(design, coef[1:].copy(), coef[0].copy(), rule, terms, columns.mean, columns.variance)
     predictor = replace(predictor, projection=projection, is_rate=plan.fits_rates, ignored=recipe.ignored)
-    return replace(predictor, freedom=_freedom(plan, solution) if is_final else None)
+    return replace(predictor, freedom=_freedom(plan, solution, at) if is_final else None)
 
 
-def _freedom(plan: Plan, solution: Solution) -> dict[str, float] | None:
-    """A spline's include its slope. A path of penalties keeps the smoothing of only one of them."""
+def _freedom(plan: Plan, solution: Solution, at: int) -> dict[str, float] | None:
+    """A spline's include its slope."""
     design, (_, members, columns) = plan.rebalanced.rows.design, plan.request.shape
-    fits = [fit for at, fit in solution.smooth_fits.items() if at >= plan.request.final.start]
-    if not fits or len(solution.alphas) > 1:
+    fits = [solution.freedom.get((problem, at), {}) for problem in range(len(solution.coef))[plan.request.final]]
+    if not all(fits):
         return None
     sloped = {term.key for term in design.terms if isinstance(term, Spline) and term.of in design.plain_slots}
     slopes = columns * max(solution.coef.shape[2] - 1, 1)
     return {
-        name: sum(fit.freedom[key] for fit in fits) / members + slopes * (key in sloped)
+        name: sum(fit[key] for fit in fits) / members + slopes * (key in sloped)
         for key, name in design.smooth_names.items()
     }
 

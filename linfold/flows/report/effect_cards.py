@@ -60,7 +60,7 @@ def _axis(margin: Margin) -> Axis:
         return Axis.of_levels("", margin.labels)
     low, high = margin.values[[0, -1]]
     median = margin.places[min(int(np.searchsorted(np.cumsum(margin.shares), 0.5)), len(margin.places) - 1)]
-    return Axis.around(margin.name, [low, high], is_log=0 < 3 * low < median < low + (high - low) / 10)
+    return Axis.around(margin.name, [low, high], is_log=0 < 3 * low < median < low + (high - low) / 7)
 
 
 def _add_weight(chart: Chart, margin: Margin) -> None:
@@ -131,7 +131,7 @@ def _heat_map(effect: Effect, inks: Sequence[tuple[str, str]], ratio: str | None
     for share in (-1, -0.5, 0.5, 1):
         is_ratio = ratio is not None and reach < WIDEST_RATIO
         chart.legend[f"×{np.exp(share * reach):.3g}" if is_ratio else number(share * reach, 3)] = _shade(share)
-    about = f"{effect.reference}. " * bool(effect.reference) + f"{inks[at][1]}." * (len(inks) > 1)
+    about = f"{effect.reference}. " * bool(effect.reference) + f"for {inks[at][1]}." * (len(inks) > 1)
     return figure(effect.title, about + _levels_shown(across) + _levels_shown(up), chart.html())
 
 
@@ -148,13 +148,13 @@ def _shade(strength: float) -> str:
 def fit_cards(predictor: Predictor, columns: Sequence[Column], breakdown: Breakdown, rows: str) -> Iterator[Markup]:
     """Actual against expected, along each of the main columns."""
     design = predictor.design
-    names = [str((design.classes or design.targets)[outcome]) for outcome in breakdown.outcomes]
+    count = len(breakdown.outcomes)
     levels: Mapping[str, tuple[Sequence[str], Floats]] = {
         term.of: (term.levels, predictor.feature_mean[slots])
         for term, slots in zip(design.categorical, design.level_slots, strict=True)
     }
     figures = []
-    for column in columns if names else ():
+    for column in columns if count else ():
         if (cells := breakdown.by_column.get(column)) is None:
             continue
         if column.has_levels:
@@ -171,10 +171,12 @@ def fit_cards(predictor: Predictor, columns: Sequence[Column], breakdown: Breakd
             chart = _actual_and_expected(margin, groups[:, 3:] / groups[:, 1, None], groups[:, 1], predictor, breakdown)
             figures.append(figure(column.name, _levels_shown(margin), chart.html()))
     if figures:
-        caption = f"On {rows}. Dots are actual means, with two standard errors each way, and lines are the model's."
+        caption = f"On {rows}. Lines are the model's means, and dots the actual ones"
+        caption += ", with two standard errors each way." if count == 1 else "."
         caption += " Grey bars are the weight of each group."
-        if len(outcomes := design.classes or design.targets) > 2:
-            caption += part_of(len(names), len(outcomes), "classes" if design.classes else "targets")
+        if len(design.classes) != 2:
+            outcomes = design.classes or design.targets
+            caption += part_of(count, len(outcomes), "classes" if design.classes else "targets")
         yield card("Actual against expected", caption, Markup().join(figures), "full")
 
 
@@ -191,17 +193,18 @@ def _actual_and_expected(
 ) -> Chart:
     actual, expected, squares = np.split(means.T, 3)
     halves, names = 2 * np.sqrt(squares / weights), predictor.design.classes or predictor.design.targets
-    reach = np.minimum(halves, np.ptp([actual, expected]) / 2)
+    reach = np.minimum(halves, 1.5 * np.median(halves)) * (len(actual) == 1)
     axis = Axis.around(_mean_title(predictor, breakdown.outcomes), [actual - reach, actual + reach, expected])
     chart = Chart(_axis(margin), axis.above_bars())
     _add_weight(chart, margin)
-    for at, outcome in enumerate(breakdown.outcomes):
-        is_alone, label = len(actual) == 1, str(names[outcome])
-        chart.line(margin.places, expected[at], *((ORANGE, "expected") if is_alone else (colour(outcome), label)))
-        chart.whiskers(
-            margin.places, actual[at] - halves[at], actual[at] + halves[at], BLUE if is_alone else colour(outcome)
-        )
-        chart.points(margin.places, actual[at], *((BLUE, "actual") if is_alone else (colour(outcome), label)))
+    if len(actual) == 1:
+        chart.line(margin.places, expected[0], ORANGE, "expected")
+        chart.whiskers(margin.places, actual[0] - halves[0], actual[0] + halves[0], BLUE)
+        chart.points(margin.places, actual[0], BLUE, "actual")
+        return chart
+    for outcome, dots, line in zip(breakdown.outcomes, actual, expected, strict=True):
+        chart.line(margin.places, line, colour(outcome), str(names[outcome]))
+        chart.points(margin.places, dots, colour(outcome))
     return chart
 
 

@@ -20,7 +20,7 @@ from linfold.core.types import Floats, Ints
 from linfold.flows.report.chart import FEWEST_ROWS
 from linfold.wording import listed
 
-MOST_INTERACTIONS = 12
+MOST_INTERACTIONS = 18
 MOST_OUTPUTS = 6
 MAP_LEVELS = 16
 CURVE_POINTS = 48
@@ -286,7 +286,7 @@ def _rows_at(spline: Spline, values: Floats) -> csr_array:
 
 def _unit(column: NumberColumn) -> str:
     if column.order:
-        return f", with {listed(column.order, 6, str)} as 0, 1, …"
+        return f", with {listed(column.order, 6, str)} as 0, 1 and so on"
     return ", in days since 1970" * column.is_time
 
 

@@ -39,20 +39,16 @@ def ratios(predictor: Predictor) -> tuple[str, Floats] | None:
     """
     if (title := ratio_name(predictor)) is None:
         return None
-    coef = np.r_[predictor.intercept, predictor.coef[:, 0]]
-    design = predictor.design
-    for slots, base in zip(design.level_slots, design.base_slots(predictor.feature_mean), strict=True):
-        if not design.is_in_smooth[base]:
-            coef[0] += coef[1 + base]
-            coef[1:][slots] -= coef[1 + base]
+    moved = predictor.against_bases()
     with np.errstate(over="ignore"):
-        return title, np.exp(coef)
+        return title, np.exp(np.r_[moved.intercept, moved.coef[:, 0]])
 
 
 def _with_base_levels(predictor: Predictor, shown: Ints) -> tuple[Ints, list[int]]:
     """The slots, with a column's base level before the first of its others; and those base levels."""
-    spans = zip(predictor.design.level_slots, predictor.design.base_slots(predictor.feature_mean), strict=True)
-    base_of = {slot: base for span, base in spans for slot in shown.tolist() if span.start <= slot < span.stop}
+    base_of = {
+        slot: base for span, base in predictor.bases for slot in shown.tolist() if span.start <= slot < span.stop
+    }
     slots = dict.fromkeys(listed for slot in shown.tolist() for listed in (base_of.get(slot, slot), slot))
     return np.array(list(slots), np.int64), list(base_of.values())
 
@@ -71,6 +67,13 @@ def table_values(predictor: Predictor, table: pd.DataFrame | None, columns: list
         values = table[columns].to_numpy()[: len(table) - len(predictor.design.smooth_names)]
         found[np.r_[len(values) > predictor.is_listed.sum(), predictor.is_listed]] = values
     return found
+
+
+def tabled_coefficients(predictor: Predictor, table: pd.DataFrame | None) -> Floats:
+    """(1 + width, predictors). They are the table's if there is one, since it may measure levels against their base."""
+    if table is None:
+        return np.vstack([predictor.intercept, predictor.coef])
+    return np.nan_to_num(table_values(predictor, table, ["coef"]))
 
 
 def smooth_cards(predictor: Predictor) -> Iterator[Markup]:
@@ -106,7 +109,7 @@ def _vector(predictor: Predictor, tests: pd.DataFrame | None, shown: Ints, capti
     design = predictor.design
     ratio = ratios(predictor)
     shown, bases = _with_base_levels(predictor, shown) if ratio else (shown, [])
-    coef = np.r_[predictor.coef[shown, 0], predictor.intercept]
+    coef = tabled_coefficients(predictor, tests)[[*(1 + shown), 0], 0]
     low, high, p_values = table_values(predictor, tests, _TESTS)[[*(1 + shown), 0]].T
     effects = np.array([coef, low, high])[:, :-1] * np.sqrt(predictor.feature_variance[shown])
     effects /= np.nanmax(np.abs(effects), initial=0) or 1

@@ -91,10 +91,9 @@ figcaption .name { max-width: 100%; white-space: nowrap }
 .cells { shape-rendering: crispEdges }
 .clear { stroke: #1c2430; stroke-width: 2.2; stroke-linecap: round }
 .empty { stroke: #a7b0be; stroke-width: .7 }
-figure .points { stroke-width: 5; opacity: 1 }
 .grid { stroke: #eef1f5 }
 .line { fill: none; stroke-width: 1.7; stroke-linejoin: round }
-.points { stroke-width: 4; stroke-linecap: round; opacity: .8 }
+.points { stroke-width: 5; stroke-linecap: round }
 .density { fill-opacity: .22; fill-rule: evenodd; stroke-opacity: .7; stroke-width: .8; stroke-linejoin: round }
 .inner { stroke-opacity: .15 }
 .guide { stroke: #5d6878; stroke-dasharray: 4 3 }
