@@ -115,7 +115,7 @@ def shown(result: Shown) -> None:
 
 def _terms(model: Description, where: str) -> None:
     main = model.main_coefficients
-    titles, count = list(max(main.values(), key=len, default={})), len(main.keys() - {"(intercept)"})
+    titles, count = max([[], *map(list, main.values())], key=len), len(main.keys() - {"(intercept)"})
     cuts = [f"the {count} of {model.terms:,} terms with the largest effects"] * (0 < count < model.terms)
     cuts += [f"{len(titles)} of {model.predictors:,} columns"] * (0 < len(titles) < model.predictors)
     rows: list[Row] = [(term, *map(cells.get, titles)) for term, cells in main.items()]

@@ -142,6 +142,7 @@ def _log_linear(case, signal):
 
 def _glm(case, signal):
     (family, link), exposure = case.pick(*FAMILIES), case.rows.get("exposure")
+    family = "quasipoisson" if family == "poisson" and len(signal) % 2 else family
     if family == "binomial":
         ranked = 10 if exposure is None else exposure
         case.rows["y"] = case.random.binomial(ranked, 1 / (1 + np.exp(-signal))) / (10 if exposure is None else 1)
