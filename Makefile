@@ -28,6 +28,7 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.terms
+	$(BIN)/python -m benchmarks.distinct
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.command

@@ -4,6 +4,7 @@ import argparse
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from benchmarks.harness import once, peak_memory
+from benchmarks.harness import peak_memory
 
 ROWS_PER_FILE = 500_000
 MEMORY_LIMIT = "256MB"
@@ -51,9 +52,10 @@ def main() -> None:
             write_visits(folder, files)
             for name, options in OPTIONS.items():
                 command = [sys.executable, "-c", _JOB, folder, json.dumps(options), MEMORY_LIMIT]
+                start = time.perf_counter()
                 with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as job, peak_memory(job) as peaks:
-                    seconds, passes = once(job.stdout.read)
-                rows = files * ROWS_PER_FILE
+                    passes = job.stdout.read()
+                seconds, rows = time.perf_counter() - start, files * ROWS_PER_FILE
                 print(f"| {name} | {rows:,} | {seconds:.3g} | {passes.strip()} | {peaks[-1] / 1e6:.0f} |", flush=True)
 
 

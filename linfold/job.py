@@ -44,6 +44,8 @@ def split_pairs(value: Any) -> Any:
 
 
 def split_repeated_pairs(value: Any) -> Any:
+    if not isinstance(value, Mapping) and not all("=" in str(text) for text in as_list(value)):
+        raise ValueError("expected COLUMN=N")
     return (
         value if isinstance(value, Mapping) else {k: v for text in as_list(value) for k, v in split_pairs(text).items()}
     )
