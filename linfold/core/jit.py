@@ -106,3 +106,26 @@ def prefetch(typing_context: Any, address: Any) -> Any:
         )
 
     return numba.void(address), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def add_lanes(typing_context: Any, out: Any, at: Any, values: Any, start: Any, factor: Any, lanes: Any) -> Any:
+    """out[at : at + m] += factor × values[start : start + m] as one vector, where m is the length of the tuple `lanes`.
+
+    The arrays are contiguous floats. Numba would not vectorise so short a loop.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        vector = cgutils.ir.VectorType(cgutils.ir.DoubleType(), len(lanes))
+
+        def pointer(place: int) -> Any:
+            data = context.make_array(signature.args[place])(context, builder, arguments[place]).data
+            return builder.bitcast(builder.gep(data, [arguments[place + 1]]), vector.as_pointer())
+
+        factors = vector(cgutils.ir.Undefined)
+        for lane in range(len(lanes)):
+            factors = builder.insert_element(factors, arguments[4], cgutils.int32_t(lane))
+        product = builder.fmul(factors, builder.load(pointer(2), align=8, typ=vector))
+        builder.store(builder.fadd(builder.load(pointer(0), align=8, typ=vector), product), pointer(0), align=8)
+
+    return numba.void(out, at, values, start, numba.float64, lanes), emit

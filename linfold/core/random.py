@@ -50,9 +50,14 @@ def one_per_window(key: Keys, ordinal: Any, picks: Any, out_of: Any) -> tuple[Ma
 
 def hash_text(text: pa.Array) -> Keys:
     """Of strings without nulls, the same on every platform. Saved models depend on it, so it must never change."""
+    return _hash(*text_buffers(text))
+
+
+def text_buffers(text: pa.Array) -> tuple[Array, Ints]:
+    """The bytes of strings, and where each starts and the last ends."""
     _, offsets, characters = text.buffers()
     ends = np.frombuffer(offsets or bytes(4), np.int32)[text.offset :][: len(text) + 1]
-    return _hash(np.frombuffer(characters or b"", np.uint8).copy(), ends.copy())
+    return np.frombuffer(characters or b"", np.uint8).copy(), ends.copy()
 
 
 @kernel
@@ -61,7 +66,7 @@ def _hash(characters: Array, ends: Ints) -> Keys:
     hashes = np.empty(len(ends) - 1, np.uint64)
     for row in range(len(hashes)):
         bits = np.uint64(0xCBF29CE484222325)
-        for character in characters[ends[row] : ends[row + 1]]:
-            bits = (bits ^ np.uint64(character)) * np.uint64(0x100000001B3)
+        for at in range(ends[row], ends[row + 1]):
+            bits = (bits ^ np.uint64(characters[at])) * np.uint64(0x100000001B3)
         hashes[row] = mix(bits, 1)  # type: ignore[arg-type]
     return hashes

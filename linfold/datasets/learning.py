@@ -16,12 +16,13 @@ from linfold.core.engine.keyed import Keyed
 from linfold.core.storage.cache import Codec
 from linfold.core.storage.records import Record
 from linfold.core.summaries.histogram import KNOT_VALUES, Histogram
+from linfold.core.summaries.level_counts import LevelCounts
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.cells.text import NUMBER_MARKERS
 from linfold.datasets.encode import label_indices
 from linfold.datasets.schema.inference import Schema
 from linfold.datasets.schema.parser import ParsedRows
-from linfold.datasets.schema.profile import add_levels, count_levels
+from linfold.datasets.schema.profile import count_levels
 from linfold.datasets.schema.profiling import ProfiledTable
 from linfold.datasets.schema.roles import Roles
 from linfold.datasets.splitting import SplitAssignment
@@ -37,13 +38,13 @@ class TrainingProfile:
 
     cell_counts: tuple[Ints, ...] = ()
     """(parts, classes) for each partition."""
-    levels: dict[str, Counter[str]] = field(default_factory=dict)
+    levels: LevelCounts = field(default_factory=LevelCounts)
     sums: Keyed[str, Floats] = field(default_factory=Keyed)
     """For each numeric column: the weighted sum and the weight of its values, and how many are missing."""
     histograms: Keyed[str, Histogram] = field(default_factory=Keyed)
 
     def __add__(self, other: TrainingProfile) -> TrainingProfile:
-        levels = add_levels(self.levels, other.levels)
+        levels = self.levels + other.levels
         counts = self.cell_counts + other.cell_counts
         return TrainingProfile(counts, levels, self.sums + other.sums, self.histograms + other.histograms)
 
@@ -75,7 +76,7 @@ def summarize_training(assignment: SplitAssignment, schema: Schema, incomplete: 
 def _pack(labels: Sequence[Label | None], training: TrainingProfile) -> Record:
     sums = {name: sums.tolist() for name, sums in training.sums.items()}
     histograms = {name: [h.values.tolist(), h.rows.tolist(), h.step] for name, h in training.histograms.items()}
-    counts = {"labels": labels, "census": np.array(training.cell_counts), "levels": training.levels}
+    counts = {"labels": labels, "census": np.array(training.cell_counts), "levels": dict(training.levels)}
     return {**counts, "sums": sums, "histograms": histograms}
 
 
@@ -86,7 +87,7 @@ def _unpack(labels: Sequence[Label | None], record: Record) -> TrainingProfile:
     stored = record["histograms"].items()
     return TrainingProfile(
         tuple(cell_counts),
-        {name: Counter(counts) for name, counts in record["levels"].items()},
+        LevelCounts.of_stored(record["levels"]),
         Keyed({name: np.array(sums) for name, sums in record["sums"].items()}),
         Keyed({name: Histogram(np.array(v), np.array(rows), step, KNOT_VALUES) for name, (v, rows, step) in stored}),
     )
@@ -131,7 +132,7 @@ def learn(
     distributions = {name: (histogram.values, histogram.rows) for name, histogram in training.histograms.items()}
     columns = TrainingColumns(training.levels, distributions, roles.min_level_count, roles.max_levels, commonest)
     learned = in_storage_order(term.learn(columns) for term in (*terms, *(Missing(of=name) for name in flagged)))
-    levels = training.levels | {name: chosen.rows for name, chosen in commonest.items()}
+    levels = dict(training.levels) | {name: chosen.rows for name, chosen in commonest.items()}
     categorical = [_with_literals(column, levels.get(column.name, Counter())) for column in encoder.categorical]
     encoder = encoder.changed(categorical=categorical, terms=learned, fills=fills)
     pooled = {term.name: len(term.pooled) for term in encoder.design.categorical}

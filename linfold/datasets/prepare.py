@@ -171,7 +171,8 @@ def _dataset(
     dropped = {"without a target": unlabelled, "with a missing value": incomplete}
     unseen: Counter[str] = Counter()
     for column in design.categorical:
-        if found := [profile.levels[column.name] for profile in profiles if column.name in profile.levels]:
+        found = [profile.levels[column.name] for profile in profiles if column.name in profile.levels]
+        if found and cell_counts[:, -1].any():  # only test rows can have a level that training lacks
             known = column.slot_of_value()
             unseen[column.name] = sum(n for levels in found for level, n in levels.items() if level not in known)
     counts = {

@@ -133,7 +133,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         raise NotImplementedError
 
     def _train(self, data: Data, inputs: Inputs) -> Fit:
-        return train(data.rows, self._recipe(data))
+        # Clustered errors read the rows again at once.
+        return train(data.rows.cached() if data.rows.clusters else data.rows, self._recipe(data))
 
     def _describe(self, data: Data, fit: Fit) -> None:
         """Set the attributes that are this class's own."""

@@ -7,6 +7,7 @@ import numpy as np
 from linfold.core.jit import kernel
 from linfold.core.optimize.absorption import Absorption
 from linfold.core.random import Keys
+from linfold.core.summaries.levels import prefetch_level
 from linfold.core.types import Ints, Mask
 
 MOST_SINGLETON_PASSES = 10
@@ -49,6 +50,7 @@ def singletons(absorption: Absorption, rows: Ints) -> Mask:
 @kernel
 def _add_rows(codes: Ints, clusters: Keys, rows: Ints, cluster: Keys) -> None:
     for row in range(len(codes)):
+        prefetch_level(codes, row, cluster)
         for term in range(codes.shape[1]):
             level = codes[row, term]
             for way in range(clusters.shape[1]):

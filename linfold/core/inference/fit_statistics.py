@@ -18,16 +18,13 @@ from linfold.core.linalg.tile import Grams, Tile, tiles
 from linfold.core.losses.families import COUNT_FAMILIES
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.optimize.absorption import Absorption, absorb, absorbed_for_errors, needs_absorbing
-from linfold.core.optimize.least_squares import residuals_of
+from linfold.core.optimize.least_squares import NEARLY_PERFECT, residuals_of
 from linfold.core.optimize.objective import Objective
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.by_key import total_bytes
 from linfold.core.summaries.levels import Combinations, LevelSummarizer, has_none
 from linfold.core.training import Fit, train
 from linfold.core.types import Floats, Mask
-
-NEARLY_PERFECT = 1e-4
-"""Below this share of unexplained variance, moments give too few digits of the residual sum of squares."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,6 +45,8 @@ REFINE_ABOVE = 8e3
 """The condition at which the normal equations keep fewer than about 12 digits."""
 CANCELLATION = 100
 """The intercept is ȳ − x̄·β; where those terms dwarf every coefficient, it loses digits too."""
+NEARLY_PERFECT = 1e-4
+"""Below this share of unexplained variance, moments give too few digits of the residual sum of squares."""
 TEN_DIGITS = 5e5
 MOST_REFINEMENTS = 6
 ROUNDING = 256 * EPSILON

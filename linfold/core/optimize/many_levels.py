@@ -18,6 +18,7 @@ from linfold.core.losses.loss import Loss
 from linfold.core.optimize.absorption import EXACT, Absorption, LevelPasses, Projection, all_levels, can_absorb
 from linfold.core.optimize.convergence import NewtonConvergence
 from linfold.core.optimize.hessian import Step
+from linfold.core.optimize.least_squares import NEARLY_PERFECT, REFINE_ABOVE
 from linfold.core.optimize.lockstep import (
     LOSS_ROUNDING,
     RAPID,
@@ -143,7 +144,11 @@ class ManyLevels:
         unit = progress.null_loss / progress.rows
         for _ in range(MOST_STEPS):
             progress.theta, progress.loss = here.theta, here.loss
-            step, previous = self._step(here, reduction), test.last
+            sums, step, previous = self.sums, self._step(here, reduction), test.last
+            if sums is not None and self._needs_no_check(here, step):
+                self._finish_from_table(here, step, sums)
+                return
+            del sums
             if step.decrement < LOSS_ROUNDING * here.value and reduction > TIGHTEST:
                 step = self._step(here, TIGHTEST)  # a loose solve may not have seen the weakest connections
             test.update(here, step, self._rounding(here) ** 2, 0)
@@ -164,6 +169,24 @@ class ManyLevels:
         is_binary = not isinstance(self.loss, GLMLoss) or self.loss.name == "binomial"
         if can_separate and is_binary and progress.separated is not None and here.loss < SATURATION * unit:
             raise Stopped(Status.SEPARATED)
+
+    def _needs_no_check(self, here: Point, step: Step) -> bool:
+        """Whether the sums of least squares have kept their digits, so that a further pass would say nothing new."""
+        projection = self.projection
+        is_sound = projection.condition < REFINE_ABOVE and self.passes.summarizer.basis is None
+        is_held = projection.system is not None and projection.system.table is not None
+        return self.is_quadratic and is_sound and is_held and step.decrement / 2 < (1 - NEARLY_PERFECT) * here.value
+
+    def _finish_from_table(self, here: Point, step: Step, sums: LevelSums) -> None:
+        """Solve for the levels again, from their true residual at the step's end."""
+        assert sums.by_level is not None and self.projection.system is not None
+        terms, progress, kept = self.terms, self.progress, step.direction[self.terms.kept]
+        right, start = -terms.by_level(here.gradient) - sums.by_level[:, 1:] @ kept, terms.by_level(step.direction)
+        floor = np.r_[NOISE * progress.null_loss]
+        levels, _ = self.projection.system.solve(right[:, None], start[:, None], floor, np.r_[TIGHTEST])
+        progress.theta = here.theta + terms.by_coefficient(levels[:, 0], kept)
+        progress.values.append(here.value - step.decrement / 2)
+        progress.loss = progress.values[-1] - self.objective.penalty(progress.theta)
 
     @property
     def _is_level(self) -> Mask:
@@ -285,7 +308,7 @@ class ManyLevels:
             facts.append(
                 f"{left_out} ({named}{', …' * (len(slots) > NAMED_LEVELS)}), whose rows are predicted perfectly"
             )
-        notes = [f"Levels: {'; '.join(facts)}."] if facts else []
+        notes = [f"Among the levels: {'; '.join(facts)}."] if facts else []
         if aliased.any():
             notes.append(
                 "These terms are aliased with the levels or with each other, and get the minimum-norm solution: "

@@ -16,7 +16,7 @@ from scipy.sparse import coo_array, csr_array
 from linfold.core import engine
 from linfold.core.design.absorbed import AbsorbedTerms
 from linfold.core.engine import Partition
-from linfold.core.jit import kernel
+from linfold.core.jit import add_lanes, kernel
 from linfold.core.linalg.laplacian import ApproximateCholesky
 from linfold.core.summaries.levels import CrossTable
 from linfold.core.types import Floats, Ints, Mask
@@ -254,37 +254,34 @@ def _sweep(
 ) -> Floats:
     """`widest` holds the widest term's right sides, if it has any, and receives its solutions.
 
-    The length of `lanes` is part of its type, so the innermost loops are unrolled.
+    The length of `lanes` is part of its type, so each row of `vectors` is handled as one vector.
     """
     m, terms = np.uint64(len(lanes)), np.uint64(codes.shape[1])
-    product, flat = np.zeros(vectors.size), vectors.ravel()
-    sums, pull = np.empty((BUFFERED_CELLS, len(lanes))).ravel(), np.empty(len(lanes))
+    product, flat, pull = np.zeros(vectors.size), vectors.ravel(), np.empty(len(lanes))
+    sums = np.empty(BUFFERED_CELLS * len(lanes))
     for group in range(begin, end):
         first, last = np.uint64(starts[group]), np.uint64(starts[group + 1])
         for j in range(m):
             pull[j] = widest[group, j] if len(widest) else 0.0
         for cell in range(first, last):
-            at, weight = cell % np.uint64(BUFFERED_CELLS) * m, weights[cell]
+            at = cell % np.uint64(BUFFERED_CELLS) * m
             for j in range(m):
-                total = 0.0
-                for term in range(terms):
-                    total += flat[codes[cell, term] * m + j]
-                sums[at + j] = total
-                pull[j] -= weight * total
+                sums[at + j] = 0.0
+            for term in range(terms):
+                add_lanes(sums, at, flat, codes[cell, term] * m, 1.0, lanes)
+            add_lanes(pull, 0, sums, at, -weights[cell], lanes)
         for j in range(m):
             pull[j] *= inverse[group]
-            if len(widest):
-                widest[group, j] = pull[j]
+        for j in range(m if len(widest) else np.uint64(0)):
+            widest[group, j] = pull[j]
         for cell in range(first, last):
-            at, weight = cell % np.uint64(BUFFERED_CELLS) * m, weights[cell]
+            at = cell % np.uint64(BUFFERED_CELLS) * m
             if last - first > BUFFERED_CELLS:
                 for j in range(m):
-                    total = 0.0
-                    for term in range(terms):
-                        total += flat[codes[cell, term] * m + j]
-                    sums[at + j] = total
+                    sums[at + j] = 0.0
+                for term in range(terms):
+                    add_lanes(sums, at, flat, codes[cell, term] * m, 1.0, lanes)
+            add_lanes(sums, at, pull, 0, 1.0, lanes)
             for term in range(terms):
-                level = codes[cell, term] * m
-                for j in range(m):
-                    product[level + j] += weight * (sums[at + j] + pull[j])
+                add_lanes(product, codes[cell, term] * m, sums, at, weights[cell], lanes)
     return product.reshape(vectors.shape)

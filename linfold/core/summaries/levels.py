@@ -10,10 +10,10 @@ from linfold.core.block import Block, pick
 from linfold.core.data.problems import Problems
 from linfold.core.design.absorbed import AbsorbedTerms
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.jit import kernel
+from linfold.core.jit import inlined, kernel, prefetch
 from linfold.core.linalg.tile import Tile, tiles
 from linfold.core.losses.loss import Loss, RowDerivatives
-from linfold.core.types import Floats, Ints, Mask
+from linfold.core.types import Array, Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
@@ -228,6 +228,14 @@ def _add_to_profile(terms: AbsorbedTerms, codes: Ints, target: Floats, profile: 
         _join(forest, codes[:, narrow] - starts[narrow], codes[:, wide] - gap)
 
 
+@inlined
+def prefetch_level(codes: Ints, row: int, by_level: Array) -> None:
+    """That of a later row in the widest term, whose levels outgrow the processor's cache."""
+    level = codes[min(row + 24, len(codes) - 1), -1]
+    prefetch(by_level.ctypes.data + level * by_level.strides[0])
+    prefetch(by_level.ctypes.data + (level + 1) * by_level.strides[0] - 1)
+
+
 @kernel
 def has_none(codes: Ints, levels: Mask) -> Mask:
     """The rows that have none of some levels."""
@@ -243,6 +251,7 @@ def _sum_by_row(codes: Ints, by_level: Floats) -> Floats:
     """(rows, m): the sum of the (levels, m) values over each row's levels."""
     sums = np.zeros((len(codes), by_level.shape[1]))
     for row in range(len(codes)):
+        prefetch_level(codes, row, by_level)
         for term in range(codes.shape[1]):
             level = codes[row, term]
             for j in range(by_level.shape[1]):
@@ -253,6 +262,7 @@ def _sum_by_row(codes: Ints, by_level: Floats) -> Floats:
 @kernel
 def _add_by_level(codes: Ints, values: Floats, sums: Floats) -> None:
     for row in range(len(codes)):
+        prefetch_level(codes, row, sums)
         for term in range(codes.shape[1]):
             level = codes[row, term]
             for j in range(values.shape[1]):
@@ -262,6 +272,7 @@ def _add_by_level(codes: Ints, values: Floats, sums: Floats) -> None:
 @kernel
 def _count(codes: Ints, target: Floats, counts: Ints) -> None:
     for row in range(len(codes)):
+        prefetch_level(codes, row, counts)
         for term in range(codes.shape[1]):
             level = codes[row, term]
             counts[level, 0] += 1

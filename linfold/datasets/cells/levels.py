@@ -14,6 +14,7 @@ from linfold.datasets.cells.notation import Notation
 from linfold.datasets.cells.text import BOOLEAN, matches, tidy
 from linfold.datasets.cells.times import plain_times
 
+FEW_CELLS = 1000
 _PLAIN_OR_HUGE = r"0|-?[1-9]\d*|.*[eE][+-]?\d{3,}"
 
 
@@ -21,7 +22,7 @@ def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None 
     """Levels match as trimmed, composed Unicode; given a notation for `numbers`, or with `times`, by value."""
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
-    coded = cells if pa.types.is_dictionary(cells.type) else cells.dictionary_encode()
+    coded = cells if pa.types.is_dictionary(cells.type) else _dictionary_encoded(cells)
     values = tidy(coded.dictionary, markers)
     if not pc.all(pc.string_is_ascii(values), min_count=0).as_py():
         values = pa.array([v and unicodedata.normalize("NFC", v) for v in values.to_pylist()], pa.string())
@@ -36,6 +37,18 @@ def to_levels(cells: pa.Array, markers: Sequence[str], numbers: Notation | None 
         return Coded(codes.astype(np.int32), values)
     renumbered = np.where(values.is_null().to_numpy(zero_copy_only=False), -1, np.arange(len(values)))
     return Coded(np.append(renumbered, -1).astype(np.int32).take(codes), values.fill_null(""))
+
+
+def _dictionary_encoded(cells: pa.Array) -> pa.DictionaryArray:
+    """Identifiers are often integers in a short range, which need no hashing."""
+    if pa.types.is_signed_integer(cells.type) and len(cells) > FEW_CELLS and not cells.null_count:
+        numbers = cells.to_numpy()
+        if (span := int(numbers.max()) - (low := int(numbers.min())) + 1) < 8 * len(cells):
+            offsets, is_present = numbers.astype(np.int64, copy=False) - low, np.zeros(span, bool)
+            is_present[offsets] = True
+            codes = (np.cumsum(is_present, dtype=np.int32) - 1).take(offsets)
+            return pa.DictionaryArray.from_arrays(codes, np.flatnonzero(is_present) + low, safe=False)
+    return cells.dictionary_encode()
 
 
 def _plain_numbers(values: pa.Array, notation: Notation) -> pa.Array:

@@ -81,7 +81,9 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
     counted = zip(plan.parser.encoder.targets, found.profile.total.labels, strict=True)
     notes = (*table.notes, *plan.notes)
     targets = tuple(_described(target, counts) for target, counts in counted)
-    spellings = {**found.profile.levels, **{target.name: target.labels for target in targets if target.kind == "text"}}
+    numeric = {column.name for column in plan.parser.encoder.categorical if column.is_numeric}
+    words = {name: counts for name, counts in found.profile.levels.items() if name not in numeric}
+    spellings = {**words, **{target.name: target.labels for target in targets if target.kind == "text"}}
     distinct = plan.identifiers | {name: (sketch.count, sketch.rows) for name, sketch in found.profile.distinct.items()}
     return Schema(found, roles, targets, plan.terms, (*notes, *_spelling_notes(spellings)), distinct)
 
@@ -115,7 +117,8 @@ def _refuse_numbers_among_words(found: ProfiledTable, roles: Roles) -> None:
     """The first rows of a column of numbers may be mostly a word, such as "pending". Its levels give it away."""
     for name, counts in found.profile.levels.items():
         is_guessed = name in found.table.types and name not in roles.categorical
-        if len(counts) > FEW_LEVELS and is_guessed and not found.table.is_categorical(name):
+        is_text = is_guessed and not (found.table.is_categorical(name) or found.table.is_numeric(name))
+        if len(counts) > FEW_LEVELS and is_text:
             is_number = matches(pa.array(counts.keys() - {MISSING_LEVEL}), ANY_NUMBER)
             if 0.9 < is_number.mean() < 1:
                 as_numbers = Parser(Encoder(numbers=(NumberColumn(name=name),)), found.parser.na_values)

@@ -13,6 +13,7 @@ from linfold.core.design.terms import MISSING_LEVEL
 from linfold.core.storage.records import Record
 from linfold.core.summaries.distinct import Distinct
 from linfold.core.summaries.histogram import Histogram
+from linfold.core.summaries.level_counts import LevelCounts
 from linfold.core.types import Floats, Ints, Label
 from linfold.datasets.cells.identifiers import MOST_LEVELS
 from linfold.datasets.schema.parser import ParsedRows
@@ -49,7 +50,7 @@ class Profile:
     partition_counts: tuple[PartitionCounts, ...] = ()
     unlabelled: int = 0
     incomplete: int = 0
-    levels: dict[str, Counter[str]] = field(default_factory=dict)
+    levels: LevelCounts = field(default_factory=LevelCounts)
     with_missing: frozenset[str] = frozenset()
     sparse: tuple[int, int] = (1, 0)
     """The lowest and highest sparse index; the lowest is 0 or 1."""
@@ -63,8 +64,8 @@ class Profile:
     headers: int = 0
 
     def __add__(self, other: Profile) -> Profile:
-        levels = add_levels(self.levels, other.levels)
-        if crowded := [name for name, counts in levels.items() if len(counts) > MOST_LEVELS]:
+        levels = self.levels + other.levels
+        if crowded := [name for name in levels if levels.exceeds(name, MOST_LEVELS)]:
             error = LevelLimitError(
                 f"Column {crowded[0]!r} has over {MOST_LEVELS:,} levels, the limit. Pool them with --max-levels or "
                 "--min-level-count, or use --hash or --drop."
@@ -95,8 +96,11 @@ class Profile:
         partition_counts = [
             (e.scanned, e.kept, e.counted, [c and list(c.items()) for c in e.labels]) for e in self.partition_counts
         ]
-        names = ("unlabelled", "incomplete", "levels", "sparse", "nbytes", "sparse_indices", "headers")
-        plain = {name: getattr(self, name) for name in names} | {"markers": sorted(self.markers)}
+        names = ("unlabelled", "incomplete", "sparse", "nbytes", "sparse_indices", "headers")
+        plain = {name: getattr(self, name) for name in names} | {
+            "markers": sorted(self.markers),
+            "levels": dict(self.levels),
+        }
         plain |= {f"hashes {index}": sketch.hashes for index, sketch in enumerate(self.distinct.values())}
         plain["distinct"] = [(name, sketch.rows) for name, sketch in self.distinct.items()]
         timeline = dict(zip(("times", "rows", "step"), astuple(self.timeline), strict=False))
@@ -114,7 +118,7 @@ class Profile:
             tuple(partition_counts),
             record["unlabelled"],
             record["incomplete"],
-            {name: Counter(counts) for name, counts in record["levels"].items()},
+            LevelCounts.of_stored(record["levels"]),
             frozenset(record["holes"]),
             tuple(record["sparse"]),
             Histogram(record["times"], record["rows"], record["step"]),
@@ -150,15 +154,8 @@ def _profile(values: ParsedRows) -> Profile:
     )
 
 
-def count_levels(values: ParsedRows) -> dict[str, Counter[str]]:
-    return {name: cells.counts(MISSING_LEVEL) for name, cells in values.levels.items() if name not in values.uncounted}
-
-
-def add_levels(a: dict[str, Counter[str]], b: dict[str, Counter[str]]) -> dict[str, Counter[str]]:
-    total = {name: counts.copy() for name, counts in a.items()}
-    for name, counts in b.items():
-        total.setdefault(name, Counter()).update(counts)
-    return total
+def count_levels(values: ParsedRows) -> LevelCounts:
+    return LevelCounts.of({name: c for name, c in values.levels.items() if name not in values.uncounted}, MISSING_LEVEL)
 
 
 def _count_labels(cells: Coded | Floats) -> Counts:

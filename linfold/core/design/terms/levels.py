@@ -7,11 +7,13 @@ from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from linfold.core.design.frame import Frame
 from linfold.core.design.symbolic import SymbolicEntries, SymbolicRow, as_node
 from linfold.core.design.terms.number import MISSING_LEVEL
 from linfold.core.design.terms.term import Entries, Term, TrainingColumns
+from linfold.core.design.text_index import TextIndex
 from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.errors import InputError
 from linfold.wording import listed
@@ -77,9 +79,10 @@ class Levels(Term):
         return int((shares > 0).argmax())
 
     def learn(self, training: TrainingColumns) -> Self:
-        places = {level: place for place, level in enumerate(self.order)}
         if (chosen := training.commonest.get(self.of)) is not None:
             kept, pooled = list(chosen.rows), [POOLED_LEVEL] * bool(chosen.pooled_levels)
+        elif not (training.min_level_count or training.max_levels):
+            kept, pooled = list(training.levels[self.of]), []
         else:
             counts = training.levels[self.of]
             commonest = sorted(counts, key=lambda level: (-counts[level], level))
@@ -88,12 +91,7 @@ class Levels(Term):
             ]
             pooled = sorted(commonest[len(kept) :])
 
-        def rank(level: str) -> tuple[bool, float, float, str]:
-            is_number = self.is_numeric and level.removeprefix("-").replace(".", "", 1).isdecimal()
-            is_last = level in (MISSING_LEVEL, POOLED_LEVEL)
-            return is_last, places.get(level, np.inf), float(level) if is_number else np.inf, level
-
-        levels = sorted({*kept, POOLED_LEVEL} if pooled else kept, key=rank)
+        levels = self._sorted(list({*kept, POOLED_LEVEL}) if pooled else kept)
         learned = self.changed(levels=levels, pooled=pooled, pools_unseen=bool(chosen and pooled))
         if self.base is None:
             return learned
@@ -102,6 +100,19 @@ class Levels(Term):
                 f"--base: {self.of!r} has no level {self.base!r} in training, but {listed(learned.levels)}."
             )
         return learned.changed(base=learned.levels[slot])
+
+    def _sorted(self, levels: list[str]) -> list[str]:
+        """In the column's own order, else by value, else as text. Missing and pooled values come last."""
+        names = pa.array(levels, pa.string())
+        keys = [pc.is_in(names, pa.array([MISSING_LEVEL, POOLED_LEVEL]))]
+        if self.order:
+            keys.append(pc.index_in(names, pa.array(self.order)))
+        if self.is_numeric:
+            is_number = pc.match_substring_regex(names, r"^-?(\d+\.?\d*|\.\d+)$")
+            keys.append(pc.if_else(is_number, names, None).cast(pa.float64()))
+        table = pa.record_batch([*keys, names], list(map(str, range(len(keys) + 1))))
+        order = pc.sort_indices(table, [(name, "ascending") for name in table.schema.names])
+        return names.take(order).to_numpy(False).tolist()  # type: ignore[no-any-return]
 
     def shares(self, training: TrainingColumns) -> tuple[float, ...]:
         """Of the training rows, in each level."""
@@ -114,25 +125,23 @@ class Levels(Term):
 
     def slot_of_value(self) -> dict[str, int]:
         """For every value that training saw, in each spelling that a format may give it."""
-        slots = {level: slot for slot, level in enumerate(self.levels)}
+        slots = dict(zip(self.levels, range(len(self.levels)), strict=True))
         slots |= dict.fromkeys(self.pooled, slots.get(POOLED_LEVEL, 0))
         if all(value.lower() in _BOOLEANS or value == MISSING_LEVEL for value in slots):
             return {alias: slot for value, slot in slots.items() for alias in _BOOLEANS.get(value.lower(), ())} | slots
         return slots
 
     @cached_property
-    def _lookup(self) -> tuple[pa.Array, Ints, int]:
+    def _lookup(self) -> tuple[TextIndex, Ints, int]:
         """The known values, their slots followed by that of unseen ones, and the slot of a missing value."""
         slots = self.slot_of_value()
         unseen = slots[POOLED_LEVEL] if self.pools_unseen else len(self.levels)
         ordered = np.array([*slots.values(), unseen], np.int32)
-        return pa.array(slots, pa.string()), ordered, slots.get(MISSING_LEVEL, unseen)
+        return TextIndex(pa.array(list(slots), pa.string())), ordered, slots.get(MISSING_LEVEL, unseen)
 
     def encode(self, frame: Frame, out: Ints) -> None:
         cells, (known, slots, missing) = frame.levels[self.of], self._lookup
-        found = slots[cells.places(known, unknown=-1, missing=-1)]
-        found[-1] = missing
-        cells.recoded(found, out)
+        cells.recoded(np.append(slots[known.find(cells.values)], missing), out)
 
     def entries(self, frame: Frame) -> Entries:
         self.encode(frame, slots := np.empty(len(frame), np.int32))
