@@ -17,6 +17,7 @@ from linfold.core.design.encoder import Encoder, TargetColumn
 from linfold.core.design.terms import SparseColumns
 from linfold.core.prediction.model import Model
 from linfold.core.summaries.incremental import files_at_once
+from linfold.core.summaries.level_counts import LevelCounts
 from linfold.core.types import Ints
 from linfold.datasets.cells.identifiers import UNIQUE_SHARE, is_entity
 from linfold.datasets.io.table import Table
@@ -71,7 +72,7 @@ def prepare(
         tested = profile_table(test, parser, True) if trains_on_test else _profile_new_rows(test, parser, True)
         _check_labels(tested, encoder)
         assignments.append(SplitAssignment(tested, replace(assignment.rule, is_test=not trains_on_test)))
-        profile = replace(profile, levels={}) + tested.profile if trains_on_test else profile
+        profile = replace(profile, levels=LevelCounts()) + tested.profile if trains_on_test else profile
 
     with_missing = frozenset().union(*(each.profiled.profile.with_missing for each in assignments))
     trained = [each for each in assignments if not each.rule.is_test]
