@@ -15,6 +15,8 @@ from scipy.sparse import random_array
 
 from linfold.core.data.problems import Problems
 from linfold.core.data.sample import Sample
+from linfold.core.design.absorbed import AbsorbedTerms
+from linfold.core.design.frame import Coded
 from linfold.core.inference import fit_statistics
 from linfold.core.linalg.tile import symmetric
 from linfold.core.losses.glm import GLMLoss
@@ -29,6 +31,8 @@ from linfold.core.summaries.by_key import SumsByKey
 from linfold.core.summaries.derivatives import Differentiator, HessianPrecision, HessianStructure
 from linfold.core.summaries.distinct import Distinct
 from linfold.core.summaries.histogram import Histogram
+from linfold.core.summaries.level_counts import LevelCounts
+from linfold.core.summaries.levels import LevelSummarizer, _roots
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Pools
 from linfold.core.summaries.residuals import Residuals
@@ -41,6 +45,7 @@ X, Y = classification(ROWS, 3, classes=3)
 LEVELS = pd.DataFrame({"a": RANDOM.choice(list("pqr"), ROWS)})
 SPARSE = random_array((ROWS, 4), density=0.4, format="csr", rng=RANDOM)
 BLOCK, INFO = block_of(X, np.sort(Y), classes=True, levels=LEVELS, sparse=SPARSE, weight=RANDOM.uniform(0.5, 2, ROWS))
+TWO_TERMS = replace(INFO, terms=(*INFO.terms[:4], INFO.terms[3].changed(of="b"), INFO.terms[4]))
 DESIGN = np.hstack([X, np.eye(4)[BLOCK.codes[:, 0]], SPARSE.toarray()])
 COEF = RANDOM.normal(size=(1, 1 + INFO.width))
 CENTRE = np.zeros(INFO.width)
@@ -82,6 +87,21 @@ def sketch(values):
     return Distinct.of(pa.array(["skipped", *map(str, values)])[1:])
 
 
+def level_sums(block):
+    block, design = replace(block, codes=np.c_[block.codes, block.records // 9 % 4].astype(np.int32)), TWO_TERMS
+    terms, theta = (
+        AbsorbedTerms.of(design, [3, 4], np.ones(1 + design.width, bool)),
+        np.linspace(0, 1, 1 + design.width),
+    )
+    return LevelSummarizer(design, terms, PROBLEMS, Logistic(), 0 * theta[1:], theta).hessian(400, True, True, block)
+
+
+def level_totals(sums):
+    codes, weights = map(np.concatenate, zip(*sums.table.pieces, strict=True))
+    table, (forest,) = np.bincount(codes @ [8, 1], weights, 64), sums.profile.forests
+    return [sums.loss, sums.gradient, sums.gram, sums.by_level, table, sums.profile.counts, _roots(forest)]
+
+
 # How to summarise a block, how to present the summary, and whether a block may be empty.
 SUMMARIES = {
     "moments": (moments, lambda s: [s.weight, s.mean, s.scatter, s.count, s.log_weight], True),
@@ -120,6 +140,12 @@ SUMMARIES = {
     "sums by key": (
         lambda b: SumsByKey.of((b.records % 7).astype(np.uint64), b.dense, b.sparse, pa.array(b.records % 7)),
         lambda s: [s.keys, s.dense, s.sparse.toarray(), s.names.to_numpy()],
+        True,
+    ),
+    "level sums": (level_sums, level_totals, True),
+    "level counts": (
+        lambda b: LevelCounts.of({"a": Coded(b.codes[:, 0] - 1, pa.array(["q", "r"]))}, "p"),
+        lambda s: [[s["a"][level] for level in "pqr"]],
         True,
     ),
     "exact distinct": (lambda b: sketch(b.labels), lambda s: [s.hashes, s.rows], True),
