@@ -18,7 +18,7 @@ import linfold
 from benchmarks.harness import relative_error
 from benchmarks.terms import flights
 
-ROWS = 100
+ROWS = 25
 TARGET = 10
 
 

@@ -42,6 +42,8 @@ class Features:
 
 @dataclass(frozen=True)
 class Graph:
+    """It serves one export, which may rewrite its nodes."""
+
     inputs: list[Node]
     """In the order of the model's columns."""
     outputs: dict[str, Node]

@@ -2,8 +2,9 @@
 
 import csv
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Sequence
+from functools import cache, reduce
+from itertools import batched
 from math import isnan
 from typing import Any, NamedTuple
 
@@ -140,13 +141,14 @@ class _Query:
         self.refused = choose(any_of(graph.refusals.values()), 1, 0)
         self.kept = {name: Node("kept", data=name) for name in keep}
         results = [*self.kept.values(), *graph.outputs.values(), self.refused]
+        _fuse(in_order(results))
         nodes = in_order(results)
         self.has_joins = any(map(_is_joined, nodes))
         self.position = Node("position")
         """Joins may reorder the rows, which are put back as they came."""
         self.uses = Counter([*results, self.refused, *(part for node in nodes for part in node.arguments)])
         # A binary search repeats its argument, and a join needs it at hand.
-        self.uses.update(n.arguments[0] for n in nodes if _is_joined(n) or (_searches(n) and not self._is_fused(n)))
+        self.uses.update(n.arguments[0] for n in nodes if _is_joined(n) or n.operation in ("take", "band"))
         self.steps: dict[Node, int] = {self.position: 0} if self.has_joins else {}
         """The step that computes each node that is a column."""
         ready: dict[Node, int] = {}
@@ -158,12 +160,6 @@ class _Query:
         self.names = {node: f"v{number}" for number, node in enumerate(self.steps, 1)}
         self.needed: dict[Node, None] = {}
         """What the step in hand takes from the one before."""
-
-    def _is_fused(self, node: Node) -> bool:
-        """Whether it takes a level's effect by its slot, which nothing else needs, so one CASE can do both."""
-        index = node.arguments[0]
-        is_of_lookup = node.operation == "take" and index.operation == "lookup" and self.uses[index] == 1
-        return is_of_lookup and not (_is_joined(node) or _is_joined(index))
 
     def _is_cheap(self, node: Node) -> bool:
         return node.operation in CONDITIONS and all(p in self.steps or not p.arguments for p in node.arguments)
@@ -198,8 +194,9 @@ class _Query:
                 columns.append(exp.column(self.names[node]))
                 continue
             if _is_joined(node):
-                joined[node.arguments[0], len(node.data) if node.operation == "take" else node].append(node)
-                value = self._joined_value(node)
+                alike = joined[node.arguments[0], _keys(node)]
+                alike.append(node)
+                value = self._joined_value(node, alike[0])
             else:
                 value = self._written(node)
             if node.operation in CONDITIONS:  # which not every database can store
@@ -207,31 +204,36 @@ class _Query:
             columns.append(exp.alias_(value, self.names[node], copy=False))
         source = _step(step - 1) if step else exp.alias_(table, "raw_rows", table=True)
         select = exp.Select(expressions=columns).from_(source, copy=False)
-        for (key, _), nodes in joined.items():
-            select.append("joins", self._join(key, nodes))
+        for (key, keys), nodes in joined.items():
+            select.append("joins", self._join(key, keys, nodes))
         return select.offset(0, copy=False) if self.database.inlines else select
 
-    def _joined_value(self, node: Node) -> exp.Expr:
+    def _joined_value(self, node: Node, first: Node) -> exp.Expr:
         value: exp.Expr = exp.column(f"{self.names[node]}_entry")
         if node.operation == "lookup":
-            is_absent = exp.column(f"{self.names[node]}_key").is_(exp.Null())
+            is_absent = exp.column(f"{self.names[first]}_key").is_(exp.Null())
             value = _case([(is_absent, _literal(node.data[1]))], value)
         return _double(value)
 
-    def _join(self, key: Node, nodes: list[Node]) -> exp.Join:
-        first, name = nodes[0], self.names[nodes[0]]
-        rows: Iterable[Iterable[Any]]
-        if first.operation == "lookup":
-            rows = first.data[0].items()
-        else:
-            rows = zip(range(len(first.data)), *(node.data.tolist() for node in nodes), strict=True)
+    def _join(self, key: Node, keys: Sequence[Any], nodes: list[Node]) -> exp.Join:
+        name = self.names[nodes[0]]
+        entries = (node.data[0].values() if node.operation == "lookup" else node.data.tolist() for node in nodes)
+        rows = zip(keys, *entries, strict=True)
         names = [f"{name}_key", *(f"{self.names[node]}_entry" for node in nodes)]
-        values = exp.Values(expressions=[exp.Tuple(expressions=list(map(_literal, row))) for row in rows])
+        tuples = [exp.Tuple(expressions=list(map(_literal, row))) for row in rows]
         alias = exp.TableAlias(this=exp.to_identifier(f"{name}_table"))
-        source: exp.Expr = values
+        source: exp.Expr = exp.Values(expressions=tuples)
         if self.dialect == "sqlite":  # whose VALUES names its own columns
-            renamed = [exp.alias_(exp.column(f"column{at}"), column) for at, column in enumerate(names, 1)]
-            inner = exp.Select(expressions=renamed).from_(exp.Subquery(this=values), copy=False)
+            cells: list[exp.Expr] = [exp.column(f"column{at + 1}") for at in range(len(names))]
+            cells[0] = exp.cast(cells[0], "text" if isinstance(keys[0], str) else "double")  # or it builds no index
+            renamed = list(map(exp.alias_, cells, names))
+            # It takes a list of over 32,767 rows for a short one, and would scan it for every row.
+            lists = (
+                exp.Subquery(this=exp.Values(expressions=list(part))) for part in batched(tuples, 20_000, strict=False)
+            )
+            parts: list[exp.Query] = [exp.select("*").from_(part, copy=False) for part in lists]
+            whole = reduce(lambda a, b: exp.Union(this=a, expression=b, distinct=False), parts)
+            inner = exp.Select(expressions=renamed).from_(exp.Subquery(this=whole), copy=False)
             source = exp.Subquery(this=inner.offset(0, copy=False))
         else:
             alias.set("columns", list(map(exp.to_identifier, names)))
@@ -257,9 +259,8 @@ class _Query:
             case "number" | "seconds" | "text":
                 return self._input(operation, data)
             case "lookup":
-                return self._lookup(node, float)
-            case "take" if arguments[0] not in self.steps:
-                return self._lookup(arguments[0], lambda slot: data[int(slot)])
+                cases = [(_literal(level), _literal(entry)) for level, entry in data[0].items()]
+                return _double(_case(cases, _literal(data[1]), self._use(arguments[0])))
             case "take":
                 return _double(self._search(arguments[0], range(1, len(data)), data.tolist()))
             case "band":
@@ -305,11 +306,6 @@ class _Query:
         dialect = "duckdb" if template == getattr(Database(), kind) else self.dialect
         return _filled(template, dialect, _cell(column), markers + ["NaT"] * (kind == "seconds"))
 
-    def _lookup(self, node: Node, then: Callable[[float], float]) -> exp.Expr:
-        [key], (table, default) = node.arguments, node.data
-        cases = [(_literal(level), _literal(then(entry))) for level, entry in table.items()]
-        return _double(_case(cases, _literal(then(default)), self._use(key)))
-
     def _search(self, key: Node, cuts: Sequence[float], values: Sequence[float]) -> exp.Expr:
         """The value of the band between the cuts that `key` is in."""
         if len(cuts) > 8:
@@ -321,8 +317,22 @@ class _Query:
         return _case(cases, _literal(values[-1]))
 
 
-def _searches(node: Node) -> bool:
-    return node.operation in ("take", "band")
+def _fuse(nodes: list[Node]) -> None:
+    """Where a level's slot serves only to find its effects, one CASE or join gives those instead."""
+    users: dict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        for part in node.arguments:
+            users[part].append(node)
+    for slot, takes in users.items():
+        is_for_effects = slot.operation == "lookup" and all(take.operation == "take" for take in takes)
+        for take in takes if is_for_effects and (len(takes) == 1 or _is_joined(slot)) else ():
+            (table, default), effects = slot.data, take.data.tolist()
+            take.operation, take.arguments = "lookup", slot.arguments
+            take.data = {level: effects[int(at)] for level, at in table.items()}, effects[int(default)]
+
+
+def _keys(node: Node) -> Sequence[Any]:
+    return tuple(node.data[0]) if node.operation == "lookup" else range(len(node.data))
 
 
 def _is_joined(node: Node) -> bool:

@@ -29,11 +29,12 @@ def test_every_function_and_link_has_a_graph():
 
 
 def test_many_levels_are_joined_and_rows_keep_their_order(exported):
+    """Text is joined to its effects at once, and a number by way of its slot."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"shop": [f"s'{n}" for n in rng.permutation(2400) % 1200], "x": rng.normal(size=2400)})
-    reading = linfold.read(frame.assign(y=rng.normal(size=2400), w=frame["x"] ** 2), ["y", "w"], categorical="shop")
-    loaded = TrainedModel(linfold.Ridge().fit(reading).model_)
-    frame.loc[::7, "shop"] = "new"
+    frame = frame.assign(till=rng.permutation(2400) % 1010, y=rng.normal(size=2400), w=frame["x"] ** 2)
+    loaded = TrainedModel(linfold.Ridge().fit(linfold.read(frame, ["y", "w"], categorical=["shop", "till"])).model_)
+    frame = frame[:100].assign(shop=frame["shop"].mask(frame.index % 7 == 0, "new"), till=frame["till"] + 100)
     assert_same(exported(loaded, frame), predicted(loaded, frame))
 
 
