@@ -15,6 +15,11 @@ ODD = 'odd "name"; --'
 
 
 def rows(count, seed):
+    return _rows(count, seed).copy()
+
+
+@cache
+def _rows(count, seed):
     rng = np.random.default_rng(seed)
     x, z = rng.normal(size=(2, count))
     moments = pd.Timestamp("1968-02-20") + pd.to_timedelta(rng.integers(0, 60 * 365 * 48, count) * 1800, "s")
@@ -51,6 +56,7 @@ def rows(count, seed):
     )
 
 
+@cache
 def new_rows():
     """With unseen, padded and decomposed levels, new gaps, and values far beyond those of training."""
     frame = rows(60, 1)
@@ -107,6 +113,7 @@ CASES = {
     ),
     "interactions": linear("y ~ city * brand + brand:x + z:x + flag:z + cut(age, [21, 30]):brand"),
     "smooths": linear("y ~ s(z) + s(age, increasing=True) + s(x, z) + s(city) + s(x, brand)"),
+    "fixed effects": linear("y ~ x | brand + city:flag", categorical="flag"),
     "pooled": linear("y ~ x + brand + city:x", max_levels=3),
     "targets": linear(None, target=["y", "positive"], features=["x", "city"]),
     "log-linear": lambda: fitted(linfold.LogLinearRegression(), f"positive ~ {PLAIN}"),

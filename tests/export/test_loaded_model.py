@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Column .* has levels unseen")
 @pytest.mark.parametrize("name", [*CASES, "hashed"])
 def test_single_rows_get_the_answers_of_a_batch(name):
     loaded, frame = model(name), new_rows()
-    frame["dose"] = frame["dose"].astype(float).round(6)
+    frame = frame.assign(dose=frame["dose"].astype(float).round(6))
     records = pa.table(frame).to_pylist()
     assert all(loaded._of_few(record) is not None for record in records)
     for method in [loaded.predict, *[loaded.predict_proba] * loaded.model.predictor.has_probabilities]:
