@@ -46,12 +46,13 @@ def write_visits(folder: str, files: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distinct", description=__doc__)
     parser.add_argument("files", nargs="*", type=int, default=[8, 24], help=f"of {ROWS_PER_FILE:,} rows each")
+    options = parser.parse_args()
     print("| Options | Rows | Seconds | Passes | Peak memory (MB) |\n|---|--:|--:|--:|--:|")
-    for files in parser.parse_args().files:
+    for files in options.files:
         with TemporaryDirectory() as folder:
             write_visits(folder, files)
-            for name, options in OPTIONS.items():
-                command = [sys.executable, "-c", _JOB, folder, json.dumps(options), MEMORY_LIMIT]
+            for name, roles in OPTIONS.items():
+                command = [sys.executable, "-c", _JOB, folder, json.dumps(roles), MEMORY_LIMIT]
                 start = time.perf_counter()
                 with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as job, peak_memory(job) as peaks:
                     passes = job.stdout.read()
