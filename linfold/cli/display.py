@@ -180,7 +180,7 @@ def _list(facts: dict[str, str]) -> None:
 
 
 def _number(value: float) -> str:
-    return "0" if value == 0 else f"{value:#.5g}" if abs(value) >= 1e-10 else f"{value:.2g}"
+    return "0" if value == 0 else f"{value:#.5g}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Row], remark: str = "") -> None:

@@ -25,7 +25,8 @@ def show(source: str, report: str | None = None) -> Shown:
     model, run = _open(source)
     run_id = run.run_id if run else model.about.get("run_id") if model else None
     scores = run.metrics if run else model.about.get("metrics", {}) if model else {}
-    metrics = {key: scores[key] for part in PARTS for name in HIGHER_IS_BETTER if (key := f"{part}_{name}") in scores}
+    names = ("deviance", "gini") * ("train_gini" in scores or "test_gini" in scores) + (*HIGHER_IS_BETTER,)
+    metrics = {key: scores[key] for part in PARTS for name in names if (key := f"{part}_{name}") in scores}
     notes = [f"The run failed: {run.tags[ERROR_TAG]}"] if run and ERROR_TAG in run.tags else []
     if report:
         try:

@@ -256,3 +256,18 @@ def test_many_classes_get_a_curve_each_and_one_row_for_a_smooth(train, artifact,
     ]
     marks = [mark.get("class") for mark in cards_in(Path(result.report))["Effects"].iter("path")]
     assert (marks.count("line"), marks.count("band")) == (3, 3 * (multiclass == "ovr"))
+
+
+def test_fixed_effects_are_drawn_but_not_listed(claims, tmp_path):
+    model = linfold.GLM("poisson").fit(linfold.read(claims, formula="n ~ age + fuel | town"))
+    model.save(tmp_path / "model")
+    shown = show(str(tmp_path / "model"), str(tmp_path / "report.html"))
+    cards, outside = cards_in(tmp_path / "report.html"), smf.poisson("n ~ age + fuel + town", claims).fit(disp=0)
+    assert list(shown.main_coefficients) == ["age", "fuel=p"] and shown.base_levels == {"fuel": "d"}
+    assert shown.main_coefficients["age"]["std error"] == pytest.approx(outside.bse["age"], rel=1e-4)
+    assert {row[0] for row in cells(cards["Coefficients"])} == {"age", "fuel=d", "fuel=p"}
+    intervals = {
+        one.findtext(".//strong/span"): one.find(".//path[@class='interval']")
+        for one in cards["Effects"].iter("figure")
+    }
+    assert intervals["town"] is None and intervals["fuel"] is not None

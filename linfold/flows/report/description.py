@@ -6,7 +6,7 @@ import numpy as np
 
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly
-from linfold.flows.report.model_cards import main_slots, ratios, table_values, tabled_coefficients
+from linfold.flows.report.model_cards import lists_intercept, main_slots, ratios, table_values, tabled_coefficients
 from linfold.flows.results import Description
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def describe(predictor: Predictor, table: pd.DataFrame | None, most: int) -> Des
     """With the `most` coefficients that have the largest effects, and their errors from any coefficient `table`."""
     design, is_anomaly = predictor.design, isinstance(predictor.rule, Anomaly)
     slots = np.sort(main_slots(predictor, most))
-    places = np.r_[0, 1 + slots][int(not predictor.intercept.any()) :]
+    places = np.r_[0, 1 + slots][int(not lists_intercept(predictor)) :]
     coef, names = tabled_coefficients(predictor, table)[places], predictor.predictor_names[: len(predictor.intercept)]
     columns = dict(zip(names[:PRINTED_PREDICTORS] if len(names) > 1 else ["coefficient"], coef.T, strict=False))
     if table is not None:

@@ -69,6 +69,11 @@ def table_values(predictor: Predictor, table: pd.DataFrame | None, columns: list
     return found
 
 
+def lists_intercept(predictor: Predictor) -> bool:
+    """Beside fixed effects it means nothing alone."""
+    return bool(predictor.intercept.any() and not predictor.design.is_fixed_effect.any())
+
+
 def tabled_coefficients(predictor: Predictor, table: pd.DataFrame | None) -> Floats:
     """(1 + width, predictors). They are the table's if there is one, since it may measure levels against their base."""
     if table is None:
@@ -132,7 +137,8 @@ def _vector(predictor: Predictor, tests: pd.DataFrame | None, shown: Ints, capti
             caption += " A level's ratio is against the base level of its column, whose ratio is 1."
     if design.classes:
         caption += f" A positive one favours the class {design.classes[design.positive]}."
-    table = ReportTable(list(columns), list(zip(*columns.values(), strict=True)))
+    rows = list(zip(*columns.values(), strict=True))
+    table = ReportTable(list(columns), rows if lists_intercept(predictor) else rows[:-1])
     return card("Coefficients", caption, table.html("terms"), table.size(6))
 
 
