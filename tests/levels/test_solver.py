@@ -1,5 +1,6 @@
 """The solver for many levels, against dense solutions and the optimality conditions."""
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -213,6 +214,20 @@ def test_folds_and_penalties_match_the_whole_hessian():
     expected, found = (train(rows, Recipe("logistic", Penalty((0.1, 1e-3, 1e-5)))) for rows in (plain, fixed))
     assert_allclose(found.solution.coef, expected.solution.coef, atol=1e-5)
     assert_allclose(found.path.fold_losses, expected.path.fold_losses, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*training")
+@pytest.mark.parametrize("options", [{}, {"max_levels": 30}])
+def test_a_saved_model_and_its_sql_predict_with_the_fixed_effects(tmp_path, options):
+    data, new = panel(600), panel(200, 500, 70, seed=1)
+    model = lf.LinearRegression().fit(lf.read(data, formula="y ~ x | worker + firm:year", **options))
+    model.save(tmp_path / "model")
+    loaded = lf.load(tmp_path / "model")
+    loaded.export(tmp_path / "model.sql")
+    exported = duckdb.connect().register("data", new).execute((tmp_path / "model.sql").read_text()).df()
+    assert_allclose(exported.iloc[:, 0], model.predict(new))
+    assert_allclose(np.ravel(loaded.predict(new)), model.predict(new))
+    assert list(loaded.summary().index) == list(model.summary().index) == ["x"]
 
 
 @pytest.mark.parametrize("formula", ["y ~ x | a | b", "y | a ~ x", "y ~ x | s(firm)", "y ~ x | ."])

@@ -105,6 +105,15 @@ class Rows:
         partitions = (replace(p.map(partial(_in_cells, cells)), in_memory=False) for p in rows.partitions)
         return replace(rows, partitions=tuple(partitions), cell_counts=rows.cell_counts * cells)
 
+    def in_few_tasks(self) -> Rows:
+        """For large summaries, of which few then await their merge. A cluster's partitions stay where they are."""
+        count = 2 * engine.local_threads()
+        if engine.cluster() is not None or len(self.partitions) <= count or any(p.inputs for p in self.partitions):
+            return self
+        ends = np.linspace(0, len(self.partitions), count + 1).astype(int)
+        partitions = tuple(Partition.joined(self.partitions[start:end]) for start, end in pairwise(ends))
+        return replace(self, partitions=partitions, cell_counts=np.add.reduceat(self.cell_counts, ends[:-1]), files=())
+
     def coarsened(self, rows: int) -> Rows:
         """With small neighbouring partitions as one block of about so many rows, while every thread still has one."""
         sizes = self.cell_counts.sum(axis=(1, 2))

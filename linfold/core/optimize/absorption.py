@@ -90,12 +90,8 @@ class LevelPasses:
 
     def __init__(self, rows: Rows, summarizer: LevelSummarizer, before_pass: Callable[[], None] = lambda: None) -> None:
         problem, terms = summarizer.problem, summarizer.terms
-        self.rows, self.summarizer, self.terms, self.before_pass = (
-            rows.holding(problem.used),
-            summarizer,
-            terms,
-            before_pass,
-        )
+        self.rows = rows.holding(problem.used).in_few_tasks()
+        self.summarizer, self.terms, self.before_pass = summarizer, terms, before_pass
         self.separations: list[Floats] = []
         """For each round of the search for such levels, −1 at those without events and 1 at those with nothing else."""
         budget = int(TABLE_SHARE * engine.memory_limit())

@@ -12,6 +12,7 @@ from linfold.core.design.absorbed import AbsorbedTerms
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.jit import inlined, kernel, prefetch
 from linfold.core.linalg.tile import Tile, tiles
+from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss, RowDerivatives
 from linfold.core.types import Array, Floats, Ints, Mask
 
@@ -181,8 +182,12 @@ class LevelSummarizer:
     def product(self, vectors: Floats, block: Block) -> Floats:
         """C · vectors, for (levels, m) vectors."""
         product = np.zeros(vectors.shape)
+        if self.loss == GLMLoss("gaussian", "identity"):  # whose curvature is the weight
+            codes, weights = self.terms.codes(block), self.problem.row_weights(0, block)
+            _add_product(codes, weights, vectors, product)
+            return product
         for _, codes, _, derivatives in self._pieces(block):
-            _add_by_level(codes, _sum_by_row(codes, vectors) * derivatives.hessian, product)
+            _add_product(codes, derivatives.hessian[:, 0].copy(), vectors, product)
         return product
 
     def _pieces(self, block: Block) -> Iterator[_Piece]:
@@ -267,6 +272,19 @@ def _add_by_level(codes: Ints, values: Floats, sums: Floats) -> None:
             level = codes[row, term]
             for j in range(values.shape[1]):
                 sums[level, j] += values[row, j]
+
+
+@kernel
+def _add_product(codes: Ints, weights: Floats, vectors: Floats, product: Floats) -> None:
+    for row in range(len(codes)):
+        prefetch_level(codes, row, vectors)
+        prefetch_level(codes, row, product)
+        for j in range(vectors.shape[1]):
+            total = 0.0
+            for term in range(codes.shape[1]):
+                total += vectors[codes[row, term], j]
+            for term in range(codes.shape[1]):
+                product[codes[row, term], j] += weights[row] * total
 
 
 @kernel
