@@ -51,6 +51,8 @@ def to_onnx(graph: Graph) -> bytes:
         if uses > 1 or not name:
             why = "is also the name of an output" if name in graph.outputs else "is read both as text and as a number"
             raise InputError(f"ONNX cannot express column {name!r}, which {why}. Export SQL, or rename the column.")
+    if not graph.inputs:
+        raise InputError("ONNX cannot express a model that takes no column, since nothing would count its rows.")
     builder = _Builder(graph)
     builder.tensors_of(graph.inputs)
     for reason, condition in graph.refusals.items():

@@ -168,7 +168,8 @@ class _Query:
         """The steps are written from the last to the first, so that each knows which columns to pass on."""
         columns = [exp.alias_(self._use(node), name, quoted=True) for name, node in self.kept.items()]
         for name, node in self.graph.outputs.items():
-            value = _case([(self._use(self.refused).eq(0), self._use(node))])
+            value = _double(self._use(node)) if node.operation == "constant" else self._use(node)
+            value = _case([(self._use(self.refused).eq(0), value)])
             columns.append(exp.alias_(value, name, quoted=True, copy=False))
         last = max(self.steps.values())
         query = exp.Select(expressions=columns).from_(_step(last), copy=False)

@@ -114,6 +114,7 @@ CASES = {
     "interactions": linear("y ~ city * brand + brand:x + z:x + flag:z + cut(age, [21, 30]):brand"),
     "smooths": linear("y ~ s(z) + s(age, increasing=True) + s(x, z) + s(city) + s(x, brand)"),
     "fixed effects": linear("y ~ x | brand + city:flag", categorical="flag"),
+    "no effects": lambda: fitted(linfold.Lasso(alpha=100), "y ~ city + brand"),
     "pooled": linear("y ~ x + brand + city:x", max_levels=3),
     "targets": linear(None, target=["y", "positive"], features=["x", "city"]),
     "log-linear": lambda: fitted(linfold.LogLinearRegression(), f"positive ~ {PLAIN}"),
