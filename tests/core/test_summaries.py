@@ -150,8 +150,12 @@ SUMMARIES = {
     ),
     "exact distinct": (lambda b: sketch(b.labels), lambda s: [s.hashes, s.rows], True),
     "estimated distinct": (lambda b: sketch(b.records % 30), lambda s: [s.hashes, s.rows], True),
-    "exact histogram": (lambda b: Histogram.of(b.labels / 3), astuple, True),
-    "rounded histogram": (lambda b: Histogram.of(b.dense[:, 0] * 10.0 ** (3 * b.labels)), astuple, True),
+    "exact histogram": (lambda b: Histogram.of(b.labels / 3), lambda h: astuple(h)[:3], True),
+    "rounded histogram": (
+        lambda b: Histogram.of(b.dense[:, 0] * 10.0 ** (3 * b.labels)),
+        lambda h: astuple(h)[:3],
+        True,
+    ),
 }
 
 

@@ -148,6 +148,11 @@ def test_the_scale_of_a_surveys_weights_changes_nothing(target):
     assert small == pytest.approx(large, rel=1e-3, abs=1e-4)
 
 
+def test_knots_are_spread_out_where_no_value_repeats():
+    (spline,) = one_fit("y ~ s(a, increasing=True)", Recipe())[0].predictor.design.terms
+    assert len(spline.knots) == 64 and np.diff(spline.knots).min() > 0.5 * 6 / 64
+
+
 def test_very_many_levels_need_only_their_diagonal(monkeypatch):
     frame = ROWS.assign(g=(ROWS.index % 300).astype(str))
     frame["y"] += np.sin(frame.index % 300) + frame.g.astype(int) / 300

@@ -59,6 +59,8 @@ class Spline(BasisTerm):
             shares = np.linspace(0, 1, most // 2 + 1)
             # The allowance keeps the order of summing weights from moving a knot.
             by_rows = np.searchsorted(np.cumsum(weights), (shares[1:-1] - 1e-9) * weights.sum())
+            if np.abs(by_rows / len(values) - shares[1:-1]).max() < shares[1] / 2:  # few repeats, so the halves agree
+                by_rows, shares = by_rows[:0], np.linspace(0, 1, most)
             values = values[np.union1d(by_rows, np.rint(shares * (len(values) - 1)).astype(int))]
         return self.changed(knots=values.tolist() or [0.0])
 
