@@ -131,6 +131,8 @@ def _versus(contest: Contest, peer: Peer, ours: float, answer: Any) -> str:
             seconds, theirs = once(run)
         except ImportError as error:
             return f"| {peer.name} | not installed: {error.name} | | |"
+        except ValueError as error:
+            return f"| {peer.name} | fails: {str(error)[:60]} | | |"
         if (distance := contest.distance(theirs, answer)) <= contest.tolerance:
             seconds = typical(run, seconds)
             verdict = "" if peer.target is None else f"{peer.target:g}×{' missed' * (seconds / ours < peer.target)}"

@@ -91,7 +91,7 @@ def click_log(name: str, frame: pd.DataFrame) -> Contest:
     def ours() -> Any:
         return linfold.LogisticRegression().fit(features, y).decision_function(features[:10_000])
 
-    return Contest(name, ours, [Peer("scikit-learn", [partial(theirs, 1e-10), partial(theirs, 1e-12)], 10)], 1e-4)
+    return Contest(name, ours, [Peer("scikit-learn", [partial(theirs, tol) for tol in (1e-8, 1e-10)], 10)], 1e-5)
 
 
 WORKLOADS: dict[str, tuple[Callable[..., pd.DataFrame], str]] = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
+from linfold.core.jit import kernel
 from linfold.core.types import Array, Floats, Ints, Mask
 
 
@@ -84,13 +85,21 @@ class AbsorbedTerms:
 
     def codes(self, block: Block) -> Ints:
         """(rows, terms): each row's levels."""
-        codes = np.zeros((len(block), len(self.spans)), np.uint32)
+        codes, firsts = np.empty((len(block), len(self.spans)), np.uint32), [span.start - 1 for span in self.spans]
+        columns = np.where(np.isin(firsts, self.level_starts[:-1]), np.searchsorted(self.level_starts, firsts), -1)
+        stored = np.empty((len(block), 0), np.int32) if block.codes is None else block.codes
+        _number_levels(stored, columns, self.starts, codes)
         for column, span, start in zip(codes.T, self.spans, self.starts.tolist(), strict=False):
             if (first := span.start - 1 - int(self.level_starts[-1])) >= 0:
                 assert block.sparse is not None
                 slots = block.sparse.indices
                 column[:] = slots[(slots >= first) & (slots < first + span.stop - span.start)] + (start - first)
-            elif span.start:
-                assert block.codes is not None
-                column[:] = block.codes[:, np.searchsorted(self.level_starts, span.start - 1)] + start
         return codes
+
+
+@kernel
+def _number_levels(stored: Ints, columns: Ints, starts: Ints, codes: Ints) -> None:
+    """A term whose column is −1 gets its first level."""
+    for row in range(len(codes)):
+        for term in range(len(columns)):
+            codes[row, term] = starts[term] + (stored[row, columns[term]] if columns[term] >= 0 else 0)
