@@ -223,6 +223,8 @@ class Job(BaseModel):
         VALIDATION, "F", "the share of rows held out; 0 for none", "0.2, stratified for classes"
     )
     test: Locations | None = option(VALIDATION, "DATA", "separate test data; repeat for several")
+    test_table: str | None = option(VALIDATION, "NAME", "the table or view to read, where --test is a database")
+    test_query: str | None = option(VALIDATION, "SQL", "the query to read, where --test is a database")
     cv: Annotated[int, Field(ge=2)] | None = option(VALIDATION, "K", "folds", "5 to pick a penalty, else none")
     group: str | None = option(VALIDATION, "COLUMN", "keep each group on one side of every split")
     time: str | None = option(VALIDATION, "COLUMN", "hold out the latest rows")
@@ -337,7 +339,13 @@ PREDICTING = {*READING, *SELECTING, *RESOURCES} - {"target_file"}
 EVALUATING = {*READING, *SELECTING, *RESOURCES, "experiment", "by"}
 """The options that apply, beside the data, when a model is only used."""
 
-_EXCLUSIVE = [("table", "query"), ("test", "test_size"), ("group", "time"), ("scheduler", "workers")]
+_EXCLUSIVE = [
+    ("table", "query"),
+    ("test_table", "test_query"),
+    ("test", "test_size"),
+    ("group", "time"),
+    ("scheduler", "workers"),
+]
 _PATHS = ("data", "target_file", "code", "costs", "test", "scheduler", "scratch", "save", "report")
 
 

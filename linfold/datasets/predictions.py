@@ -97,6 +97,9 @@ class _Predict:
         if project and model.predictor.projection is None:
             raise InputError("Only a native LDA model has discriminant coordinates. Leave out --project.")
         table.require([*model.encoder.inputs, *keep])
+        table.expect([*model.encoder.inputs, *keep], needs_fingerprint=False)
+        if spans := [name for name in keep if any(map(pa.types.is_interval, table.types[name]))]:
+            raise InputError(f"Column {spans[0]!r} holds intervals, which no output can. Cast it to text with --query.")
         self.model, self.project, self.features = model, project, _Features(model, table)
         self.kept = pa.schema([(name, _common_type(table.types[name])) for name in keep])
         self.explainer = None if explain is None else Explainer(model.predictor, explain)
@@ -120,8 +123,8 @@ class _Predict:
                 try:
                     results = _results(self.model, self.project, block, self.explainer)
                 except InputError:  # its message cites a row, so the file's earlier rows are now worth counting
-                    first = batch.rows_before() + batch.start + start
-                    results = _results(self.model, self.project, replace(block, records=first + np.arange(len(block))))
+                    records = batch.rows_before() + batch.start + batch.rows[start : start + step]
+                    results = _results(self.model, self.project, replace(block, records=records))
                 columns = [*(cells[start : start + step] for cells in kept), *results.values()]
                 unseen, headers = _unseen(design, block), 0 if start else batch.headers
                 yield _Predicted(
@@ -157,6 +160,7 @@ def _results(model: Model, project: bool, block: Block, explainer: Explainer | N
 
 def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:
     """The table's rows as the model's predictor takes them."""
+    table.expect(model.encoder.inputs, needs_fingerprint=False)
     return [piece.batches.map(_Features(model, table)) for piece in table.scan(model.encoder.inputs)]
 
 

@@ -139,7 +139,7 @@ def _blocks(model: Model, parser: Parser, batch: Batch, places: Ints) -> Iterato
         part = values[start : start + step]
         block = to_block(model.design, targets, part, batch.location, batch.start)
         rows = np.arange(len(block)) if block.weight is None else np.flatnonzero(block.weight > 0)
-        own = places[part.records]
+        own = places[np.searchsorted(batch.rows, part.records - batch.skipped)]
         rows = rows[np.argsort(own[rows], kind="stable")]
         for run in np.split(rows, np.flatnonzero(np.diff(own[rows])) + 1) if len(rows) else ():
             yield int(own[run[0]]), block[run]

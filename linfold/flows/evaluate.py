@@ -90,6 +90,7 @@ def evaluate(location: str, run: Run) -> EvaluationResult:
 def _load(run: Run, location: str) -> _Loaded:
     model = open_model(location)
     table, encoder = table_for(model, run.job), model.encoder
+    table.expect([*Parser.for_new_rows(encoder, table.options).columns, *(run.job.by or ())])
     run.log(artifacts.of_data(table))
     sizes = segment_sizes(table, run.job.by) if run.job.by else Counter()
     targets, labelled = encoder.raw(target.name for target in encoder.targets), None

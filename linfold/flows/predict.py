@@ -6,11 +6,10 @@ from pathlib import Path
 from linfold.core.design.encoder import ReadOptions
 from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
-from linfold.datasets.io.databases import is_database
+from linfold.datasets.io.folders import check_outside, is_folder
 from linfold.datasets.io.selection import Selection
 from linfold.datasets.io.table import Table, open_for
 from linfold.datasets.predictions import Written, write_predictions
-from linfold.errors import InputError
 from linfold.flows.runtime.cluster import require_visible, resources, watching
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job
@@ -30,10 +29,8 @@ def read_options(job: Job) -> ReadOptions:
 
 
 def selection_of(job: Job, is_test: bool = False) -> Selection:
-    """The condition holds for test data too, which is never a database."""
-    if is_test and any(map(is_database, job.test or ())):
-        raise InputError("--test takes files. To test on a database's latest rows, give --time.")
-    return Selection(job.where) if is_test else Selection(job.where, job.table, job.query)
+    """The condition holds for test data too."""
+    return Selection(job.where, *(job.test_table, job.test_query) if is_test else (job.table, job.query))
 
 
 def table_for(model: Model, job: Job) -> Table:
@@ -53,6 +50,8 @@ def predict(
     interval: float | None = None,
     interval_for: IntervalFor | None = None,
 ) -> Written:
+    if is_folder(out):
+        check_outside(out, job.data)
     model = open_model(location).with_interval(interval, interval_for)
     with resources(job), watching():
         return write_predictions(model, table_for(model, job), out, keep, project, partition_by, explain)

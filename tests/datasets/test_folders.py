@@ -131,3 +131,10 @@ def test_nothing_but_predictions_is_replaced(model, write, tmp_path, out, keys, 
             model, linfold.read(tmp_path / "data", where="day = 2").table, f"{tmp_path}/{out}", (), False, keys
         )
     assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == kept
+
+
+def test_a_folder_of_predictions_stays_out_of_the_data(tmp_path):
+    with pytest.raises(InputError, match="within the input"):
+        folders.check_outside(f"{tmp_path}/loans/scores/", ["sample:iris", f"{tmp_path}/loans/"])
+    for beside in ("loans-scores/", "loans/_scores/"):
+        folders.check_outside(f"{tmp_path}/{beside}", [f"{tmp_path}/loans"])

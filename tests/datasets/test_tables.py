@@ -98,6 +98,20 @@ def test_a_table_or_query_is_read_from_one_snapshot(database, cut_into):
     assert linfold.read(url, table="main.loans").table.fingerprint != before
 
 
+def test_only_the_columns_in_use_are_kept_but_all_are_in_the_fingerprint(database):
+    url, run = database
+
+    def fingerprint(feature):
+        reading = linfold.read(url, "y", table="loans", features=feature)
+        linfold.LinearDiscriminantAnalysis().fit(reading)
+        assert reading.table.sources[0].kept.columns == {feature, "y"}
+        return reading.table.fingerprint
+
+    assert (before := fingerprint("age")) == fingerprint("income")
+    run("""UPDATE "my ""loans""; --" SET city = 'Oslo' WHERE age = (SELECT max(age) FROM loans)""")
+    assert fingerprint("age") != before
+
+
 def test_wrong_uses_of_a_database_change_nothing(database, tmp_path):
     url, _ = database
     for data, options, message in (
@@ -106,6 +120,7 @@ def test_wrong_uses_of_a_database_change_nothing(database, tmp_path):
         (url, {"query": 'DELETE FROM "my ""loans""; --"'}, "Cannot read"),
         (url + "x", {"table": "loans"}, "no database at"),
         ([url, url], {"table": "loans"}, "together"),
+        (url.partition(":///")[2], {}, f"Name it as {url[:9]}"),
         (PEOPLE, {"table": "loans"}, "need a database"),
     ):
         with pytest.raises(InputError, match=message):

@@ -14,6 +14,9 @@ import pytest
 
 import linfold
 from linfold import InputError
+from linfold.datasets.io.selection import Selection
+from linfold.datasets.io.table import open_for
+from linfold.datasets.predictions import predict_frame
 from tests.datasets.support import column_of, load
 
 
@@ -187,3 +190,32 @@ def test_text_matches_however_it_is_spelled(write):
     path = write("dt,city,y\n2026/01/31,Besanc\u0327on ,1\n2026-01-31 00:00,Besançon,2\n2026-02-01,,3\n")
     for where in ("dt = '2026-01-31'", "city = 'Besançon'", "city <> ''"):
         assert column_of(linfold.read(path, "y", where=where), "y") == ["1", "2"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_an_error_cites_the_row_of_the_file(suffix, tmp_path, cut_into):
+    cut_into(400)
+    frame = pd.DataFrame({"row": range(300), "x": np.arange(300) % 7, "y": np.where(np.arange(300) == 284, -1, 2)})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    frame.to_parquet(tmp_path / "a.parquet", row_group_size=10)
+    where = "(row BETWEEN 35 AND 52 OR row > 203) AND x <> 3 AND row // 50 <> 4"
+    with pytest.raises(InputError, match="in row 285 of"):
+        linfold.GLM("poisson").fit(linfold.read(tmp_path / f"a.{suffix}", "y", features="x", where=where))
+
+
+def test_new_rows_have_the_missing_values_of_the_model(write):
+    path = write("x,y\n1,2\n-999,3\n2,5\n4,4\n")
+    encoder = load(path, na_values="-999").model().encoder
+    table = open_for(encoder, path, selection=Selection("x < 3"))
+    assert predict_frame(load(path).model(), table, ["x"]).x.tolist() == ["1", "2"]
+
+
+def test_a_column_of_zeros_and_ones_is_a_condition():
+    frame = pd.DataFrame({"row": range(3), "is_open": pd.array([1, 0, None], "Int64")})
+    assert [column_of(linfold.read(frame, where=w), "row") for w in ("is_open", "NOT is_open")] == [[0], [1]]
+
+
+def test_whole_numbers_divide_alike_in_text_and_in_parquet(stores):
+    for store in ("rows.csv", "rows.parquet"):
+        found = column_of(linfold.read(stores[store][0], where="(row - 60) // 5 // 2 = -1"), "row")
+        assert list(map(int, found)) == list(range(41, 51))

@@ -234,3 +234,23 @@ def test_a_promotion_is_judged_on_the_snapshot_that_trained(train, experiment, t
     result = train(f"sqlite:///{tmp_path}/a.db", features="a,b,city", **options)
     assert result.registration.promotion.promoted and len(statements) == 1
     assert result.rows["read"] == (day(0).b < 1).sum()
+
+
+def test_a_file_that_a_sliding_window_cuts_says_why_it_is_read_again(train, tmp_path):
+    day(0).assign(dt=np.resize(["2026-03-01", "2026-03-02", "2026-03-03"], len(day(0)))).to_csv(tmp_path / "a.csv")
+    runs = [train(tmp_path / "a.csv", target="y", incremental=True, where=f"dt > '2026-03-0{n}'") for n in (1, 2)]
+    assert [any("1 unchanged file again" in note for note in run.notes) for run in runs] == [False, True]
+
+
+def test_the_test_rows_may_be_a_query(train, tmp_path, monkeypatch):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as connection:
+        day(0).to_sql("sales", connection)
+        day(1).to_sql("later", connection)
+    statements, batches, url = [], Sqlite.batches, f"sqlite:///{tmp_path}/a.db"
+    monkeypatch.setattr(Sqlite, "batches", lambda *arguments: statements.append(1) or batches(*arguments))
+    options = {"table": "sales", "formula": "y ~ a + city", "where": "b < 1", "test": url}
+    result, later = train(url, test_query="SELECT a, b, city, y FROM later", **options), day(1).query("b < 1")
+    errors = linfold.load(result.model_uri).predict(later) - later.y
+    assert result.metrics["test_rmse"] == pytest.approx(np.sqrt(np.mean(errors**2))) and len(statements) == 2
+    linfold.evaluate(result.model_uri, linfold.Job(data=url, table="later", where="b < 1", by="city"))
+    assert len(statements) == 3

@@ -25,7 +25,7 @@ _CREATE = f"""
         n, (n % 7 * 100)::numeric(10, 0) AS amount, (n / 10.0)::real AS rate, DATE '2026-01-01' + n / 100 AS dt,
         TIMESTAMPTZ '2026-01-01 00:00Z' + n * INTERVAL '1 hour' AS seen, md5(n::text)::uuid AS id, n % 2 = 0 AS even,
         (ARRAY['a', 'b'])[n % 2 + 1]::grade AS grade, (ARRAY['O''Fallon', 'é', NULL])[n % 3 + 1] AS "City %",
-        '{{}}'::jsonb AS extra, sin(n) + n % 7 AS y
+        '{{}}'::jsonb AS extra, sin(n) + n % 7 AS y, (n * 2.5)::money AS fee
     FROM generate_series(0, {ROWS - 1}) AS n;
     CREATE VIEW loans AS SELECT * FROM "Risk"."my.""loans""; --";
     CREATE SEQUENCE counter;
@@ -60,6 +60,7 @@ def test_each_type_arrives_as_what_it_is(url):
         "grade": "b",
         "City %": "é",
         "extra": "{}",
+        "fee": 2.5,
         "y": pytest.approx(np.sin(1) + 1),
     }
     model = linfold.LinearRegression().fit(linfold.read(url, "y", table="loans", features=["amount"]))
@@ -82,6 +83,17 @@ def test_the_database_sends_only_rows_that_may_match(url, where, sent):
     expected = run(url, f"SET timezone = 'UTC'; SELECT n FROM loans WHERE {where.replace('grade', 'grade::text')}")
     assert expected and column_of(reading, "n") == [n for (n,) in expected]
     assert sum(reading.table.sources[0].kept.rows) == sent
+
+
+def test_the_database_sends_only_the_columns_in_use(url):
+    """A column of numbers that are too long is refused as soon as it arrives."""
+    fingerprints = set()
+    for feature, unused in (("n", 20), ("rate", 20), ("n", 21)):
+        query = f"SELECT *, round(10::numeric ^ {unused}) AS unused FROM loans"
+        reading = linfold.read(url, "y", query=query, features=feature)
+        linfold.LinearRegression().fit(reading)
+        fingerprints.add(reading.table.fingerprint)
+    assert len(fingerprints) == 2
 
 
 def test_every_pass_meets_the_rows_of_one_moment(url, monkeypatch):

@@ -104,19 +104,21 @@ def test_a_work_pool_trains_on_schedule_on_the_files_of_the_hour_and_never_twice
 def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_job, tmp_path):
     data = linfold.write_synthetic(tmp_path / "rows.parquet", 300, 3)
     stack.linfold("train", data, "--target", "y", "--register", "scorer", "--promote", "--save", tmp_path / "m").ends()
-    scoring = ("--predict", "models:/scorer@champion", "--out", tmp_path / "{time}.csv", "--keep", "y")
-    job = write_job("scores", data="new-*.parquet")
+    scoring = ("--predict", "models:/scorer@champion", "--out", f"{tmp_path}/{{time}}/", "--keep", "y")
+    scoring += ("--partition-by", "shop")
+    job = write_job("scores", data="shop=*/new-*.parquet", where="y > 0")
+    (tmp_path / "shop=a").mkdir()
     server = stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--retry-delay", 0, *scoring)
 
     wait_until(lambda: stack.flow_runs("scores-predict", "FAILED") or server.poll() is not None)
-    data = data.rename(tmp_path / "new-1.parquet")
+    data = data.rename(tmp_path / "shop=a" / "new-1.parquet")
     failed = stack.flow_runs("scores-predict", "FAILED")[0]
     assert "no data files" in failed["state"]["message"] and stack.attempts(failed) == 1
 
     [done, *_] = wait_until(lambda: stack.flow_runs("scores-predict", "COMPLETED"))
     server.stop(signal.SIGTERM)
-    written = pd.read_csv(tmp_path / f"{pd.Timestamp(done['expected_start_time']):%Y%m%dT%H%M%SZ}.csv")
-    rows = pd.read_parquet(data)
+    written = pd.read_parquet(tmp_path / f"{pd.Timestamp(done['expected_start_time']):%Y%m%dT%H%M%SZ}" / "shop=a")
+    rows = pd.read_parquet(data).query("y > 0")
     assert list(written["y"]) == pytest.approx(list(rows["y"]))
     assert list(written["prediction"]) == pytest.approx(list(linfold.load(tmp_path / "m").predict(rows)))
     assert "Paused" in server.ends().output and stack.deployment("scores-predict")["paused"]

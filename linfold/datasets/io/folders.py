@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from linfold.core.block import BLOCK_BYTES
-from linfold.datasets.io.files import NULL_KEY, REQUEST_THREADS
+from linfold.datasets.io.databases import is_database
+from linfold.datasets.io.files import NULL_KEY, REQUEST_THREADS, is_hidden, is_web
 from linfold.datasets.io.listing import INCOMPLETE
 from linfold.datasets.io.writers import Destination, parquet_writer
 from linfold.errors import InputError, LinfoldError
@@ -32,6 +33,19 @@ _OURS = re.compile(r"(?:[^/]*=[^/]*/)*part-\d+-\d+-[0-9a-f]{12}\.parquet")
 
 def is_folder(out: object) -> bool:
     return str(out).endswith("/")
+
+
+def check_outside(out: str, data: Iterable[str]) -> None:
+    """Within a folder of data, predictions would be read as more of it, and a table's VACUUM would delete them."""
+    for location in (place for place in data if not (is_web(place) or is_database(place))):
+        ours, theirs = Destination.of(out), Destination.of(location)
+        inside = ours.path.removeprefix(f"{theirs.path}/")
+        if (
+            type(ours.system) is type(theirs.system)
+            and inside != ours.path
+            and not any(map(is_hidden, inside.split("/")))
+        ):
+            raise InputError(f"{ours.location} is within the input, {theirs.location}. Choose an --out beside it.")
 
 
 @dataclass(frozen=True)

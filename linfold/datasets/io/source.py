@@ -48,6 +48,10 @@ class Batch:
     """Counts the file's rows before its partition. It may read them, so only messages call it."""
     positions: Ints | None = None
     """Of its rows among those that were read, where a condition has left some out."""
+    left_out: int = 0
+    """How many that is."""
+    skipped: int = 0
+    """How many rows just before it were never read, since a condition rules them out."""
 
     def __len__(self) -> int:
         return int(self.columns.num_rows)
@@ -57,14 +61,20 @@ class Batch:
             return self.columns.column(name)
         return pa.array(self.matrix[:, int(name[1:])])
 
+    @property
+    def rows(self) -> Ints:
+        """Of each of its rows, counted from `start`."""
+        return np.arange(len(self)) if self.positions is None else self.positions
+
     def place(self, row: int) -> str:
-        row = row if self.positions is None else int(self.positions[row])
-        return f"{self.location}, row {self.rows_before() + self.start + row + 1}"
+        return f"{self.location}, row {self.rows_before() + self.start + int(self.rows[row]) + 1}"
 
     def take(self, rows: Ints) -> Batch:
         columns = self.columns.take(rows) if self.columns.num_columns else no_columns(len(rows))
         matrix, sparse = (None if values is None else values[rows] for values in (self.matrix, self.sparse))
-        return replace(self, columns=columns, matrix=matrix, sparse=sparse, positions=rows)
+        return replace(
+            self, columns=columns, matrix=matrix, sparse=sparse, positions=rows, left_out=len(self) - len(rows)
+        )
 
 
 @dataclass(frozen=True)
@@ -138,6 +148,9 @@ class Source(ABC):
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
         """Pieces of about `size` of its `nbytes`, where it can be cut."""
 
+    def expect(self, columns: Iterable[str], needs_stamp: bool) -> None:  # noqa: B027
+        """Names all that will be read, for a source that must fetch it in one go."""
+
     @property
     def stamp(self) -> str:
         """Tells versions apart, for a source that has no file."""
@@ -177,9 +190,15 @@ class FileSource(Source):
             table = without_views(batch.columns) if self.has_views else batch.columns
             for name, value in keys.items():
                 table = table.append_column(name, pa.repeat(value, len(batch)))
-            batch = replace(batch, columns=table, keys=frozenset(keys))
+            batch = replace(
+                batch, columns=table, keys=frozenset(keys), skipped=0 if start else self.skipped_before(span)
+            )
             yield replace(batch, location=self.location, start=start, rows_before=rows_before)
             start += len(batch)
+
+    def skipped_before(self, span: range) -> int:
+        """The rows between this span and the one before it."""
+        return 0
 
     def _count(self, span: range) -> int:
         return sum(map(len, self.read([], span))) if span else 0

@@ -41,7 +41,7 @@ if TYPE_CHECKING:  # sqlglot and DuckDB are loaded only for a condition
 type _Opening = Callable[[File], Source | Stored | None]
 
 DEFAULT_LABEL = "y"
-MAGIC_BYTES = 8
+MAGIC_BYTES = 12
 _DETECT, _UNKNOWN, _ALL = ReadOptions(), Dialect(), Selection()
 
 
@@ -161,6 +161,12 @@ class Table:
             remedy = f"Its columns are {listed(held, 20)}."
         return f"{source.location} has no column {name!r}. {remedy}"
 
+    def expect(self, columns: Iterable[str], needs_fingerprint: bool = True) -> None:
+        """Call this before the first scan, or a database sends every column."""
+        first = self.sources[0]
+        matching = self.filtered.filters.get(first) if self.filtered else None
+        first.expect([*columns, *(matching.columns if matching else ())], needs_fingerprint)
+
     def scan(self, columns: Sequence[str]) -> list[Piece]:
         """Lazy batches of these columns, in order. The pieces are the same whichever columns they are."""
         columns = list(dict.fromkeys(columns))
@@ -205,7 +211,10 @@ def open_table(
             raise InputError("A database cannot be read together with other data. Join its tables with --query.")
         return _filtered(_database_table(only, options, selection), condition)
     if selection.table or selection.query:
-        raise InputError("--table and --query need a database's URL as the data, such as postgresql://host/name.")
+        raise InputError(
+            "--table and --query need a database's URL as the data: postgresql://host/name, sqlite:///path or "
+            "duckdb:///path."
+        )
     if is_frame(data):
         return _filtered(replace(frame_table(data), options=options), condition)
     if only.startswith(PREFIX):
@@ -308,7 +317,9 @@ def open_text_for(encoder: Encoder, content: bytes, name: str) -> Table:
 
 
 def _lent(encoder: Encoder, options: ReadOptions) -> ReadOptions:
-    return options.changed(columns=options.columns or encoder.options.columns)
+    """A condition must find the same cells missing as it did in training."""
+    na_values = tuple(dict.fromkeys([*(encoder.options.na_values or ()), *(options.na_values or ())]))
+    return options.changed(columns=options.columns or encoder.options.columns, na_values=na_values or None)
 
 
 def frame_table(frame: Any, extra: Mapping[str, Any] | None = None) -> Table:
@@ -328,6 +339,9 @@ def _open(
         return Ipc(file, is_stream=not start.startswith(b"ARROW1"))
     if start.startswith(b"\x93NUMPY"):
         return Npy(file)
+    if start.startswith(b"SQLite f") or start[8:] == b"DUCK":
+        url = f"{'duckdb' if start[8:] == b'DUCK' else 'sqlite'}:///{file.location}"
+        raise InputError(f"{file.location} is a database. Name it as {url}, and give --table or --query.")
     if start.startswith(b"\x1f\x8b"):
         raise InputError(f"{file.location} is compressed with gzip. End its name with .gz.")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):

@@ -21,7 +21,7 @@ from linfold.datasets.schema.parser import CellError, HiddenMissing, Parser
 from linfold.datasets.schema.plan import Corrections, ReadingPlan, check_features, plan_reading
 from linfold.datasets.schema.profile import Counts, LevelLimitError
 from linfold.datasets.schema.profiling import ProfiledTable, profile_table
-from linfold.datasets.schema.roles import Roles
+from linfold.datasets.schema.roles import Roles, columns_in_use
 
 _ALL_DIFFER = MOST_LEVELS, MOST_LEVELS
 
@@ -53,6 +53,7 @@ def infer_schema(table: Table, roles: Roles, thorough: bool = False, cache: Summ
     """
     roles = replace(roles, target=roles.target or [name for name in table.target if name not in roles.drop])
     table, corrections = table.by_name(), Corrections()
+    table.expect(columns_in_use(table, roles))
     if (roles.cluster or roles.pools) and table.cut_at is None:  # a partition's sums by key can be as large as it is
         cut_at = max(engine.summary_budget() // 4, SMALLEST_PARTITION_BYTES)
         table = replace(table, cut_at=cut_at) if cut_at < table.partition_bytes else table

@@ -69,9 +69,9 @@ class ParsedRows:
     group: Keys | None
     time: Floats | None
     records: Ints
-    """Row numbers within the batch."""
+    """Row numbers, counted from the end of the batch before."""
     scanned: int
-    """How many rows the batch had. Those that are not here are blank, unlabelled or incomplete."""
+    """How many rows that spans. Those that are not here are blank, unlabelled, incomplete or fail a condition."""
     unlabelled: int = 0
     incomplete: int = 0
     exposure: Floats | None = None
@@ -182,9 +182,9 @@ class Parser:
         with_missing = frozenset(
             c.name for c in encoder.numbers if c.name in missing_cells and (missing_cells[c.name] & kept).any()
         )
-        records = np.arange(len(batch))
+        records, scanned = batch.skipped + batch.rows, batch.skipped + len(batch) + batch.left_out
         features = numbers, self._positions, with_missing, levels
-        values = ParsedRows(*features, targets, batch.sparse, weight, offset, group, time, records, len(batch))
+        values = ParsedRows(*features, targets, batch.sparse, weight, offset, group, time, records, scanned)
         distinct = {name: Distinct.of(tidy(batch[name], MARKERS).drop_null()) for name in self.identifiers}
         markers = frozenset() if self.keeps_rows else self._markers_in(missing_cells, ~blank)
         values = replace(values, exposure=exposure, distinct=distinct, markers=markers, headers=batch.headers)

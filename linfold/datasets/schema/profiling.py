@@ -52,6 +52,7 @@ def profile_table(
     table: Table, parser: Parser, thorough: bool, cache: SummaryCache | None = None, **term_options: object
 ) -> ProfiledTable:
     table.require(parser.columns)
+    table.expect(parser.scanned)
     cache = cache or SummaryCache()
     spans = partial(_file_spans, table, cache, term_options)
     numbers = frozenset(column.name for column in parser.encoder.numbers)

@@ -136,3 +136,8 @@ def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list
     ]
     left_out = {"absent from some files (add to them to use)": further} if further else {}
     return [name for name in names if name not in surplus and name not in further], left_out
+
+
+def columns_in_use(table: Table, roles: Roles) -> list[str]:
+    """All that a fit may read."""
+    return [*candidates_of(table, roles)[0], *roles.reserved]

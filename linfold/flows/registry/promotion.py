@@ -215,6 +215,7 @@ def _fair_rows(
 def _labelled(job: Job, model: Model, files: tuple[str, ...] | None) -> Rows:
     data, labels = (job.test, None) if job.test else (job.data, job.target_file)
     table = open_for(model.encoder, list(data), read_options(job), labels, selection_of(job, bool(job.test)))
+    table.expect(table.columns)  # the other model shares this snapshot
     if files is not None:
         wanted = set(files)
         table = replace(table, sources=tuple(source for source in table.sources if source.location in wanted))

@@ -19,12 +19,13 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.settings import get_current_settings
-from prefect.states import Failed
+from prefect.states import Completed, Failed
 
 from linfold import __version__
 from linfold.core.engine import Meter
 from linfold.credentials import conceal
 from linfold.datasets.io.databases.snapshot import one_snapshot
+from linfold.datasets.schema.parser import HiddenMissing
 from linfold.errors import LinfoldError
 from linfold.flows.runtime.cluster import resources, watching
 from linfold.flows.runtime.redaction import Redactor
@@ -161,6 +162,9 @@ class Run:
             try:
                 with watching():
                     results.append(work(*args, **kwargs))
+            except HiddenMissing as error:
+                errors.append(error)
+                return Completed(name="Restarted", message="A NaN turned up, so every column is profiled.")
             except Exception as error:
                 if not (results and self.is_delivered):  # a cluster that is lost by then has done its work
                     errors.append(error)

@@ -12,9 +12,11 @@ from linfold.core.search import ScoredFit, Search
 from linfold.core.selection.metrics import HIGHER_IS_BETTER
 from linfold.core.storage.cache import digest
 from linfold.core.training.limits import why_no_inference
+from linfold.datasets.io.databases import is_database
 from linfold.datasets.io.table import Table, open_table
 from linfold.datasets.prepare import Dataset, level_notes, prepare
 from linfold.datasets.schema.inference import Schema, infer_schema
+from linfold.datasets.schema.roles import columns_in_use
 from linfold.errors import InputError, LinfoldError
 from linfold.flows.planning.candidates import Candidate, candidates_of
 from linfold.flows.planning.recipes import metric_of, recipe_of, roles_of, split_of
@@ -97,6 +99,8 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
     if job.metric and job.metric not in HIGHER_IS_BETTER:
         raise InputError(f"--metric {job.metric} is unknown. Use one of: {', '.join(HIGHER_IS_BETTER)}.")
     check_conditions(job.require or ())
+    if any(map(is_database, job.test or ())) != bool(job.test_table or job.test_query):
+        raise InputError("To test on a database, give its URL as --test, and also --test-table or --test-query.")
     roles, options = roles_of(job), read_options(job)
     opening = partial(open_table, options=options, target=roles.target, features=roles.named_features)
     table = opening(list(job.data), target_file=job.target_file, selection=selection_of(job))
@@ -107,6 +111,8 @@ def _load(job: Job, state: JobState, thorough: bool) -> Loaded:
             check_destination(option, location, inputs)
     for opened in filter(None, (table, test)):
         require_visible(opened)
+        # The champion may use other columns, and must meet the same snapshot.
+        opened.expect(opened.columns if job.promote else columns_in_use(table, roles))
     # A NaN that only the fit came upon would change the profile of every file.
     found = infer_schema(state.open(table, test), roles, thorough or job.incremental, state.cache)
     candidates = candidates_of(job, found.targets)

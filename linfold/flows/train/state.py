@@ -45,6 +45,8 @@ class JobState:
     def __init__(self, job: Job, folder: Path | None) -> None:
         self.job, self.folder = job, folder
         self.cache, self.versions = SummaryCache(), dict[Source, str]()
+        self.unfiltered = dict[Source, str]()
+        """The versions that they would have without the job's condition."""
 
     def open(self, table: Table, test: Table | None) -> Table:
         """Chooses the cache for this version of the data, and gives the table as it must then be cut."""
@@ -60,6 +62,8 @@ class JobState:
         if self.job.incremental:
             table = replace(table, cut_at=STEADY_PARTITION_BYTES)
             self.versions = {source: table.version(source) for source in table.sources}
+            whole = replace(table, filtered=None)
+            self.unfiltered = {source: whole.version(source) for source in table.sources if table.filtered}
         return table
 
     def new_sources(self) -> set[Source]:
@@ -67,9 +71,16 @@ class JobState:
         known = set((self.cache.load("finished", ()) or {}).get("files", ())) - self.cache.files_read
         return {source for source, version in self.versions.items() if version not in known}
 
+    def cut_anew(self) -> set[Source]:
+        """Those that the last run to finish had too, but of which the condition then chose other rows."""
+        last = self.cache.load("finished", ()) or {}
+        known, whole = set(last.get("files", ())), set(last.get("unfiltered", ()))
+        return {s for s, version in self.unfiltered.items() if version in whole and self.versions[s] not in known}
+
     def finish(self) -> None:
         if self.cache.is_incremental:
-            self.cache.save("finished", (), {"files": list(self.versions.values())})
+            versions = {"files": list(self.versions.values()), "unfiltered": list(self.unfiltered.values())}
+            self.cache.save("finished", (), versions)
             self.cache.remove_unused()
         self.abandon()
 
@@ -222,6 +233,12 @@ def only_new_files(
     run.defer(Entry(metrics=artifacts.row_counts(dataset)))
     scope = " The model is that of all the files; the scores are of the rows that were read." * bool(is_old.any())
     run.note(f"Read {len(new):,} of {len(profiled.table.sources):,} files.{scope}")
+    if again := state.cut_anew():
+        run.note(
+            f"Read {counted(len(again), 'unchanged file')} again, such as {min(s.location for s in again)}, since "
+            "--where has moved, and only the rows show which still match. To spare that, keep each date in a file of "
+            "its own: in Parquet, or in a folder such as dt=2027-01-31/."
+        )
     if not is_old.any():
         return dataset, rows, signatures, None
     names = sorted(source.name for source in new)

@@ -3,21 +3,27 @@
 import os
 import re
 import sqlite3
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
+from uuid import uuid4
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from linfold.core.block import BLOCK_BYTES
+from linfold.core.engine.resources import memory_limit, scratch_directory
 from linfold.credentials import conceal, masked, secrets_in
 from linfold.datasets.io.source import batch_rows
 from linfold.errors import InputError, LinfoldError, UnavailableError
 
 CONNECT_SECONDS = 10
+LEAST_DUCKDB_BYTES = 128 << 20
+_SPILLS = f"linfold-{uuid4().hex}"
+"""DuckDB makes and removes this folder. Connections to one file must agree on it."""
 _PASSING = re.compile(
     r"(?i)connection refused|timeout|timed out|could not translate|no route|unreachable|closed the connection|"
     r"starting up|shutting down|too many clients|terminating connection|conflict with recovery|is locked|set lock"
@@ -31,6 +37,8 @@ def quoted(name: str) -> str:
 class Driver(ABC):
     takes_conditions: ClassVar[bool] = True
     """Its columns have types, so that it compares their values as `--where` does."""
+    row_hash: ClassVar[str | None] = None
+    """SQL for a 64-bit hash of a whole row of the table `hashed`, which spares sending the columns that are unused."""
 
     def __init__(self, url: str) -> None:
         self.url, self.location = re.sub(r"^(\w+)\+\w+", r"\1", url), conceal(url)
@@ -42,7 +50,7 @@ class Driver(ABC):
 
     @abstractmethod
     def batches(self, query: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """From one statement, and so from one snapshot."""
+        """The columns of `schema`, from one statement, and so from one snapshot."""
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -65,6 +73,8 @@ class Driver(ABC):
 
 class Postgres(Driver):
     """Through ADBC, which decodes COPY's binary format. libpq takes what the URL lacks from PGPASSWORD and the like."""
+
+    row_hash = "hashtextextended(ROW(hashed.*)::text, 0)"
 
     @contextmanager
     def _cursor(self) -> Iterator[Any]:
@@ -92,8 +102,8 @@ class Postgres(Driver):
         """The types that Arrow lacks, such as NUMERIC and UUID, travel as text, which also unpads CHAR(n)."""
         name = (field.metadata or {}).get(b"ADBC:postgresql:typname", b"").decode()
         name = getattr(field.type, "type_name", name)
-        if name == "numeric":
-            return pa.field(field.name, pa.float64(), metadata={"as": "text"})
+        if name == "numeric" or (field.metadata or {}).get(b"POSTGRESQL:type") == b"money":  # which would come in cents
+            return pa.field(field.name, pa.float64(), metadata={"as": "numeric::text"})
         if (
             field.type == pa.string()
             or isinstance(field.type, pa.BaseExtensionType)
@@ -103,13 +113,13 @@ class Postgres(Driver):
         return pa.field(field.name, field.type)
 
     def batches(self, query: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        columns = ", ".join(quoted(field.name) + "::text" * bool(field.metadata) for field in schema)
+        columns = ", ".join(quoted(f.name) + (f"::{f.metadata[b'as'].decode()}" if f.metadata else "") for f in schema)
         with self._cursor() as cursor:
             cursor.adbc_statement.set_options(**{"adbc.postgresql.batch_size_hint_bytes": str(BLOCK_BYTES)})
             cursor.execute(f"SELECT {columns} FROM ({query}) AS selected")
             for batch in cursor.fetch_record_batch():
                 for field in (field for field in schema if field.metadata and field.type == pa.float64()):
-                    if pc.any(pc.match_substring_regex(batch[field.name], r"^-?\d{16,}$")).as_py():
+                    if pc.any(pc.match_substring_regex(batch[field.name], r"^-?\d{16,}(\.0*)?$")).as_py():
                         raise InputError(
                             f"{self.location}, column {field.name!r}: its whole numbers are too long for a float. "
                             "Give a --query that casts it to text, bigint or float8."
@@ -133,11 +143,16 @@ class _FileDriver(Driver):
 
 
 class DuckDb(_FileDriver):
+    row_hash = "(hash(*COLUMNS(hashed.*)) >> 1)::BIGINT"
+
     @contextmanager
     def _connection(self) -> Iterator[Any]:
         from linfold.datasets.io.where.evaluation import sealed_duckdb
 
-        with self.explained(), sealed_duckdb(str(self.path)) as connection:
+        # It would cache the file in most of the machine's memory. One thread gives a query's rows in one order.
+        settings = {"memory_limit": f"{max(memory_limit() // 4, LEAST_DUCKDB_BYTES)}B", "threads": 1}
+        spills = os.path.join(scratch_directory() or tempfile.gettempdir(), _SPILLS)
+        with self.explained(), sealed_duckdb(str(self.path), temp_directory=spills, **settings) as connection:
             yield connection
 
     def schema(self, query: str) -> pa.Schema:
@@ -146,7 +161,8 @@ class DuckDb(_FileDriver):
 
     def batches(self, query: str, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         with self._connection() as connection:
-            yield from connection.sql(query).to_arrow_reader(batch_rows(len(schema)))
+            columns = ", ".join(map(quoted, schema.names))
+            yield from connection.sql(f"SELECT {columns} FROM ({query})").to_arrow_reader(batch_rows(len(schema)))
 
 
 class Sqlite(_FileDriver):

@@ -18,6 +18,7 @@ from linfold.datasets.io.source import Batch, Piece, Source, batches_of, without
 from linfold.errors import InputError
 
 _opened = ContextVar[dict[object, "Snapshot"] | None]("snapshots", default=None)
+_HASH = pa.field("linfold: hash of the row", pa.int64())
 
 
 @contextmanager
@@ -39,10 +40,11 @@ def open_database(url: str, table: str | None, query: str | None, where: str | N
 @dataclass
 class _Kept:
     cluster: Any
+    columns: frozenset[str]
     partitions: list[Partition[pa.RecordBatch]] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)
     with_nulls: set[str] = field(default_factory=set)
-    digest: str = ""
+    digest: str | None = None
 
 
 class Snapshot(Source):
@@ -53,41 +55,66 @@ class Snapshot(Source):
         self.driver, self.query = driver, f"SELECT * FROM {origin} AS source"
         self.stored = driver.schema(self.query)
         super().__init__(table or "query", self.stored, nbytes=0)  # it has partitions of its own
-        self.location = f"{driver.location} ({f'table {table}' if table else 'query'})"
+        origin = f"table {table}" if table else "query"
         if where and driver.takes_conditions:
             from linfold.datasets.io.databases.pushdown import pushed_down
 
-            self.query += pushed_down(where, self.stored)
+            self.query += (clause := pushed_down(where, self.stored))
+            origin += ", as filtered" * bool(clause)  # messages can count only the rows that were sent
+        self.location = f"{driver.location} ({origin})"
+        self._expected: frozenset[str] | None = None
+        self._needs_stamp = False
         self._kept: _Kept | None = None
+
+    def expect(self, columns: Iterable[str], needs_stamp: bool) -> None:
+        self._expected = frozenset(columns).intersection(self.schema.names).union(self._expected or ())
+        self._needs_stamp |= needs_stamp
 
     @property
     def kept(self) -> _Kept:
         """In memory and then on scratch disk, or on the workers of the cluster that is now in use."""
-        if self._kept is None or self._kept.cluster is not engine.cluster():
-            kept = _Kept(engine.cluster())
-            kept.partitions = engine.keep(self._noted(kept))
+        if self._expected is None:
+            self.expect(self.schema.names, needs_stamp=True)
+        # Rows without any column could not be counted.
+        kept, columns = self._kept, self._expected or frozenset(self.schema.names[:1])
+        is_enough = kept and columns <= kept.columns and (kept.digest or not self._needs_stamp)
+        if not (kept and is_enough and kept.cluster is engine.cluster()):
+            kept = _Kept(engine.cluster(), columns)
+            kept.partitions = engine.keep(self._fetched(kept))
             self._kept = kept
-        return self._kept
+        return kept
 
-    def _noted(self, kept: _Kept) -> Iterator[pa.RecordBatch]:
-        content = sha256()
-        for batch in map(without_views, filter(len, self.driver.batches(self.query, self.stored))):
-            content.update(batch.serialize())
+    def _fetched(self, kept: _Kept) -> Iterator[pa.RecordBatch]:
+        """The digest is of every column, so that runs with different features can tell that they met the same rows."""
+        query, content = self.query, sha256(str(self.schema.names).encode())
+        fields = [field for field in self.stored if field.name in kept.columns]
+        names, row_hash = [field.name for field in fields], self._needs_stamp and self.driver.row_hash
+        if row_hash:
+            query = f"SELECT *, {row_hash} AS {quoted(_HASH.name)} FROM ({query}) AS hashed"
+        sent = [*fields, _HASH] if row_hash else self.stored if self._needs_stamp else fields
+        for batch in filter(len, self.driver.batches(query, pa.schema(sent))):
+            if self._needs_stamp:
+                content.update(batch[_HASH.name].to_numpy() if row_hash else batch.serialize())
+            batch = without_views(batch.select(names))
             kept.rows.append(batch.num_rows)
-            kept.with_nulls.update(name for at, name in enumerate(batch.schema.names) if batch[at].null_count)
+            kept.with_nulls.update(name for name in names if batch[name].null_count)
             yield batch
-        kept.digest = content.hexdigest()
+        kept.digest = content.hexdigest() if self._needs_stamp else None
 
     @property
     def stamp(self) -> str:
-        return self.kept.digest
+        self._needs_stamp = True
+        return str(self.kept.digest)
 
     def incomplete(self) -> set[str]:
         return self.kept.with_nulls
 
     def pieces(self, columns: Sequence[str], size: int) -> list[Piece]:
-        pieces, before = [], 0
-        for partition, rows in zip(self.kept.partitions, self.kept.rows, strict=True):
+        if self._expected is not None:
+            self.expect(columns, needs_stamp=False)
+        pieces, before, kept = [], 0, self.kept
+        self.row_bytes = 8 * len(kept.columns)
+        for partition, rows in zip(kept.partitions, kept.rows, strict=True):
             batches = partition.then(partial(_batches, list(columns), self.location, before))
             pieces.append(Piece(self, batches, rows * self.row_bytes))
             before += rows

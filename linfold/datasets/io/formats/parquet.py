@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from math import ceil
 
 import numpy as np
@@ -65,6 +65,9 @@ class Parquet(FileSource):
     def skip(self, groups: Mask) -> None:
         self.skipped = frozenset(np.flatnonzero(groups).tolist())
         self.nbytes -= self.row_bytes * sum(self.rows[group] for group in self.skipped)
+
+    def skipped_before(self, span: range) -> int:
+        return sum(self.rows[group] for group in takewhile(self.skipped.__contains__, reversed(range(span.start))))
 
     def bounds(self, column: str) -> Bounds | None:
         """In each row group, from the footer's statistics."""

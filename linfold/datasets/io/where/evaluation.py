@@ -78,6 +78,8 @@ class CellReader:
             cells = cells.dictionary_decode()
         if pa.types.is_float16(cells.type):
             cells = cells.cast(pa.float32())
+        if kind == "boolean" and pa.types.is_integer(cells.type):  # SQLite has no other booleans
+            return pc.not_equal(self(cells, None, None), 0)
         if pa.types.is_floating(cells.type) or (self.na_values and pa.types.is_integer(cells.type)):
             return pc.if_else(to_numbers(cells, Notation(), self.na_values).is_null(nan_is_null=True), None, cells)
         if not is_text(cells.type):

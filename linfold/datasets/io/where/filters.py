@@ -107,8 +107,7 @@ class Filter:
                 if not pa.types.is_boolean(holds.type) and holds.null_count < len(holds):
                     raise InputError(f"--where needs a condition, and {clause.text!r} is neither true nor false.")
                 kept &= holds.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False)
-            if kept.any():
-                yield batch if kept.all() else batch.take(np.flatnonzero(kept))
+            yield batch if kept.all() else batch.take(np.flatnonzero(kept))  # even if empty, to number later rows
 
     def _cells(self, batch: Batch, operand: Operand) -> pa.Array:
         notation = batch.notation and batch.notation.or_else(self.trained)

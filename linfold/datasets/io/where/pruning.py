@@ -19,7 +19,12 @@ def on_rows(node: exp.Expr, suffix: str = "") -> str:
     def renamed(part: exp.Expr) -> exp.Expr:
         return exp.column(operand_of(part).alias + suffix) if isinstance(part, exp.Column) else part
 
-    return printed(node.transform(renamed))
+    renamed_node = node.transform(renamed)
+    # DuckDB's // keeps the fraction of a float, and the whole numbers of a text file are floats.
+    for division in reversed([*renamed_node.find_all(exp.IntDiv)]):
+        dividend, divisor = exp.paren(division.this), exp.paren(division.expression)
+        division.set("this", exp.paren(dividend - dividend % divisor))
+    return printed(renamed_node)
 
 
 def on_bounds(node: exp.Expr, negated: bool = False) -> Verdict:
