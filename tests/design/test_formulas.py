@@ -80,6 +80,19 @@ def test_formulas_agree_with_statsmodels(tmp_path, formula, patsy, family, form)
     assert model.predict(raw) == pytest.approx(reference.fittedvalues, rel=1e-5, abs=1e-9)
 
 
+@pytest.mark.parametrize("terms", ["g:h", "g:h + h:C(k)", "a + a:g:h", "(a + b):(g + h)", "0 + g:h", "1"])
+def test_terms_without_their_margins_are_coded_as_in_statsmodels(terms):
+    model, reference = lf.LinearRegression().fit(lf.read(ROWS, formula=f"y ~ {terms}")), smf.ols(f"y ~ {terms}", ROWS)
+    assert_same_table(model, reference.fit())
+
+
+def test_the_null_model_is_the_mean_rate(tmp_path):
+    lf.GLM("poisson").fit(lf.read(ROWS, formula="y ~ 1", exposure="b")).save(tmp_path / "model")
+    assert lf.load(tmp_path / "model").predict(ROWS) == pytest.approx(ROWS.b * ROWS.y.sum() / ROWS.b.sum())
+    with pytest.raises(lf.InputError, match="needs a term"):
+        lf.LinearDiscriminantAnalysis().fit(lf.read(ROWS, formula="g ~ 1"))
+
+
 def test_an_offset_and_a_condition_as_the_target():
     model = lf.GLM("poisson").fit(lf.read(ROWS, formula="y ~ a + offset(log(b))"))
     reference = smf.glm("y ~ a", ROWS, family=sm.families.Poisson(), offset=np.log(ROWS.b)).fit()
@@ -165,6 +178,9 @@ def test_an_undefined_value_is_refused_with_its_row(tmp_path):
         ("y ~ a + log(b,,)", ">>>"),
         ("y ~ aa", "no column 'aa'"),
         ("y ~ . - aa", "no column 'aa'"),
+        ("y ~ . - (t + aa) + log(b)", "no column 'aa'"),
+        ("y ~ a + s(a, increasing=True)", "need not be monotone"),
+        ("y ~ s(a, increasing=True) + s(a, b)", "need not be monotone"),
         ("y ~ log(g)", "holds text"),
         ("y ~ month(a)", "dates or times"),
         ("y ~ cut(a, [2, 1])", "rising numbers"),

@@ -192,3 +192,44 @@ def test_fan_outs_and_samplers_take_pairs_in_every_fold(settings):
 def test_what_cannot_be_smoothed_is_refused(model, options, message):
     with pytest.raises(lf.InputError, match=message):
         model.fit(lf.read(ROWS, **options))
+
+
+def by_formula(formula, data=ROWS[:600]):
+    return lf.LinearRegression().fit(lf.read(data, formula=formula))
+
+
+def test_a_smooths_slope_counts_as_the_main_effect_of_its_interactions():
+    linear = ROWS[:600].assign(y=lambda rows: rows.y - rows.truth + rows.b)
+    reference = smf.ols("y ~ b * g", linear).fit()
+    errors = by_formula("y ~ s(b) + g + g:b", linear).summary().std_err
+    assert errors["g=q:b"] == pytest.approx(reference.bse["b:g[T.q]"], rel=0.02)
+
+
+def test_aliased_terms_beside_a_smooth_have_no_errors():
+    errors = by_formula("y ~ s(a) + b + I(2 * b) + c").summary().std_err
+    assert errors[["b", "I(2 * b)"]].isna().all()
+    assert errors["c"] == pytest.approx(by_formula("y ~ s(a) + b + c").summary().std_err["c"], rel=0.01)
+
+
+def test_a_dot_leaves_a_monotone_smooth_monotone():
+    model = by_formula("y ~ . + s(c, decreasing=True)", ROWS[["y", "a", "c"]][:600])
+    assert np.diff(model.predict(pd.DataFrame({"a": 0.0, "c": np.linspace(-3, 3, 20)}))).max() < 1e-12
+    assert model.summary().edf["s(c)"] < 1.1, "the truth rises, so nearly every step is held at zero"
+
+
+@pytest.mark.parametrize(
+    ("formula", "same"),
+    [("s(a) + s(one)", "s(a)"), ("s(a, one)", "s(a)"), ("s(one, a)", "s(a)"), ("s(one, increasing=True) + c", "c")],
+)
+def test_a_smooth_of_a_constant_adds_nothing(formula, same):
+    data = ROWS[:600].assign(one=1.0)
+    found, wanted = (by_formula(f"y ~ {terms}", data).predict(data) for terms in (formula, same))
+    assert found == pytest.approx(wanted, abs=0.02)
+
+
+def test_numbers_can_be_shrunk_levels_and_need_no_intercept():
+    data = ROWS[:600].assign(k=lambda rows: rows.g.map(ord), y=lambda rows: rows.y - rows.y.mean())
+    assert by_formula("y ~ s(C(k))", data).predict(data) == pytest.approx(by_formula("y ~ s(g)", data).predict(data))
+    assert by_formula("y ~ 0 + s(g)", data).predict(data) == pytest.approx(
+        by_formula("y ~ s(g)", data).predict(data), abs=0.05
+    )

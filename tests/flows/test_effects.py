@@ -14,6 +14,7 @@ import linfold
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
+from linfold.core.inference.ridge import ridge_variances
 from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Regression
@@ -147,6 +148,23 @@ def test_under_a_weak_ridge_a_smooth_fits_levels_are_measured_against_their_base
     ridged, plain = (linfold.LogisticRegression(C=C).fit(rows).summary() for C in (1, np.inf))
     assert ridged.loc["fuel=p", :"ci_high"].to_numpy() == pytest.approx(plain.loc["fuel=p", :"ci_high"], 5e-3, 1e-6)
     assert ridged.coef["fuel=d"] == 0 and np.isnan(ridged.std_err["fuel=d"])
+
+
+def test_a_weak_ridges_effects_have_the_intervals_of_statsmodels(claims):
+    class Kept(linfold.LogisticRegression):
+        def _describe(self, data, fit):
+            self.variances = ridge_variances(fit, score(data.rows, [fit.predictor])[1].training_sample)
+
+    frame = claims.assign(n=(claims.n > 1).astype(int), w=1 + np.arange(len(claims)) % 3)
+    model = Kept(C=100).fit(linfold.read(frame, formula="n ~ age + fuel", weight="w"))
+    outside = smf.glm("n ~ age + fuel", frame, family=sm.families.Binomial(), freq_weights=frame.w).fit()
+    effects = Effects(model.model_.encoder, model.model_.predictor, model.variances, None).of_columns()
+    age, fuel = sorted(effects, key=lambda effect: effect.title)
+    at = fuel.margins[0].labels.index("p")
+    assert fuel.half_widths[0, at] == pytest.approx(1.96 * outside.bse["fuel[T.p]"], rel=1e-3)
+    assert age.half_widths / age.values == pytest.approx(
+        np.sign(age.values) * 1.96 / abs(outside.tvalues.age), rel=1e-3
+    )
 
 
 def test_a_report_stays_small_with_very_many_levels_and_columns():

@@ -8,6 +8,7 @@ import ast
 import keyword
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -58,6 +59,13 @@ class _Factor:
     of: tuple[Expression, ...]
     setting: int = 0
     """A polynomial's degree, or a smooth's direction."""
+    as_levels: tuple[Expression, ...] = ()
+    """Those of its parts that C() makes levels."""
+
+    @property
+    def margins(self) -> list[_Factor]:
+        """A smooth of each part."""
+        return [_Factor("s", (part,), self.setting, self.as_levels) for part in self.of]
 
 
 type _Terms = list[list[_Factor]]
@@ -82,8 +90,8 @@ class Formula:
     has_dot: bool
     inputs: tuple[str, ...]
     """The columns that its terms name."""
-    removed: tuple[str, ...]
-    """Those that it names only to take them out."""
+    mentioned: tuple[str, ...]
+    """Those that it names otherwise, as to take them out."""
 
     @staticmethod
     @cache
@@ -94,7 +102,6 @@ class Formula:
         offsets = [term[0].of[0] for term in right if term[0].basis == "offset"]
         used = [factor for term in (*right, *fixed) for factor in term if factor.basis != "offset"]
         inputs = dict.fromkeys(name for factor in used for part in factor.of for name in columns_in(part))
-        removed = [name.strip("`") for name in re.findall(r"-\s*(`[^`]*`|[^\W\d][\w.]*+)(?!\s*\()", text)]
         return Formula(
             text,
             {name_of(term[0].of[0]): term[0].of[0] for term in left},
@@ -102,7 +109,7 @@ class Formula:
             has_intercept,
             inputs.pop(_ANY_COLUMN, False) is None,
             tuple(inputs),
-            tuple(name for name in removed if name not in inputs and _without_quoted(text).count("(") == 0),
+            tuple(name for name in _names_in(text) if name not in inputs),
         )
 
     @property
@@ -112,16 +119,19 @@ class Formula:
 
     def expand(self, others: Sequence[str], is_levels: Callable[[str], bool]) -> Expansion:
         """`others` are the columns that a dot stands for."""
-        fixed = _parse(self.text, [_ANY_COLUMN])[2] if "|" in self.text else []
-        absorbed = {factor.of[0] for term in fixed for factor in term}
-        right = _parse(self.text, [name for name in others if name not in absorbed])[1]
+        _, named, fixed, _ = _parse(self.text, [_ANY_COLUMN])
+        monotone = [factor for term in named for factor in term if factor.basis == "s" and factor.setting]
+        taken = {factor.of[0] for term in (*fixed, monotone) for factor in term}
+        right = _parse(self.text, [name for name in others if name not in taken])[1] if self.has_dot else named
         written = [term for term in right if term[0].basis != "offset"]
-        expansion, present = Expansion(), {frozenset(term) for term in (*written, *fixed)}
-        builder = _Builder(expansion, is_levels)
+        _check_monotone(monotone, written)
+        builder = _Builder(expansion := Expansion(), is_levels)
+        builder.spanned[()] += [{name_of(factor.of[0]) for factor in term} for term in fixed]
+        builder.spanned[()] += [set()] * self.has_intercept
         for term in written:
-            # As in R, a factor leaves out its base level where the model has the term without that factor.
-            contrasts = [frozenset(term) - {factor} in present for factor in term]
-            builder.add(term, contrasts)
+            builder.span_main_effects(term)
+        for term in written:
+            builder.add(term)
         for term in fixed:
             builder.add_fixed_effect(term)
         if len(expansion.terms) > MOST_TERMS:
@@ -132,25 +142,41 @@ class Formula:
 class _Builder:
     def __init__(self, expansion: Expansion, is_levels: Callable[[str], bool]) -> None:
         self.expansion, self.is_levels, self.keys = expansion, is_levels, set[object]()
+        self.spanned = defaultdict[tuple[str, ...], list[set[str]]](list)
+        """For each product of numbers, the sets of columns of levels that the terms so far cross it with."""
 
-    def add(self, factors: Sequence[_Factor], contrasts: Sequence[bool]) -> None:
+    def span_main_effects(self, factors: Sequence[_Factor]) -> None:
+        """Those that a smooth term brings with it."""
+        if any(factor.basis == "s" for factor in factors):
+            for margin in (margin for factor in factors for margin in factor.margins):
+                if self._has_levels(margin):
+                    self.spanned[()].append({name_of(margin.of[0])})
+                elif not margin.setting:
+                    self.spanned[name_of(margin.of[0]),].append(set())
+
+    def add(self, factors: Sequence[_Factor]) -> None:
         smooths = [factor for factor in factors if factor.basis == "s"]
         if smooths and len(factors) > 1:
             if len(factors) > 2 or any(len(factor.of) > 1 or factor.setting for factor in smooths):
                 raise InputError("In the formula, a smooth interacts with one other column, as in s(a, b) or s(a):g.")
             self._add_pair(*factors)
         elif smooths and len(smooths[0].of) == 2:
-            self._add_pair(*(_Factor("s", (part,)) for part in smooths[0].of))
+            self._add_pair(*smooths[0].margins)
         elif smooths:
-            self._add_smooth(smooths[0].of[0], cast("Literal[-1, 0, 1]", smooths[0].setting))
+            self._add_smooth(smooths[0])
         else:
-            levels = {self._levels(f.of[0]): c for f, c in zip(factors, contrasts, strict=True) if self._has_levels(f)}
+            levels = {name_of(f.of[0]): self._levels(f.of[0]) for f in factors if self._has_levels(f)}
             names = [
                 f"poly({name_of(f.of[0])}, {f.setting})" if f.basis == "poly" else name_of(f.of[0]) for f in factors
             ]
             power_of = ":".join(names) if any(factor.basis == "poly" for factor in factors) and not levels else None
             for numbers in product(*(_powers(factor) for factor in factors if not self._has_levels(factor))):
-                self._add_product(numbers, levels, power_of)
+                spanned = self.spanned[tuple(sorted(map(name_of, numbers)))]
+                for coding in list(_codings(list(levels), set(), spanned)) or [dict.fromkeys(levels, True)]:
+                    coded = {term: coding[name] for name, term in levels.items() if name in coding}
+                    self._add_product(numbers, coded, power_of)
+                if levels or not spanned:
+                    spanned.append(set(levels))
 
     def add_fixed_effect(self, factors: Sequence[_Factor]) -> None:
         """Numbers count as levels. It takes the place of the same term before the |."""
@@ -165,8 +191,9 @@ class _Builder:
         contrasts = (*levels.values(), *[False] * len(slope))
         self._append(parts[0] if len(parts) == 1 else Interaction(factors=tuple(parts), contrasts=contrasts))
 
-    def _add_smooth(self, expression: Expression, direction: Literal[-1, 0, 1]) -> None:
-        if not self._has_levels(_Factor("", (expression,))):
+    def _add_smooth(self, factor: _Factor) -> None:
+        expression, direction = factor.of[0], cast("Literal[-1, 0, 1]", factor.setting)
+        if not self._has_levels(factor):
             slope = self._number(expression)
             if not direction:
                 self._append(slope)
@@ -182,7 +209,7 @@ class _Builder:
         for factor in factors:
             if factor.basis == "poly":
                 raise InputError("In the formula, a smooth cannot interact with poly(). Write s(a, b).")
-            self.add([factor], [True])
+            self.add([factor])
             if self._has_levels(factor):
                 margins.append(self._levels(factor.of[0]))
             else:
@@ -194,7 +221,7 @@ class _Builder:
         part = factor.of[0]
         if isinstance(part, Call) and part.function == "cut":
             return True
-        return factor.basis == "C" or (factor.basis != "poly" and isinstance(part, str) and self.is_levels(part))
+        return part in factor.as_levels or (factor.basis != "poly" and isinstance(part, str) and self.is_levels(part))
 
     def _number(self, *parts: Expression) -> Number:
         name = ":".join(map(name_of, parts))
@@ -214,6 +241,35 @@ class _Builder:
             terms.append(term)
         elif term.is_smooth:
             terms[:] = [term if other.key == term.key and not other.is_smooth else other for other in terms]
+
+
+def _check_monotone(monotone: Sequence[_Factor], terms: _Terms) -> None:
+    """Any other term of the same number could turn the curve back."""
+    for smooth, factor in product(monotone, (factor for term in terms for factor in term)):
+        if factor != smooth and smooth.of[0] in factor.of:
+            raise InputError(
+                f"In the formula, {name_of(smooth.of[0])!r} has a monotone smooth and another term, with which its "
+                "effect need not be monotone. Keep one of them."
+            )
+
+
+def _codings(undecided: list[str], contrasts: set[str], spanned: Sequence[set[str]]) -> Iterator[dict[str, bool]]:
+    """Products that add the cells of some columns of levels to the `spanned` ones, and nothing twice, as patsy's do.
+
+    Each says of its columns whether they leave out their base level. Those in `contrasts` do. All of a column's levels
+    are its contrasts plus the same product without it, so a product that overlaps earlier ones is split in that way.
+    """
+
+    def is_spanned(columns: set[str]) -> bool:
+        return any(columns <= earlier for earlier in spanned)
+
+    if not is_spanned(contrasts):
+        yield dict.fromkeys(undecided, False) | dict.fromkeys(contrasts, True)
+    elif not is_spanned(whole := {*contrasts, *undecided}):
+        split = max(undecided, key=lambda name: is_spanned(whole - {name}))
+        rest = [name for name in undecided if name != split]
+        yield from _codings(rest, contrasts, spanned)
+        yield from _codings(rest, contrasts | {split}, spanned)
 
 
 def _powers(factor: _Factor) -> list[Expression]:
@@ -241,6 +297,14 @@ def _parse(text: str, others: Sequence[str]) -> tuple[_Terms, _Terms, _Terms, bo
     if any(len(term) > 1 and factor.basis == "offset" for term in factors[1] for factor in term):
         raise InputError("In the formula, offset() is a term of its own, and interacts with nothing.")
     return factors[0], factors[1], factors[2], any(str(term) == "1" for term in right)
+
+
+def _names_in(text: str) -> list[str]:
+    """The columns that stand outside any function."""
+    from formulaic.parser.algos.tokenize import tokenize
+
+    tokens = tokenize(_TOKEN.sub(_as_python, text))
+    return [t.token.removesuffix(_NO_KEYWORD) for t in tokens if t.kind is t.Kind.NAME and t.token != "."]
 
 
 def _check_size(text: str) -> None:
@@ -315,14 +379,22 @@ class _Translator:
 
     def factor(self, node: ast.expr) -> _Factor:
         match node:
-            case ast.Call(ast.Name("C" | "offset" as basis), [inner], []):
-                return _Factor(basis, (self.expression(inner),))
+            case ast.Call(ast.Name("offset"), [inner], []):
+                return _Factor("offset", (self.expression(inner),))
             case ast.Call(ast.Name("poly"), [inner, ast.Constant(int(degree))], []) if 0 < degree <= HIGHEST_POWER:
                 return _Factor("poly", (self.expression(inner),), degree)
             case ast.Call(ast.Name("s"), [_] | [_, _] as parts, []):
-                return _Factor("s", tuple(dict.fromkeys(map(self._margin, parts))))
+                margins = list(map(self._margin_factor, parts))
+                as_levels = tuple(part for margin in margins for part in margin.as_levels)
+                return _Factor("s", tuple(dict.fromkeys(margin.of[0] for margin in margins)), 0, as_levels)
             case ast.Call(ast.Name("s"), [inner], [ast.keyword("increasing" | "decreasing" as way, ast.Constant(on))]):
                 return _Factor("s", (self.expression(inner),), (1 if way == "increasing" else -1) * (on is True))
+        return self._margin_factor(node)
+
+    def _margin_factor(self, node: ast.expr) -> _Factor:
+        match node:
+            case ast.Call(ast.Name("C"), [inner], []):
+                return _Factor("C", parts := self._margin_factor(inner).of, as_levels=parts)
         if not columns_in(expression := self._margin(node)):
             raise self._error("is a constant, which is no term")
         return _Factor("", (expression,))

@@ -26,14 +26,8 @@ class Posterior:
     @staticmethod
     def of(fit: Fit) -> Posterior | None:
         """A softmax has none, since its Hessian is measured only within each class. Quasi-Poisson takes a pass."""
-        recipe, solution = fit.recipe, fit.solution
-        is_untouched = recipe.rebalance.method == "none" and recipe.priors is None and recipe.class_weight is None
-        is_single = solution.coef.shape[1:3] == (1, 1)  # penalty, and output
-        if (
-            not (solution.smooth_fits and is_untouched and is_single)
-            or fit.failure
-            or fit.plan.rebalanced.rows.clusters
-        ):
+        is_single = fit.solution.coef.shape[1:3] == (1, 1)  # penalty, and output
+        if not (fit.solution.smooth_fits and fit.is_untouched and is_single) or fit.failure:
             return None
         if fit.recipe.family != "quasipoisson":
             return Posterior(fit, None)

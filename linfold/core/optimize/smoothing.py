@@ -65,10 +65,10 @@ def in_bases(values: Floats, shape: tuple[int, ...], bases: list[Floats | None])
     *first, last = bases
     cells = values.reshape(len(values), *shape)
     if last is not None:
-        cells = (cells.reshape(-1, len(last)) @ last).reshape(*cells.shape[:-1], -1)
+        cells = (cells.reshape(prod(cells.shape[:-1]), len(last)) @ last).reshape(*cells.shape[:-1], last.shape[1])
     if first and first[0] is not None:
         cells = first[0].T @ cells
-    return cells.reshape(len(values), -1)
+    return cells.reshape(len(values), prod(cells.shape[1:]))
 
 
 class RidgeBasis:
@@ -144,8 +144,10 @@ class _Factor:
         return solved
 
     def variances(self) -> Floats:
-        variances, inverse = 1 / self.diagonal, lapack.dtrtri(self.lower, lower=True)[0]
-        variances[self.coupled] = np.einsum("ij,ij->j", inverse, inverse)
+        variances = 1 / self.diagonal
+        if len(self.coupled):
+            inverse = lapack.dtrtri(self.lower, lower=True)[0]
+            variances[self.coupled] = np.einsum("ij,ij->j", inverse, inverse)
         return variances
 
 
@@ -162,11 +164,18 @@ class SmoothFit:
     dispersion: float
     basis: RidgeBasis
     factors: list[_Factor]
+    stabilisers: Floats
+    """The part of each unpenalised coefficient's ridge that only keeps it finite."""
 
     def variances(self, contrasts: Floats) -> Floats:
-        """(outputs, m): the posterior variances of (m, width) combinations of the centred coefficients."""
+        """(outputs, m): the posterior variances of (m, width) combinations of the centred coefficients.
+
+        One that owes much to the stabilisers, as that of an aliased or separating term does, is NaN.
+        """
         mixed = self.basis.from_slots(contrasts).T
-        return np.array([self.dispersion * np.sum(mixed * factor.solve(mixed), axis=0) for factor in self.factors])
+        solved = np.array([factor.solve(mixed) for factor in self.factors])
+        variances, owed = np.sum(mixed * solved, axis=1), self.stabilisers @ solved[:, : len(self.stabilisers)] ** 2
+        return np.where(owed > variances / 100, np.nan, self.dispersion * variances)
 
 
 class Smoothing:
@@ -229,9 +238,12 @@ class Smoothing:
                 break
             here = yield from self._measure(here.theta)
             self._factorise()
+        if len(basis.bounded):
+            self.freedom = self._freedom_within_bounds(here.theta)
         keys = [term.key for term in basis.terms]
         ridges, freedom = (dict(zip(keys, values.tolist(), strict=True)) for values in (self.term_ridges, self.freedom))
-        return SmoothFit(here.theta.reshape(delta.shape), ridges, freedom, self.dispersion, basis, self.factors)
+        delta, stabilisers = here.theta.reshape(delta.shape), self.plain_ridges - progress.objective.l2[basis.plain]
+        return SmoothFit(delta, ridges, freedom, self.dispersion, basis, self.factors, stabilisers)
 
     def _by_coefficient(self, plain: Floats | float, by_term: Floats | Mask) -> Floats:
         sizes = [span.stop - span.start for span in self.basis.spans]
@@ -282,7 +294,7 @@ class Smoothing:
         curvature = np.array([hessian.diagonal for hessian in self.hessians])
         plain, typical = len(self.basis.plain), curvature.mean(axis=0)
         self.plain_ridges = np.maximum(self.plain_ridges, STABILISER * typical[:plain] * (self.basis.plain > 0))
-        self.plain_ridges[0] += 1e-300
+        self.plain_ridges[:1] += 1e-300
         for index in np.flatnonzero(np.isnan(self.term_ridges)):  # start with about five degrees of freedom
             largest = np.sort(typical[spans[index]])[-5:]
             self.term_ridges[index] = (
@@ -310,6 +322,13 @@ class Smoothing:
     def _freedom(self, precision: Floats, term_ridges: Floats) -> Floats:
         by_term = zip((precision[:, span] for span in self.basis.spans), term_ridges, strict=True)
         return np.array([np.sum(part / (part + ridge)) for part, ridge in by_term])
+
+    def _freedom_within_bounds(self, delta: Floats) -> Floats:
+        """A step that its bound holds at zero has none."""
+        ridges, bounded = self.ridges, self.basis.bounded
+        ridges[bounded[delta[bounded] <= 0]] *= 1e30
+        shares = (1 - ridges * _Factor(self.hessians[0], ridges, self.always).variances()).clip(0)
+        return np.array([shares[span].sum() for span in self.basis.spans])
 
     def _marginal_scores(self, here: Point, curvature: Floats) -> tuple[Floats, Floats, float]:
         """The score and precision of each coefficient with all others integrated out, and the loss at their optimum."""

@@ -108,6 +108,13 @@ class Fit:
         return self.predictor.rule.threshold
 
     @property
+    def is_untouched(self) -> bool:
+        """Whether the model is that of independent rows as they are, with no class reweighted."""
+        recipe = self.recipe
+        is_plain = recipe.rebalance.method == "none" and recipe.priors is None and recipe.class_weight is None
+        return is_plain and not self.plan.rebalanced.rows.clusters
+
+    @property
     def has_inference(self) -> bool:
         return self.why_no_inference is None
 

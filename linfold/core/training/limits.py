@@ -25,6 +25,8 @@ def check_recipe(rows: Rows, recipe: Recipe) -> None:
     alphas = recipe.penalty.alphas
     if (alphas == "auto" or len(alphas) > 1) and not rows.split.validations:
         raise InputError("Choosing among penalties needs validation rows: give the number of folds (--cv).")
+    if not design.width and spec.likelihood(recipe) is None:
+        raise InputError(f"The {recipe.model} model needs a term beside the intercept.")
     spec.check(recipe, design)
     if design.is_smooth:
         _check_smooth(design, recipe)

@@ -139,7 +139,8 @@ def check_features(table: Table, roles: Roles, plan: ReadingPlan) -> None:
         return
     if roles.formula is not None and table.sources[0].is_sparse:
         raise InputError("--formula names columns, and LIBSVM data has none. Leave it out.")
-    if not (numbers or levels or table.sources[0].is_sparse):
+    is_null_model = (formula := roles.parsed_formula) is not None and formula.has_intercept and not formula.has_dot
+    if not (numbers or levels or table.sources[0].is_sparse or (is_null_model and roles.target)):
         raise InputError(" ".join([f"{table.sources[0].location} has no feature columns.", *plan.notes]))
     if roles.degree > 1 and not numbers:
         raise InputError("--degree applies to dense numeric columns, and this data has none. Leave it out.")

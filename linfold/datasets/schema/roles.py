@@ -103,8 +103,8 @@ class Roles:
 def candidates_of(table: Table, roles: Roles) -> tuple[list[str], dict[str, list[str]]]:
     """The columns that may be features, and by reason those that only some files have."""
     formula, named = roles.parsed_formula, roles.named_features
-    table.require([*roles.reserved, *named, *roles.categorical, *roles.ordinal, *(formula.removed if formula else ())])
-    table.require(roles.hash)
+    table.require([*roles.reserved, *named, *roles.categorical, *roles.ordinal, *roles.hash])
+    table.require(formula.mentioned if formula else ())
     table.require(name for name in roles.drop if name not in table.types)  # one file may lack it
     for names, problem in (
         (roles.target, "is named twice in --target"),

@@ -18,6 +18,8 @@ BARS = 32
 GROUPS = 12
 LIFT_GROUPS = 10
 SHADES = 8
+SLIGHT = 0.2
+"""Of the standard deviation of the largest effect: the least that a heat map's full colour stands for."""
 WIDEST_RATIO = 12
 """In the logarithm. Past it, as where a level has no events, an axis of ratios would be unreadable."""
 
@@ -34,13 +36,17 @@ def effect_cards(effects: Effects) -> Iterator[Markup]:
         caption += ", with 95% intervals." if has_intervals else "."
         caption += " Grey bars show where the training rows lie." + part_of(len(drawn), effects.column_count, "columns")
         yield card("Effects", caption + scope, Markup().join(_curve(one, inks, ratio) for one in drawn), "full")
+    # An interaction that is slight beside the columns' own effects must not look strong.
+    slight = SLIGHT * float(np.sqrt(drawn[0].variance)) if drawn else 0
     drawn, count = effects.of_interactions()
     if drawn:
         caption = "What each adds to the effects of its columns. In a heat map blue is higher and orange lower, a cell"
         caption += (
             " without training rows is crossed" + ", and a dot marks a 95% interval clear of no effect" * has_intervals
         )
-        figures = ((_heat_map if len(one.margins) == 2 else _curve)(one, inks, ratio) for one in drawn)
+        figures = (
+            _heat_map(one, inks, ratio, slight) if len(one.margins) == 2 else _curve(one, inks, ratio) for one in drawn
+        )
         caption += "." + part_of(len(drawn), count, "interactions") + scope
         yield card("Interactions", caption, Markup().join(figures), "full")
 
@@ -110,7 +116,7 @@ def _levels_shown(margin: Margin) -> str:
     return part_of(len(margin.labels), margin.total, "levels")
 
 
-def _heat_map(effect: Effect, inks: Sequence[tuple[str, str]], ratio: str | None) -> Markup:
+def _heat_map(effect: Effect, inks: Sequence[tuple[str, str]], ratio: str | None, least_reach: float) -> Markup:
     """Of the linear predictor that it moves most. Knots are spaced evenly, as they follow the rows."""
     at = int(np.nansum(effect.values**2, axis=1).argmax())
     across, up = effect.margins
@@ -120,7 +126,7 @@ def _heat_map(effect: Effect, inks: Sequence[tuple[str, str]], ratio: str | None
     axes = [Axis.of_levels(m.name, m.labels or _knot_labels(m.values)) for m in (across, up)]
     chart = Chart(*axes)
     trusted = np.isfinite(values + (halves if (halves > 0).any() else 0))
-    reach = np.abs(values[trusted]).max(initial=0) or 1
+    reach = np.abs(values[trusted]).max(initial=0 if effect.reference else least_reach) or 1  # a slope has other units
     shades = np.rint(SHADES * (values / reach).clip(-1, 1))
     for shade in np.unique(shades[np.abs(shades) > 0]):
         chart.region(shades == shade, _shade(shade / SHADES), "cells")

@@ -8,7 +8,6 @@ import numpy as np
 from markupsafe import Markup
 
 from linfold.core.design.encoder import Encoder
-from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Regression
@@ -56,15 +55,20 @@ def of_training(
     dataset: Dataset,
     winner: ScoredFit[Candidate],
     published: Model,
-    posterior: Posterior | None,
+    posterior: Variances | None,
 ) -> Report:
-    """After a refit, the coefficients are those of the `published` model, and all else is of the one scored."""
+    """After a refit, the coefficients are those of the `published` model, and all else is of the one scored.
+
+    A penalised fit may have `posterior` variances.
+    """
     facts = _facts(job, dataset, winner) | {"passes": str(result.passes), "run": result.run_id}
     if published.stored_table() is None and winner.candidate.takes_penalty and len(published.predictor.intercept) == 1:
-        facts["intervals"] = f"none, since {published.about.get('no_intervals')}"
+        facts["intervals"] = (
+            f"{'for effects only' if posterior else 'none'}, since {published.about.get('no_intervals')}"
+        )
     if job.refit:
         facts["refit"] = "the coefficients are of a fit on all rows; the scores are from before it"
-    variances = posterior.variances if posterior else _variances(published)
+    variances = posterior or _variances(published)
     cards, excerpts = list(_fit_cards(dataset, winner, published, variances)), []
     cards += _term_test_cards(published)
     if result.candidates:

@@ -14,6 +14,7 @@ from linfold.core.block import Block
 from linfold.core.data.sample import Sample
 from linfold.core.data.split import Split
 from linfold.core.inference import Inference, coefficient_table, with_inference
+from linfold.core.inference.ridge import ridge_variances
 from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
@@ -125,7 +126,8 @@ def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> Trai
         seconds=run.seconds,
         notes=run.notes,
     )
-    page = runs.of_training(job, result, dataset, winner, model, posterior)
+    variances = posterior.variances if posterior else None if sample is None else ridge_variances(fit, sample)
+    page = runs.of_training(job, result, dataset, winner, model, variances)
     model = model if sample is None else with_distributions(model, sample)
     entry = run.unlogged + run.closing_entry() + page.entry()
     delivery = Delivery(run.id, run.flow_run_id, job, model, entry, challenger, children)
