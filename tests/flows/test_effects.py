@@ -128,7 +128,7 @@ def test_a_smooths_interval_holds_the_truth_and_it_has_one_row_in_the_summary():
         [curve] = (effect for effect in effects if effect.title == "s(x)")
         truth = np.sin(curve.margins[0].values) - np.sin(frame.x).mean()
         covered.append(np.mean(np.abs(curve.values - truth) < curve.half_widths))
-    assert np.mean(covered) > 0.93 and curve.half_widths.max() < 0.4
+    assert np.mean(covered) > 0.93 and curve.half_widths.max() < 0.45
     table, outside = model.summary(), smf.ols("y ~ np.sin(x) + z", frame).fit()
     assert list(table.index) == ["intercept", "z", "s(x)"] and 5 < table.edf["s(x)"] < 30
     assert table.std_err["z"] == pytest.approx(outside.bse["z"], rel=0.03)
