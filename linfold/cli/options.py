@@ -1,7 +1,7 @@
 """The command line's grammar. The options of a job derive from its model."""
 
 import re
-from argparse import SUPPRESS, ArgumentParser, HelpFormatter
+from argparse import SUPPRESS, ArgumentParser, HelpFormatter, _ArgumentGroup
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -78,16 +78,8 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, Any]]:
         metavar="FILE|FOLDER/",
         help="a path or URL: CSV or Parquet by its suffix, or a folder of Parquet",
     )
-    predict.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
-    predict.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
+    _add_output_options(predict)
     predict.add_argument("--project", action="store_true", help="add LDA's discriminant coordinates")
-    predict.add_argument("--explain", type=int, metavar="N", help="add the N terms that move each row the most")
-    predict.add_argument("--interval", type=float, metavar="LEVEL", help="add lower and upper, such as at 0.95")
-    predict.add_argument(
-        "--interval-for",
-        choices=("mean", "observation"),
-        help="a confidence interval, or for least squares a prediction interval (default: mean)",
-    )
     _add_job_options(predict, PREDICTING)
 
     evaluate = command("evaluate", "report drift and, where the data has labels, scores", "MODEL DATA... [options]")
@@ -147,8 +139,19 @@ def _add_scheduling(parser: ArgumentParser) -> None:
     scoring.add_argument("--evaluate", metavar="MODEL", help="record its scores and drift on the job's data")
     scoring.add_argument("--predict", metavar="MODEL", help="write its predictions for the job's data")
     scoring.add_argument("--out", metavar="FILE|FOLDER/", help="for the predictions; {time} stands for the run's time")
-    scoring.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
-    scoring.add_argument("--keep", metavar="A,B", help="columns to copy to the predictions")
+    _add_output_options(scoring)
+
+
+def _add_output_options(options: ArgumentParser | _ArgumentGroup) -> None:
+    options.add_argument("--partition-by", metavar="A,B", help="columns whose values name the folder's subfolders")
+    options.add_argument("--keep", metavar="A,B", help="columns to copy to the output")
+    options.add_argument("--explain", type=int, metavar="N", help="add the N terms that move each row the most")
+    options.add_argument("--interval", type=float, metavar="LEVEL", help="add lower and upper, such as at 0.95")
+    options.add_argument(
+        "--interval-for",
+        choices=("mean", "observation"),
+        help="a confidence interval, or for least squares a prediction interval (default: mean)",
+    )
 
 
 def _add_model_and_data(parser: ArgumentParser) -> None:

@@ -20,6 +20,7 @@ from linfold.core.engine import Partition
 from linfold.core.engine.meter import begin_pass
 from linfold.core.prediction.explanation import Explainer
 from linfold.core.prediction.model import Model
+from linfold.core.prediction.rules import Prediction
 from linfold.core.types import Array
 from linfold.credentials import conceal
 from linfold.datasets.encode import to_block
@@ -132,30 +133,35 @@ class _Predict:
                 )
 
 
-def _results(model: Model, project: bool, block: Block, explainer: Explainer | None = None) -> dict[str, pa.Array]:
-    predictor, targets = model.predictor, model.encoder.targets
-    value, probabilities, score = predictor.predict(block)
+def prediction_columns(model: Model, prediction: Prediction) -> dict[str, pa.Array]:
+    targets, (value, probabilities, score) = model.encoder.targets, prediction
     results: dict[str, Array | pa.Array] = {}
     if score is not None:
         results = {"prediction": value, "score": score}
     else:
-        for target, cells in zip(targets, value.reshape(len(block), len(targets)).T, strict=True):
+        for target, cells in zip(targets, value.reshape(len(value), len(targets)).T, strict=True):
             name = "prediction" if len(targets) == 1 else f"prediction_{target.name}"
             results[name] = pa.array(target.labels).take(cells.astype(np.int32)) if target.labels else cells
     if probabilities is not None:
         names = targets[0].labels if len(targets) == 1 else [target.name for target in targets]
         results |= {f"probability_{name}": cells for name, cells in zip(names, probabilities.T, strict=True)}
+    return {name: pa.array(cells) for name, cells in results.items()}
+
+
+def _results(model: Model, project: bool, block: Block, explainer: Explainer | None = None) -> dict[str, pa.Array]:
+    predictor = model.predictor
+    results = prediction_columns(model, prediction := predictor.predict(block))
     if model.interval is not None:
         ends = model.interval.bounds(predictor, block).T
         results |= {name: pa.array(end, from_pandas=True) for name, end in zip(("lower", "upper"), ends, strict=True)}
     if project:
-        results |= {f"projection_{i + 1}": cells for i, cells in enumerate(predictor.project(block).T)}
+        results |= {f"projection_{i + 1}": pa.array(cells) for i, cells in enumerate(predictor.project(block).T)}
     if explainer is not None:
-        (reasons, contributions), terms = explainer(block, value), pa.array(explainer.names, pa.string())
+        (reasons, contributions), terms = explainer(block, prediction.value), pa.array(explainer.names, pa.string())
         for rank, (reason, contribution) in enumerate(zip(reasons.T, contributions.T, strict=True), 1):
             results[f"reason_{rank}"] = terms.take(pa.array(reason, mask=reason < 0))
             results[f"contribution_{rank}"] = pa.array(contribution, mask=reason < 0)
-    return {name: pa.array(cells) for name, cells in results.items()}
+    return results
 
 
 def feature_blocks(model: Model, table: Table) -> list[Partition[Block]]:

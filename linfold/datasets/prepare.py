@@ -114,6 +114,11 @@ def labelled_rows(table: Table, model: Model) -> Dataset:
     return _dataset([assignment], encoder, model.design, assignment.cell_counts(), notes)
 
 
+def unlabelled_rows(table: Table, model: Model) -> Dataset:
+    """For drift, which needs no offset or exposure either: they may come as late as the labels."""
+    return labelled_rows(table, replace(model, encoder=model.encoder.changed(targets=(), offset=None, exposure=None)))
+
+
 def _profile_new_rows(table: Table, parser: Parser, thorough: bool) -> ProfiledTable:
     """Their levels are counted only to tell of unseen ones, so they may be any number."""
     try:

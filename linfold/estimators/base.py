@@ -87,9 +87,23 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         """Fit to an array, sparse matrix, data frame, Dask collection or `linfold.read(...)`."""
         return self._fit(Inputs(X, y, sample_weight))
 
-    def save(self, path: str | Path) -> None:
-        """Write the model file that `linfold predict` and `linfold.load` read."""
-        self.model_.save(path)
+    def save(self, path: str | Path, training_rows: Any = None) -> None:
+        """Write the model file that `linfold predict` and `linfold.load` read.
+
+        Given the `X` of `fit` as `training_rows`, it holds their distributions, for the population stability index.
+        """
+        model = self._model_to_save()
+        if training_rows is not None:
+            from linfold.estimators.tables import with_distributions_of
+
+            with keywords_for(self, training_rows).in_errors():
+                model = with_distributions_of(
+                    model, arranged(training_rows, model.encoder, self._is_numbered), self._columns
+                )
+        model.save(path)
+
+    def _model_to_save(self) -> Model:
+        return self.model_
 
     @property
     def model_(self) -> Model:
@@ -344,15 +358,15 @@ class Inferential(Estimator):
         assert model.interval is not None
         return self._apply(X, partial(model.interval.bounds, model.predictor), offset)
 
-    def save(self, path: str | Path) -> None:
-        """Write the model file that `linfold predict` and `linfold.load` read, with what intervals need."""
+    def _model_to_save(self) -> Model:
+        """With what intervals need."""
         check_is_fitted(self)
         inference: Inference | str
         try:
             inference = self._inferable if isinstance(self._inferable, str) else self._inference(robust=False)
         except LinfoldError, OSError:
             inference = "its training rows were gone when it was saved"
-        self._with_inference(inference).save(path)
+        return self._with_inference(inference)
 
     def _with_inference(self, inference: Inference | str) -> Model:
         model = self.model_

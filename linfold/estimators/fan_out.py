@@ -3,7 +3,6 @@
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -215,10 +214,10 @@ class RidgeClassifier(Classifier):
         labels = np.arange(2) if isinstance(predictor.rule, MultiLabel) else self.classes_
         return self._apply(X, partial(outputs.labels, predictor, labels))
 
-    def save(self, path: str | Path) -> None:
+    def _model_to_save(self) -> Model:
         if isinstance(self._predictor.rule, MultiLabel):
             raise InputError("A saved model of several labels gives probabilities: fit LogisticRegression for each.")
-        super().save(path)
+        return super()._model_to_save()
 
     def _has_probabilities(self) -> bool:
         return False

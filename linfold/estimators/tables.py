@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
 
 from linfold.core.data.split import Split
 from linfold.core.design.design_info import DesignInfo
@@ -15,13 +16,14 @@ from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Regression
 from linfold.core.selection.metrics import RegressionScores, Scores
 from linfold.core.selection.scoring import ScoreRequest, score_requests, tested
+from linfold.core.selection.stability import sample_of, with_distributions
 from linfold.core.types import Array
 from linfold.datasets.arrays import class_codes, with_classes
 from linfold.datasets.io.lazy import check_paired, computed, is_lazy
 from linfold.datasets.io.source import stored_index
 from linfold.datasets.io.table import Table, frame_table
 from linfold.datasets.predictions import feature_blocks, warn_of_unseen
-from linfold.datasets.prepare import labelled_rows, prepare
+from linfold.datasets.prepare import labelled_rows, prepare, unlabelled_rows
 from linfold.datasets.reading import Reading
 from linfold.datasets.schema.inference import infer_schema, retrying
 from linfold.datasets.schema.roles import Roles
@@ -142,6 +144,18 @@ def _named(X: Any, columns: tuple[str, ...]) -> Any:
 
         return dask.dataframe.from_dask_array(X, columns=list(columns))
     return pd.DataFrame(X, columns=columns).infer_objects()
+
+
+def with_distributions_of(model: Model, X: Any, columns: tuple[str, ...] | None) -> Model:
+    """`columns` names those of an array."""
+    if issparse(X):
+        raise InputError("Sparse columns have no population stability index. Leave out training_rows.")
+    if isinstance(X, Reading):
+        table = X.table
+    else:
+        is_named = is_table(X) and columns is not None
+        table = frame_table(X if is_named else _named(X, columns or tuple(model.encoder.inputs)))
+    return with_distributions(model, sample_of(unlabelled_rows(table, model).rows))
 
 
 def score_reading(model: Model, reading: Reading, metric: str) -> float:

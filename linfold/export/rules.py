@@ -1,7 +1,7 @@
 """The decision rules of `linfold.core.prediction`, as nodes."""
 
 from collections.abc import Callable, Sequence
-from math import nan
+from math import inf, log, nan
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from linfold.core.prediction.model import Model
 from linfold.core.prediction.rules import Anomaly, Classification, MultiLabel, Regression
 from linfold.core.recipe import Decoding, LinkName
 from linfold.errors import InputError
-from linfold.export.functions import exp, log1p, logistic, normal, one_minus_exp
+from linfold.export.functions import LARGEST, exp, log1p, logistic, normal, one_minus_exp
 
 MOST_CODE_ENTRIES = 10_000
 
@@ -49,7 +49,8 @@ def _cloglog(eta: Node) -> Outcomes:
 
 _LINKS: dict[LinkName, Callable[[Node], Outcomes]] = {
     "identity": _with_complement,
-    "log": lambda eta: _with_complement(exp(eta)),
+    # PostgreSQL takes an overflow for an error, which would cost every other row its score.
+    "log": lambda eta: _with_complement(choose(eta > log(LARGEST), inf, exp(eta))),
     "inverse": lambda eta: _with_complement(1 / choose(eta.equals(0), nan, eta)),
     "logit": logistic,
     "probit": normal,

@@ -9,22 +9,66 @@ import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time
+from functools import cached_property
 from math import nan
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from linfold.core.design.symbolic import ARITHMETIC, CONDITIONS, Node, in_order
 from linfold.core.design.terms import Levels
 from linfold.core.prediction.model import Model
 from linfold.core.prediction.rules import Prediction
-from linfold.datasets.predictions import warn_of_unseen
+from linfold.datasets.cells.numbers import missing_codes
+from linfold.datasets.predictions import prediction_columns, warn_of_unseen
+from linfold.errors import InputError
 from linfold.export.graph import Features
 
+FEW_ROWS = 16
+"""Up to this many are quicker one by one than as a batch."""
 _ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?")
 
 
 class SingleRows:
+    """Takes a dictionary, or a short list, frame or array. Its answer is None where the batch path must decide."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Without the program, which holds functions."""
+        return SingleRows, (self.model,)
+
+    def predict(self, rows: Any) -> Prediction | None:
+        if isinstance(rows, Mapping):
+            rows = [rows]
+        elif isinstance(rows, pd.DataFrame) and len(rows) <= FEW_ROWS and rows.columns.is_unique:
+            names = rows.columns.tolist()
+            rows = [dict(zip(names, cells, strict=True)) for cells in rows.to_numpy(object).tolist()]
+        elif isinstance(rows, np.ndarray) and rows.ndim == 2 and len(rows) <= FEW_ROWS and rows.dtype.kind in "fiu":
+            rows = [{f"x{at}": cell for at, cell in enumerate(cells)} for cells in rows.tolist()]
+        is_few = isinstance(rows, list | tuple) and 0 < len(rows) <= FEW_ROWS and isinstance(rows[0], Mapping)
+        return self._program.predict(rows) if is_few and self._program else None
+
+    def predict_frame(self, rows: Any) -> pd.DataFrame | None:
+        if (prediction := self.predict(rows)) is None:
+            return None
+        results = pa.table(prediction_columns(self.model, prediction)).to_pandas(use_threads=False)
+        return results.set_axis(rows.index) if isinstance(rows, pd.DataFrame) else results
+
+    @cached_property
+    def _program(self) -> _Program | None:
+        try:
+            return _Program(self.model)
+        except InputError:  # a term that has no graph
+            return None
+
+
+class _Program:
+    """The graph as a list of steps."""
+
     def __init__(self, model: Model) -> None:
         features, self.predictor = Features.of(model), model.predictor
         terms = list(zip(model.design.terms, features.entries, model.design.slots, strict=True))
@@ -42,10 +86,12 @@ class SingleRows:
         self.slots = [(at[first], start) for first, start, _ in entries]
         self.values = [at[value] for _, _, value in entries]
         self.unseen = [(t.name, at[e.first], len(t.levels)) for t, e, _ in terms if isinstance(t, Levels)]
+        singles, doubles = (missing_codes(features.row.na_values, kind) for kind in (pa.float32(), pa.float64()))
+        self.doubtful = set(singles) - set(doubles)
+        """Numbers that mean missing only in a column of single precision."""
         self.coef = np.ascontiguousarray(self.predictor.coef)
 
     def predict(self, rows: Sequence[Mapping[str, Any]]) -> Prediction | None:
-        """None where the batch path must decide."""
         try:
             computed = list(map(self._computed, rows))
         except KeyError, TypeError, ValueError, ArithmeticError:
@@ -54,6 +100,8 @@ class SingleRows:
         for predictor, found in zip(predictors, computed, strict=True):
             values = [found[at] for at in self.values]
             if any(map(found.__getitem__, self.refusals)) or not sum(map(abs, values)) < 1e150:
+                return None
+            if self.doubtful and not self.doubtful.isdisjoint(found):
                 return None
             coef = self.coef.take([int(found[at]) + start for at, start in self.slots], axis=0)
             predictor[:] = np.dot(values, coef) + self.predictor.intercept + found[self.offset]

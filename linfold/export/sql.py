@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache, reduce
 from itertools import batched
-from math import isnan
+from math import inf, isnan
 from typing import Any, NamedTuple
 
 import sqlglot
 from sqlglot import Dialect, ErrorLevel, exp
-from sqlglot.dialects.dialect import Dialects
+from sqlglot.dialects.dialect import Dialects, NormalizationStrategy
 from sqlglot.errors import UnsupportedError
 
 from linfold.core.design.symbolic import CONDITIONS, INPUTS, Node, any_of, choose, in_order
@@ -33,7 +33,10 @@ _FRACTION = "CASE WHEN SUBSTR(:cell, 20, 1) = '.' THEN CAST(SUBSTR(:cell, 20) AS
 
 
 class Database(NamedTuple):
-    """What sqlglot cannot know of one. The first three are in its dialect, and read a `:cell` as `INPUTS` says."""
+    """What sqlglot cannot know of one. The first three are in its dialect, and read a `:cell` as `INPUTS` says.
+
+    As text, a float has the spelling that `predict` gives it: 7.0 is '7', and NaN is empty.
+    """
 
     number: str = "CAST(:cell AS DOUBLE)"
     seconds: str | None = None
@@ -41,25 +44,37 @@ class Database(NamedTuple):
     inlines: bool = False
     """It would copy a step's expression into every use, unless the step has an OFFSET."""
     most_columns: int | None = None
+    infinity: str = "NULL"
+    name_bytes: int | None = None
+    """It cuts a longer name short."""
 
 
 DATABASES = {
     "duckdb": Database(
-        number="""NULLIF(COALESCE(TRY_CAST(:cell AS DOUBLE), CASE WHEN :cell IS NULL
-            OR TRIM(CAST(:cell AS TEXT)) IN (:markers) THEN 'NaN' ELSE 'Infinity' END::DOUBLE), 'NaN'::DOUBLE)""",
+        number=f"""NULLIF(COALESCE(TRY_CAST(:cell AS DOUBLE),
+            CASE WHEN :cell IS NULL OR {_AS_TEXT} IN (:markers) THEN 'NaN'
+            ELSE CASE LOWER({_AS_TEXT}) WHEN 'true' THEN '1' WHEN 'false' THEN '0' ELSE 'Infinity' END
+            END::DOUBLE), 'NaN'::DOUBLE)""",
         seconds=_TIME.replace("EXTRACT(EPOCH FROM ", "EPOCH("),
-        text=f"COALESCE(TRIM(CAST(:cell AS TEXT), CHR(9) || CHR(10) || CHR(13) || ' {_SPACES}'), '')",
+        text=f"""COALESCE(CASE WHEN TYPEOF(:cell) IN ('DOUBLE', 'FLOAT')
+            THEN REGEXP_REPLACE(CAST(:cell AS TEXT), '[.]0$|^-?nan$', '')
+            ELSE TRIM(CAST(:cell AS TEXT), CHR(9) || CHR(10) || CHR(13) || ' {_SPACES}') END, '')""",
+        infinity="'Infinity'::DOUBLE",
     ),
     # Only text can be cast from every type. A pattern, unlike TRIM, is safe in a database that holds plain bytes.
     "postgres": Database(
         number=f"""CASE WHEN {_AS_TEXT} IN (:markers) THEN NULL
-            WHEN {_AS_TEXT} = 'true' THEN 1 WHEN {_AS_TEXT} = 'false' THEN 0
+            WHEN {_AS_TEXT} IN ('true', 'True', 'TRUE') THEN 1 WHEN {_AS_TEXT} IN ('false', 'False', 'FALSE') THEN 0
             WHEN PG_TYPEOF(:cell) = PG_TYPEOF(CAST(0 AS REAL)) THEN CAST({_AS_TEXT} AS REAL)
             ELSE CAST({_AS_TEXT} AS DOUBLE PRECISION) END""",
         seconds=_TIME,
-        text=f"COALESCE(REGEXP_REPLACE(CAST(:cell AS TEXT), '^{_PADDING}|{_PADDING}$', '', 'g'), '')",
+        text=f"""CASE WHEN CAST(:cell AS TEXT) = 'NaN'
+            AND PG_TYPEOF(:cell) IN (PG_TYPEOF(CAST(0 AS REAL)), PG_TYPEOF(CAST(0 AS DOUBLE PRECISION))) THEN ''
+            ELSE COALESCE(REGEXP_REPLACE(CAST(:cell AS TEXT), '^{_PADDING}|{_PADDING}$', '', 'g'), '') END""",
         inlines=True,
         most_columns=1600,
+        infinity="CAST('Infinity' AS DOUBLE PRECISION)",
+        name_bytes=63,
     ),
     # Its CAST takes any word for 0, and its times end at milliseconds.
     "sqlite": Database(
@@ -71,9 +86,12 @@ DATABASES = {
             WHEN :cell LIKE '____-%' THEN
                 COALESCE(ROUND(UNIXEPOCH(:cell, 'subsec') - {_FRACTION}) + {_FRACTION}, 9e999)
             ELSE 9e999 END""",
-        text=f"COALESCE(TRIM(CAST(:cell AS TEXT), CHAR(9, 10, 13) || ' {_SPACES}'), '') COLLATE BINARY",
+        text=f"""COALESCE(CASE WHEN TYPEOF(:cell) = 'real' AND :cell = CAST(:cell AS INTEGER)
+            THEN CAST(CAST(:cell AS INTEGER) AS TEXT)
+            ELSE TRIM(CAST(:cell AS TEXT), CHAR(9, 10, 13) || ' {_SPACES}') END, '') COLLATE BINARY""",
         inlines=True,
         most_columns=2000,
+        infinity="9e999",
     ),
     # These two would otherwise match levels whatever their case.
     "mysql": Database(text="COALESCE(TRIM(CAST(:cell AS CHAR CHARACTER SET utf8mb4)), '') COLLATE utf8mb4_bin"),
@@ -114,6 +132,8 @@ def to_sql(graph: Graph, dialect: str = "duckdb", table: str = "data", keep: Seq
         raise InputError(f"--dialect {dialect!r} is unknown. Choose one of {', '.join(known)}.")
     if twice := [name for name, count in Counter([*keep, *graph.outputs]).items() if count > 1]:
         raise InputError(f"The output would have two columns named {twice[0]!r}. Change --keep.")
+    _check_names([*(node.data for node in graph.inputs), *keep], dialect, is_output=False)
+    _check_names([*keep, *graph.outputs], dialect, is_output=True)
     query = _Query(graph, dialect, keep).select(_table(table))
     try:
         text = Dialect.get_or_raise(dialect).generate(
@@ -124,6 +144,19 @@ def to_sql(graph: Graph, dialect: str = "duckdb", table: str = "data", keep: Seq
     if "\0" in text:
         raise InputError("SQL cannot hold the NUL character, which a name or a level of this model has.")
     return text + "\n"
+
+
+def _check_names(names: Iterable[str], dialect: str, is_output: bool) -> None:
+    """Two columns that the database takes for one would silently get the same values. Outputs may differ in case."""
+    limit, seen = DATABASES.get(dialect, Database()).name_bytes, dict[bytes, str]()
+    ignores_case = Dialect.get_or_raise(dialect).normalization_strategy is NormalizationStrategy.CASE_INSENSITIVE
+    for name in names:
+        key = (name.encode().lower() if ignores_case and not is_output else name.encode())[:limit]
+        if (other := seen.setdefault(key, name)) != name:
+            reason = f"keeps {limit} bytes of a name" if limit else "ignores the case of names"
+            raise InputError(
+                f"{dialect} {reason}, so it cannot tell column {other!r} from {name!r}. Rename one, and train again."
+            )
 
 
 def _table(name: str) -> exp.Table:
@@ -252,7 +285,7 @@ class _Query:
         operation, arguments, data = node.operation, node.arguments, node.data
         match operation:
             case "constant":
-                return _literal(data)
+                return _parsed(self.database.infinity, self.dialect).copy() if data == inf else _literal(data)
             case "position":
                 return exp.Window(this=exp.RowNumber(), over="OVER")
             case "kept":

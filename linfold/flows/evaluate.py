@@ -1,7 +1,7 @@
 """The evaluation flow: how far new rows have drifted and, where they have labels, a model's scores on them."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import Pools
 from linfold.core.types import Floats
 from linfold.datasets.io.table import Table
-from linfold.datasets.prepare import Dataset, labelled_rows
+from linfold.datasets.prepare import Dataset, labelled_rows, unlabelled_rows
 from linfold.datasets.schema.parser import CellError, Parser
 from linfold.datasets.schema.profiling import NoTargetError
 from linfold.datasets.segments import Key, score_segments, segment_sizes
@@ -35,8 +35,9 @@ from linfold.flows.tracking.records import METRIC_TAG, ROWS_TAG, Entry
 from linfold.wording import listed
 
 NO_DISTRIBUTIONS = (
-    "This model carries no training distributions, so there is no population stability index. Release 0.1.0 and the "
-    "estimators store none, nor does an incremental run without new files. Train it again with `linfold train`."
+    "This model carries no training distributions, so there is no population stability index. Release 0.1.0 stores "
+    "none, nor does an incremental run without new files. Train it again, or give an estimator's `save` its "
+    "`training_rows`."
 )
 
 
@@ -101,7 +102,7 @@ def _load(run: Run, location: str) -> _Loaded:
         pass
     if labelled is None:
         run.note(f"The data has no values of {listed(targets)}, so only drift is measured.")
-        watched = _without_labels(table, model)
+        watched = unlabelled_rows(table, model)
     else:
         watched = _with_unlabelled(run, table, model, labelled) if labelled.unlabelled else labelled
         tags = {
@@ -114,14 +115,9 @@ def _load(run: Run, location: str) -> _Loaded:
     return _Loaded(model, table, labelled, watched, sizes)
 
 
-def _without_labels(table: Table, model: Model) -> Dataset:
-    """Drift needs no offset or exposure, which may come as late as the labels."""
-    return labelled_rows(table, replace(model, encoder=model.encoder.changed(targets=(), offset=None, exposure=None)))
-
-
 def _with_unlabelled(run: Run, table: Table, model: Model, labelled: Dataset) -> Dataset:
     try:
-        watched = _without_labels(table, model)
+        watched = unlabelled_rows(table, model)
     except CellError as error:
         run.note(f"Drift leaves out the rows without a target, in some of which {error.column!r} cannot be used.")
         return labelled

@@ -11,6 +11,8 @@ from prefect.runtime import flow_run
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from linfold import __version__
+from linfold.core.prediction.explanation import MOST_REASONS
+from linfold.core.prediction.intervals import IntervalFor
 from linfold.errors import LinfoldError, TransientError, UnpublishedError
 from linfold.flows import launch
 from linfold.flows.predict import predict
@@ -22,6 +24,7 @@ from linfold.flows.tracking.flow_runs import SCHEDULE_FLOW, as_state
 from linfold.job import EVALUATING, PREDICTING, RESOURCES, Job, Location, Names
 
 TIME_FORMAT = "%Y%m%dT%H%M%SZ"
+_OUTPUT_OPTIONS = ("keep", "partition_by", "explain", "interval", "interval_for")
 _TRANSIENT = (TransientError, ConnectionError, TimeoutError)
 
 
@@ -36,6 +39,9 @@ class Routine(BaseModel):
     out: Location | None = None
     keep: Names = ()
     partition_by: Names = ()
+    explain: Annotated[int, Field(ge=1, le=MOST_REASONS)] | None = None
+    interval: Annotated[float, Field(gt=0, lt=1)] | None = None
+    interval_for: IntervalFor | None = None
     retries: Annotated[int, Field(ge=0, le=20)] = 3
     retry_delay: Annotated[float, Field(ge=0)] = 60
 
@@ -47,8 +53,12 @@ class Routine(BaseModel):
     def _check_options_apply(self) -> Self:
         if self.evaluate and self.predict:
             raise ValueError("--evaluate and --predict cannot be used together. Make a schedule for each.")
-        if bool(self.predict) != bool(self.out) or ((self.keep or self.partition_by) and not self.predict):
-            raise ValueError("--predict and --out need each other, and --keep and --partition-by need both.")
+        if bool(self.predict) != bool(self.out):
+            raise ValueError("--predict and --out need each other.")
+        if not self.predict and (given := [name for name in _OUTPUT_OPTIONS if getattr(self, name)]):
+            raise ValueError(f"--{given[0].replace('_', '-')} needs --predict and --out.")
+        if self.interval_for and not self.interval:
+            raise ValueError("--interval-for needs a level, such as --interval 0.95.")
         applying = {"evaluate": EVALUATING, "predict": PREDICTING}.get(self.command, Job.model_fields.keys() - {"by"})
         if idle := self.job.model_dump(exclude_defaults=True).keys() - {"data", *applying}:
             raise ValueError(f"The job's key {min(idle)!r} does not apply to --{self.command}. Remove it.")
@@ -97,9 +107,8 @@ def _perform(routine: Routine, time: str) -> Registration | None:
         launch.evaluate(routine.evaluate, routine.job)
     elif routine.predict:
         out = str(routine.out).replace("{time}", time)
-        written = predict(
-            routine.predict, routine.job, out, routine.keep, project=False, partition_by=routine.partition_by
-        )
+        options = {name: getattr(routine, name) for name in _OUTPUT_OPTIONS}
+        written = predict(routine.predict, routine.job, out, project=False, **options)
         for note in (*written.notes, f"Wrote {written.rows:,} predictions to {out}"):
             get_run_logger().info("%s", note)
     else:

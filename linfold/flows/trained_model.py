@@ -1,6 +1,6 @@
 """What `linfold.load` gives: a model to predict with, to look into and to export."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ import pandas as pd
 
 from linfold.core.prediction.intervals import IntervalFor
 from linfold.core.prediction.model import Model
-from linfold.core.prediction.rules import Prediction, Regression
+from linfold.core.prediction.rules import Regression
 from linfold.core.types import Array, Floats
 from linfold.datasets.predictions import predict_frame
 from linfold.errors import InputError
@@ -19,9 +19,6 @@ from linfold.export.files import export
 from linfold.export.single_row import SingleRows
 from linfold.flows.predict import open_model
 from linfold.keywords import Keywords
-
-FEW_ROWS = 16
-"""Up to this many are quicker one by one than as a batch."""
 
 
 def load(location: str | Path) -> TrainedModel:
@@ -35,10 +32,6 @@ class TrainedModel:
     """Takes raw rows: a dictionary, a list of them, a pandas, Polars or Arrow table, or an array of x0, x1, ..."""
 
     model: Model
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Without what it has cached, which holds functions."""
-        return TrainedModel, (self.model,)
 
     @property
     def classes_(self) -> Array:
@@ -90,13 +83,16 @@ class TrainedModel:
         interval_for: IntervalFor | None = None,
     ) -> pd.DataFrame:
         """The columns that `linfold predict` writes."""
+        is_plain = not project and (explain, interval, interval_for) == (None, None, None)
+        if is_plain and (results := self._single_rows.predict_frame(rows)) is not None:
+            return results
         with Keywords().in_errors():
             model = self.model.with_interval(interval, interval_for)
             return predict_frame(model, self._as_frame(rows), project=project, explain=explain)
 
     def predict(self, rows: Any) -> Array:
         """One label or number for each row, or a column of them for each target."""
-        if (prediction := self._of_few(rows)) is None:
+        if (prediction := self._single_rows.predict(rows)) is None:
             columns = self._columns(rows, "prediction")
         else:
             columns = prediction.value.reshape(len(prediction.value), -1)
@@ -108,49 +104,43 @@ class TrainedModel:
         """A column for each of `classes_`, or for each of several labels."""
         if not self.model.predictor.has_probabilities:
             raise InputError("This model gives no probabilities.")
-        if (prediction := self._of_few(rows)) is None or prediction.probabilities is None:
+        if (prediction := self._single_rows.predict(rows)) is None or prediction.probabilities is None:
             return self._columns(rows, "probability_")
         return prediction.probabilities
 
     def _columns(self, rows: Any, prefix: str) -> Array:
-        frame = self.predict_frame(rows)
+        with Keywords().in_errors():
+            frame = predict_frame(self.model, self._as_frame(rows))
         return np.asarray(frame.loc[:, frame.columns.str.startswith(prefix)])
 
     def _as_frame(self, rows: Any) -> Any:
         if isinstance(rows, np.ndarray):
             return pd.DataFrame(rows).add_prefix("x")
+        if isinstance(rows, pd.Series):
+            rows = rows.to_dict()
         if isinstance(rows, Mapping):
             is_columns = len(rows) and all(map(pd.api.types.is_list_like, rows.values()))
             if is_columns and len(set(map(len, rows.values()))) > 1:
                 raise InputError("The columns in the dictionary differ in length.")
             return pd.DataFrame(dict(rows)) if is_columns else self._as_frame([rows])
         if not isinstance(rows, list | tuple):
+            if rows is None or isinstance(rows, str | int | float | Iterator):
+                raise InputError(f"Give a dictionary, a list of them, a table or an array, not {type(rows).__name__}.")
             return rows
         if not all(isinstance(row, Mapping) for row in rows):
             raise InputError("A list of rows must hold dictionaries, each with a value for every column.")
         given = dict.fromkeys(name for row in rows for name in row) if rows else self.model.encoder.inputs
         needed = self.model.encoder.inputs
         names = needed if needed and set(needed) <= set(given) else given
+        for number, row in enumerate(rows, 1):
+            if absent := [name for name in needed if name in given and name not in row]:
+                raise InputError(f"Row {number} has no key {absent[0]!r}. Give None for a missing value.")
         # As objects, since pandas would round long integers that stand beside a missing value.
         return pd.DataFrame({name: pd.Series([row.get(name) for row in rows], dtype=object) for name in names})
 
-    def _of_few(self, rows: Any) -> Prediction | None:
-        if isinstance(rows, Mapping):
-            rows = [rows]
-        elif isinstance(rows, pd.DataFrame) and len(rows) <= FEW_ROWS and rows.columns.is_unique:
-            names = rows.columns.tolist()
-            rows = [dict(zip(names, cells, strict=True)) for cells in rows.to_numpy(object).tolist()]
-        elif isinstance(rows, np.ndarray) and rows.ndim == 2 and len(rows) <= FEW_ROWS and rows.dtype.kind in "fiu":
-            rows = [{f"x{at}": cell for at, cell in enumerate(cells)} for cells in rows.tolist()]
-        is_few = isinstance(rows, list | tuple) and 0 < len(rows) <= FEW_ROWS and isinstance(rows[0], Mapping)
-        return self._single_rows.predict(rows) if is_few and self._single_rows else None
-
     @cached_property
-    def _single_rows(self) -> SingleRows | None:
-        try:
-            return SingleRows(self.model)
-        except InputError:  # a term that has no graph
-            return None
+    def _single_rows(self) -> SingleRows:
+        return SingleRows(self.model)
 
     @cached_property
     def _labels(self) -> list[Array]:

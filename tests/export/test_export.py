@@ -5,6 +5,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import sqlglot
 from scipy.sparse import csr_array
@@ -188,3 +189,33 @@ def test_the_command_writes_sql(tmp_path, monkeypatch):
     query = sqlglot.parse_one((tmp_path / "m.sql").read_text(), "postgres")
     assert query.named_selects == ["id", "prediction", "probability_no'", "probability_yes"]
     assert '"sales"."orders"' in query.sql("postgres")
+
+
+def test_cells_are_read_as_predict_reads_them_whatever_their_type(exported, engine):
+    if engine == "onnx":
+        pytest.skip("Its inputs have one type.")
+    frame = rows(60, 0).assign(code=["1", "20", "2.5", "A", "NaN", None] * 10)
+    loaded = TrainedModel(
+        linfold.Ridge().fit(linfold.read(frame, formula="y ~ code + flag", categorical="code")).model_
+    )
+    for code in ([1.0, 20.0, 2.5, np.nan], ["1", "A", "NaN", ""]):
+        new = pa.table({"code": code, "flag": ["True", "false", "TRUE", "False"]})
+        assert_same(exported(loaded, new), predicted(loaded, new))
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_a_mean_that_overflows_costs_no_other_row_its_score(exported):
+    frame = rows(3, 2).assign(x=[1e5, -1e5, 1])
+    found = exported(model("exposure"), frame)
+    assert_same(found, predicted(model("exposure"), frame))
+    assert found["prediction"].tolist()[:2] == [np.inf, 0]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "names"), [("duckdb", ["x", "X"]), ("sqlite", ["x", "X"]), ("postgres", ["é" * 32 + "a", "é" * 32])]
+)
+def test_names_that_a_database_cannot_tell_apart_are_refused(dialect, names, tmp_path):
+    frame = rows(30, 0)
+    loaded = TrainedModel(linfold.Ridge().fit(frame[["x", "age"]].set_axis(names, axis=1), frame["y"]).model_)
+    with pytest.raises(linfold.InputError, match=f"cannot tell column '{names[0]}' from '{names[1]}'"):
+        loaded.export(tmp_path / "m.sql", dialect)

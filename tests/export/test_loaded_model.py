@@ -25,7 +25,8 @@ def test_single_rows_get_the_answers_of_a_batch(name):
     loaded, frame = model(name), new_rows()
     frame = frame.assign(dose=frame["dose"].astype(float).round(6))
     records = pa.table(frame).to_pylist()
-    assert all(loaded._of_few(record) is not None for record in records)
+    assert all(loaded._single_rows.predict(record) is not None for record in records)
+    pd.testing.assert_frame_equal(loaded.predict_frame(frame[5:20]), loaded.predict_frame(frame)[5:20], rtol=1e-9)
     for method in [loaded.predict, *[loaded.predict_proba] * loaded.model.predictor.has_probabilities]:
         expected = method(frame)
         for found in (
@@ -46,6 +47,8 @@ def test_cells_that_are_not_plain_are_read_as_in_a_batch():
         np.testing.assert_allclose(loaded.predict_proba(row | same), loaded.predict_proba(row), rtol=1e-12)
     columns = {name: [cell] for name, cell in row.items()}
     np.testing.assert_allclose(loaded.predict_proba(columns), loaded.predict_proba(row), rtol=1e-12)
+    np.testing.assert_allclose(loaded.predict_proba(pd.Series(row)), loaded.predict_proba(row), rtol=1e-12)
+    np.testing.assert_allclose(loaded.predict_proba([row | {"x": 2**70}] * 17)[:, 1], 1)
     assert loaded.predict([]).shape == (0,)
     assert pickle.loads(pickle.dumps(loaded)).predict(row) == loaded.predict_frame(row)["prediction"][0]
 
@@ -57,6 +60,9 @@ def test_cells_that_are_not_plain_are_read_as_in_a_batch():
         ({"x": "many", "z": 2, "city": "Oslo"}, "column 'x': 'many' is not a number"),
         ({"x": np.inf, "z": 2, "city": "Oslo"}, "column 'x'.*infinite"),
         ({"x": date(2026, 1, 1), "z": 2, "city": "Oslo"}, "column 'x'"),
+        ([{"x": 1, "z": 2, "city": "Oslo"}, {"X": 1, "z": 2, "city": "Oslo"}], "Row 2 has no key 'x'"),
+        ({"x": "\ud800", "z": 2, "city": "Oslo"}, "not valid Unicode"),
+        (None, "Give a dictionary"),
         ([[1, 2, "Oslo"]], "dictionaries"),
         ({"x": [1], "z": [1, 2], "city": ["Oslo"]}, "differ in length"),
     ],
@@ -64,6 +70,12 @@ def test_cells_that_are_not_plain_are_read_as_in_a_batch():
 def test_a_bad_row_gets_a_clear_error(bad, words):
     with pytest.raises(linfold.InputError, match=words):
         model("logistic").predict(bad)
+
+
+def test_a_code_for_missing_is_matched_at_the_precision_of_its_column():
+    loaded = TrainedModel(fitted(linfold.LinearRegression(), "y ~ z", na_values="999999999"))
+    assert loaded.predict(pd.DataFrame({"z": np.float32([999999999])})) == pytest.approx(loaded.predict({"z": None}))
+    assert abs(loaded.predict({"z": 1e9})) > 1e6
 
 
 def test_a_single_row_warns_of_an_unseen_level():
@@ -115,6 +127,13 @@ def test_reasons_are_the_terms_furthest_from_their_means():
     assert reasons[:, 0].tolist() == expected.abs().idxmax(axis=1).tolist()
     np.testing.assert_allclose(found[:, 1], [expected.loc[row, name] for row, name in enumerate(reasons[:, 1])])
     assert pd.isna(reasons[:, 3]).all() and np.isnan(found[:, 3]).all()
+
+
+@pytest.mark.parametrize(("terms", "reason"), [("z", "z"), ("poly(z, 2)", "poly(z, 2)"), ("s(z)", "s(z)")])
+def test_a_column_is_one_reason_whether_or_not_it_is_missing(terms, reason):
+    loaded = TrainedModel(fitted(linfold.LinearRegression(), f"y ~ {terms}"))
+    reasons, _ = contributions(loaded, pd.DataFrame({"z": [0.3, np.nan]}), 2)
+    assert reasons[:, 0].tolist() == [reason] * 2 and pd.isna(reasons[:, 1]).all()
 
 
 def test_many_classes_are_explained_by_the_predicted_one():

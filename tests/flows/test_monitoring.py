@@ -112,6 +112,22 @@ def test_weights_smooths_and_interactions_have_not_drifted_from_themselves(train
     assert city.psi == psi(frame["city"], frame["city"], (frame["w"], reweighted["w"]))
 
 
+def test_an_estimator_saves_the_distributions_of_the_rows_that_it_is_given(trained, evaluate, tmp_path):
+    before, after, _ = trained
+    before, after = (frame.assign(y=frame["debt"] ** 2).dropna() for frame in (before, after))
+    reading = linfold.read(before, formula="y ~ debt | city", weight="w")
+    linfold.LinearRegression().fit(reading).save(tmp_path / "m.npz", reading)
+    found = {one.feature: one.psi for one in evaluate(tmp_path / "m.npz", after).drift}
+    assert found["city"] == psi(before["city"], after["city"]) and found["debt"] > 0.1
+
+    X = before[["income", "debt"]]
+    for rows in (X, X.to_numpy()):
+        linfold.RidgeClassifier().fit(rows, before["default"]).save(tmp_path / "m.npz", rows)
+        score, _, debt = Monitor(linfold.load(tmp_path / "m.npz").model).bins
+        assert np.histogram(X["debt"], [-np.inf, *debt.edges, np.inf])[0].tolist() == [90] * 10
+        assert score.rows == pytest.approx([0.1] * 10 + [0])
+
+
 def test_a_model_carries_bins_and_its_summary_but_no_rows(trained):
     before, _, path = trained
     loaded = linfold.load(path)

@@ -15,6 +15,8 @@ from linfold.flows.schedule import schedule
         ({}, {"name": "a/b"}, "another --name"),
         ({}, {"retries": -1}, "--retries cannot be -1"),
         ({}, {"predict": "a.model"}, "--predict and --out"),
+        ({}, {"explain": 2}, "--explain needs --predict"),
+        ({}, {"predict": "a.model", "out": "a.csv", "interval": 95}, "--interval cannot be 95"),
         ({}, {"predict": "a.model", "out": "a.xlsx"}, "format of a.xlsx"),
         ({}, {"predict": "a.model", "evaluate": "a.model"}, "together"),
         ({"resample": "smote"}, {"evaluate": "a.model"}, "'resample' does not apply to --evaluate"),

@@ -105,7 +105,7 @@ def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_jo
     data = linfold.write_synthetic(tmp_path / "rows.parquet", 300, 3)
     stack.linfold("train", data, "--target", "y", "--register", "scorer", "--promote", "--save", tmp_path / "m").ends()
     scoring = ("--predict", "models:/scorer@champion", "--out", f"{tmp_path}/{{time}}/", "--keep", "y")
-    scoring += ("--partition-by", "shop")
+    scoring += ("--partition-by", "shop", "--explain", 1, "--interval", 0.9)
     job = write_job("scores", data="shop=*/new-*.parquet", where="y > 0")
     (tmp_path / "shop=a").mkdir()
     server = stack.linfold("schedule", job, "--cron", EVERY_FEW_SECONDS, "--retry-delay", 0, *scoring)
@@ -120,7 +120,8 @@ def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_jo
     written = pd.read_parquet(tmp_path / f"{pd.Timestamp(done['expected_start_time']):%Y%m%dT%H%M%SZ}" / "shop=a")
     rows = pd.read_parquet(data).query("y > 0")
     assert list(written["y"]) == pytest.approx(list(rows["y"]))
-    assert list(written["prediction"]) == pytest.approx(list(linfold.load(tmp_path / "m").predict(rows)))
+    expected = linfold.load(tmp_path / "m").predict_frame(rows, explain=1, interval=0.9)
+    pd.testing.assert_frame_equal(written.drop(columns="y"), expected.reset_index(drop=True))
     assert "Paused" in server.ends().output and stack.deployment("scores-predict")["paused"]
 
 

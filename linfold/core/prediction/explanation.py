@@ -6,7 +6,7 @@ import numpy as np
 
 from linfold.core.block import Block
 from linfold.core.design.design_info import DesignInfo
-from linfold.core.design.terms import Number, Polynomial, SparseColumns
+from linfold.core.design.terms import Missing, Number, Polynomial, SparseColumns
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification
 from linfold.core.types import Array, Floats, Ints
@@ -27,6 +27,18 @@ def effect_of(design: DesignInfo, slots: slice, block: Block, coef: Floats) -> F
     return np.asarray(block.sparse[:, slots.start - starts[-1] : slots.stop - starts[-1]] @ coef)
 
 
+def _reasons(design: DesignInfo) -> list[str]:
+    """The name under which each term counts.
+
+    A slope and the curve beside it may be large and opposite, so only their sum means anything. The indicator of a
+    missing value joins them, or `x=(missing)` would be given as a reason for rows that have an x.
+    """
+    curves = {t.inputs[0]: t.name for t in design.terms if isinstance(t, Polynomial) and len(t.inputs) == 1}
+    curves |= {t.inputs[0]: t.name for t in design.terms if t.quantile_inputs and len(t.inputs) == 1}
+    curves |= {t.of: t.power_of for t in design.terms if isinstance(t, Number) and t.power_of}
+    return [curves.get(t.of, t.of) if isinstance(t, Number | Missing) else t.name for t in design.terms]
+
+
 class Explainer:
     """A row's contributions add up to its linear predictor, less any offset and the predictor's training mean.
 
@@ -36,8 +48,8 @@ class Explainer:
 
     def __init__(self, predictor: Predictor, count: int) -> None:
         rule, self.design, self.count = predictor.rule, predictor.design, count
-        if not 1 <= count <= MOST_REASONS:
-            raise InputError(f"--explain takes a number of reasons from 1 to {MOST_REASONS:,}, not {count}.")
+        if isinstance(count, bool) or not (isinstance(count, int | np.integer) and 1 <= count <= MOST_REASONS):
+            raise InputError(f"--explain takes a number of reasons from 1 to {MOST_REASONS:,}, not {count!r}.")
         if isinstance(rule, Anomaly) or (len(predictor.intercept) > 1 and not isinstance(rule, Classification)):
             what = "an anomaly score" if isinstance(rule, Anomaly) else "several targets"
             raise InputError(f"--explain needs one linear predictor for a row, and this model has {what}.")
@@ -46,17 +58,12 @@ class Explainer:
             self.coef = self.coef @ (code.T / np.count_nonzero(code, axis=1))
         elif len(predictor.intercept) > 1:
             self.coef = self.coef - self.coef.mean(axis=1, keepdims=True)
-        # A slope and the curve beside it may be large and opposite. Only their sum means anything.
-        curves = {t.inputs[0]: t.name for t in self.design.terms if isinstance(t, Polynomial) and len(t.inputs) == 1}
-        curves |= {t.inputs[0]: t.name for t in self.design.terms if t.quantile_inputs and len(t.inputs) == 1}
         self.slots: dict[str, list[slice]] = defaultdict(list)
         self.sparse: slice | None = None
-        for term, slots in zip(self.design.terms, self.design.slots, strict=True):
+        for term, name, slots in zip(self.design.terms, _reasons(self.design), self.design.slots, strict=True):
             if isinstance(term, SparseColumns):
                 self.sparse = slots
             else:
-                is_slope = isinstance(term, Number)
-                name = getattr(term, "power_of", None) or (is_slope and curves.get(term.name)) or term.name
                 self.slots[name].append(slots)
         self.names = [*self.slots, *(self.design.slot_names[self.sparse] if self.sparse else ())]
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from linfold.core import engine
 from linfold.core.block import BLOCK_BYTES, Block
 from linfold.core.data.rows import Rows
+from linfold.core.data.sample import Sample
 from linfold.core.design.terms import Interaction, Levels, Missing, Number, Polynomial, Spline
 from linfold.core.design.value import Value
 from linfold.core.prediction.explanation import effect_of
@@ -57,12 +59,18 @@ class Bins(Value):
         return float((new - old) @ np.log(new / old))
 
 
-def sampling_rates(rows: Rows) -> Floats:
+def sampling_rates(rows: Rows, includes_test: bool = False) -> Floats:
     """Of the (parts, classes) cells, for an even sample of the training rows that fits in one block."""
-    design, trains = rows.design, np.arange(len(rows.counts)) < rows.split.folds
+    design, trains = rows.design, (np.arange(len(rows.counts)) < rows.split.folds) | includes_test
     row_bytes = 8 * len(design.dense) + 4 * len(design.categorical) + 12 * min(design.sparse, 100) + 32
     rate = min(SAMPLED_ROWS, BLOCK_BYTES // row_bytes) / max(int(rows.counts[trains].sum()), 1)
     return np.zeros(rows.counts.shape) + min(rate, 1.0) * trains[:, None]
+
+
+def sample_of(rows: Rows) -> Block:
+    """Of all the rows, in one pass."""
+    rates = sampling_rates(rows, includes_test=True)
+    return engine.fold(rows.numbered().partitions, partial(Sample.of, rates=rates), "sample").as_block()
 
 
 def with_distributions(model: Model, sample: Block) -> Model:

@@ -20,6 +20,7 @@ from linfold.core.prediction.model import Model
 from linfold.datasets.io.table import open_text_for
 from linfold.datasets.predictions import predict_frame
 from linfold.errors import InputError
+from linfold.export.single_row import SingleRows
 
 
 class _BadRequest(MlflowException, InputError):
@@ -29,8 +30,11 @@ class _BadRequest(MlflowException, InputError):
 @dataclass(frozen=True)
 class _Served:
     model: Model
+    single_rows: SingleRows
 
     def predict(self, model_input: Any) -> Any:
+        if (results := self.single_rows.predict_frame(model_input)) is not None:
+            return results
         try:
             if isinstance(model_input, bytes):
                 model_input = open_text_for(self.model.encoder, model_input, "The request")
@@ -41,7 +45,8 @@ class _Served:
 
 def _load_pyfunc(path: str) -> _Served:
     _leave_input_alone()
-    return _Served(Model.load(path))
+    model = Model.load(path)
+    return _Served(model, SingleRows(model))
 
 
 @cache

@@ -9,16 +9,14 @@ import numpy as np
 from prefect import get_run_logger
 from scipy.special import chdtrc
 
-from linfold.core import engine
 from linfold.core.block import Block
-from linfold.core.data.sample import Sample
 from linfold.core.data.split import Split
 from linfold.core.inference import Inference, coefficient_table, with_inference
 from linfold.core.inference.ridge import ridge_variances
 from linfold.core.inference.smooth_terms import Posterior
 from linfold.core.prediction.model import Model
 from linfold.core.search import ScoredFit
-from linfold.core.selection.stability import sampling_rates, with_distributions
+from linfold.core.selection.stability import sample_of, with_distributions
 from linfold.core.training import Fit, refit
 from linfold.datasets.prepare import Dataset, prepare
 from linfold.datasets.schema.inference import retrying
@@ -160,9 +158,7 @@ def _sample_of(refitted: Dataset, comparison: Comparison) -> Block | None:
     if new is not None:
         is_new = [source.location in new for source in comparison.loaded.schema.profiled.sources]
         rows = rows.picking(np.pad(is_new, (0, len(rows.partitions) - len(is_new))))
-    if not rows.counts.any():
-        return None
-    return engine.fold(rows.numbered().partitions, partial(Sample.of, rates=sampling_rates(rows)), "sample").as_block()
+    return sample_of(rows) if rows.counts.any() else None
 
 
 def _held_out(run: Run, comparison: Comparison) -> str | None:

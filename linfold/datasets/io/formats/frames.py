@@ -122,7 +122,9 @@ def _to_array(values: Any) -> Any:
         return pa.array(values, from_pandas=True)
     except pa.ArrowNotImplementedError:
         raise InputError(f"A column holds {values.dtype} values. Turn them into real numbers or text.") from None
-    except pa.ArrowInvalid, pa.ArrowTypeError:  # Python objects of several types, such as 1.5 and "?"
+    except UnicodeEncodeError:
+        raise InputError("A column holds text that is not valid Unicode. Decode it again.") from None
+    except pa.ArrowInvalid, pa.ArrowTypeError, OverflowError:  # several types, such as 1.5 and "?", or a long integer
         from pandas import isna
 
         return pa.array([None if isna(value) is True else str(value) for value in values], pa.string())
