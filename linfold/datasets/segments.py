@@ -75,7 +75,8 @@ def _segments(by: Sequence[str], batch: Batch) -> tuple[list[Key], Ints]:
     places = np.zeros(len(batch), np.int64)
     for name in by:
         try:
-            cells = to_levels(batch[name], () if batch.notation is None else MARKERS)
+            markers = () if batch.notation is None else MARKERS
+            cells = to_levels(batch[name], markers, times=pa.types.is_timestamp(batch[name].type))
         except pa.ArrowNotImplementedError, pa.ArrowInvalid:
             raise InputError(f"--by cannot group by the {batch[name].type} values of {name!r}.") from None
         levels, codes = np.unique(np.array([*cells.values.to_pylist(), MISSING_LEVEL], object), return_inverse=True)

@@ -146,6 +146,11 @@ def test_a_model_of_the_first_release_says_why_it_has_no_index(home, evaluate):
     assert result.drift and any("no training distributions" in note for note in result.notes)
 
 
+def test_times_name_their_groups_as_they_do_levels():
+    table = frame_table(pd.DataFrame({"day": pd.to_datetime(["2026-01-01", "2026-01-01", None])}))
+    assert segment_sizes(table, ["day"]) == {("2026-01-01",): 2, ("(missing)",): 1}
+
+
 def test_groups_that_cannot_be_made_are_refused():
     table = frame_table(pd.DataFrame({"id": range(1001), "lists": [[1]] * 1001}))
     for by, words in [("id", "over 1,000 groups"), ("lists", "cannot group"), ("absent", "'absent'")]:
