@@ -324,7 +324,7 @@ class Inferential(Estimator):
     def summary(self, robust: bool = False) -> pd.DataFrame:
         """Coefficients with standard errors, tests and 95% intervals; `attrs` holds the deviance, AIC and more.
 
-        `robust` gives sandwich (HC0) errors, and `linfold.read(cluster=...)` clustered ones. Those come with the
+        `robust` gives sandwich errors, and `linfold.read(cluster=...)` clustered ones. Those come with the
         fit, as do the classical errors of least squares. The rest read the arguments of `fit` again, which a
         pickle leaves behind. A smooth term has one row, with its effective degrees of freedom.
         """

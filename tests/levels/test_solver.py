@@ -65,6 +65,34 @@ def test_a_chain_of_plain_columns_is_solved_exactly_in_four_passes():
     assert model.summary().std_err.notna().sum() == 1
 
 
+@pytest.mark.parametrize("alpha", [0, 1e-3])
+def test_least_squares_keeps_its_digits_beside_strong_effects(alpha):
+    frame = panel(2000, 200, 60)
+    frame = frame.assign(y=frame.y + 30 * np.sin(frame.firm), x=frame.x + 20 * np.cos(frame.firm))
+    model = lf.Ridge(alpha).fit(lf.read(frame, formula="y ~ x | worker + firm"))
+    design = np.c_[frame.x, indicators(frame, "worker", "firm").toarray()]
+    augmented = np.r_[design - design.mean(axis=0), np.sqrt(alpha) * np.eye(design.shape[1])]
+    coef = np.linalg.lstsq(augmented, np.r_[frame.y - frame.y.mean(), np.zeros(design.shape[1])])[0]
+    assert_allclose(model.coef_[0], coef[0], rtol=1e-10)
+
+
+def test_one_wide_plain_column_with_levels_without_events_takes_few_passes():
+    frame = panel(9000, 3500)
+    plain, fixed = (
+        lf.GLM("poisson").fit(lf.read(frame, formula=f"visits ~ x {terms}")) for terms in ("+ C(worker)", "| worker")
+    )
+    assert plain.passes_ <= 12
+    assert_allclose(plain.summary().loc["x"], fixed.summary().loc["x"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("formula", ["y ~ x | firm", "y ~ . | firm:year", "y ~ x + C(firm)"])
+def test_codes_that_are_mostly_numbers_are_levels(formula):
+    frame = panel(1000)[["y", "x", "firm", "year"]]
+    coded = frame.assign(firm=frame.firm.astype(str).replace("18", "17b"))
+    numbers, codes = (lf.LinearRegression().fit(lf.read(rows, formula=formula)) for rows in (frame, coded))
+    assert_allclose(codes.predict(coded), numbers.predict(frame), atol=1e-9)
+
+
 def test_a_solve_that_cannot_end_is_a_failure(monkeypatch):
     monkeypatch.setattr(schur, "MOST_ITERATIONS", 3)
     frame = chain()
@@ -105,11 +133,11 @@ def test_fixed_effects_predict_as_their_dummies_do(target, intercept):
         for terms in formulas
     )
     assert_allclose(fixed.predict(frame), plain.predict(frame), atol=2e-5)
-    table = fixed.summary(robust=True)
+    table = fixed.summary()
     assert not table.index.str.contains("worker|firm|intercept").any()
     slopes = table.index[table.index.str.contains("x|z")]
     assert len(slopes) == 5
-    assert_allclose(table.loc[slopes, :"std_err"], plain.summary(robust=True).loc[slopes, :"std_err"], rtol=1e-4)
+    assert_allclose(table.loc[slopes, :"std_err"], plain.summary().loc[slopes, :"std_err"], rtol=1e-4)
 
 
 def test_weights_are_repeated_rows_and_an_exposure_an_offset():
@@ -230,7 +258,7 @@ def test_a_saved_model_and_its_sql_predict_with_the_fixed_effects(tmp_path, opti
     assert list(loaded.summary().index) == list(model.summary().index) == ["x"]
 
 
-@pytest.mark.parametrize("formula", ["y ~ x | a | b", "y | a ~ x", "y ~ x | s(firm)", "y ~ x | ."])
+@pytest.mark.parametrize("formula", ["y ~ x | a | b", "y | a ~ x", "y ~ x | s(firm)", "y ~ x | .", "y ~ x |", "y ~ x | firm^year"])
 def test_a_misplaced_bar_is_refused(formula):
     with pytest.raises(lf.InputError, match=r"fixed effect"):
         lf.LinearRegression().fit(lf.read(panel(100), formula=formula))

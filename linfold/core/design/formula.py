@@ -45,6 +45,7 @@ _OPERATORS: dict[type, str] = {
     ast.NotEq: "!=",
 }
 _BASES = {"C": "C(x)", "cut": "cut(x, [21, 26])", "poly": "poly(x, 3)", "s": "s(x) or s(a, b)", "offset": "offset(x)"}
+_NAME_FIXED_EFFECTS = "In the formula, name each fixed effect after the |: a column, or several as in a:b."
 _ANY_COLUMN = "\0"
 _NO_KEYWORD = "\u200b"
 """Ends a name such as `class`, from which formulaic would take the backticks."""
@@ -92,6 +93,8 @@ class Formula:
     """The columns that its terms name."""
     mentioned: tuple[str, ...]
     """Those that it names otherwise, as to take them out."""
+    only_levels: tuple[str, ...]
+    """Those that it uses only as fixed effects or in C()."""
 
     @staticmethod
     @cache
@@ -102,6 +105,11 @@ class Formula:
         offsets = [term[0].of[0] for term in right if term[0].basis == "offset"]
         used = [factor for term in (*right, *fixed) for factor in term if factor.basis != "offset"]
         inputs = dict.fromkeys(name for factor in used for part in factor.of for name in columns_in(part))
+        others = [f for term in right for f in term if f.basis != "C" or not isinstance(f.of[0], str)]
+        others += [f for term in fixed for f in term if not isinstance(f.of[0], str)]
+        maybe_numbers = {name for factor in others for part in factor.of for name in columns_in(part)}
+        if _ANY_COLUMN in maybe_numbers:
+            maybe_numbers |= inputs.keys() - {factor.of[0] for term in fixed for factor in term}
         return Formula(
             text,
             {name_of(term[0].of[0]): term[0].of[0] for term in left},
@@ -110,6 +118,7 @@ class Formula:
             inputs.pop(_ANY_COLUMN, False) is None,
             tuple(inputs),
             tuple(name for name in _names_in(text) if name not in inputs),
+            tuple(name for name in inputs if name not in maybe_numbers),
         )
 
     @property
@@ -282,6 +291,8 @@ def _parse(text: str, others: Sequence[str]) -> tuple[_Terms, _Terms, _Terms, bo
     from formulaic.parser import DefaultFormulaParser
 
     _check_size(text)
+    if re.search(r"\|\s*$|\|[^()]*\^\s*[^\d\s][^()]*$", _without_quoted(text)):  # fixest writes a^b
+        raise InputError(_NAME_FIXED_EFFECTS)
     # A column that a dot stands for may have a name that no formula could spell.
     context = {"__formulaic_variables_available__": list(others)}
     with _explained(text):
@@ -293,7 +304,7 @@ def _parse(text: str, others: Sequence[str]) -> tuple[_Terms, _Terms, _Terms, bo
         sides = left, right, *(fixed or [()])
         factors = [[[_factor(f) for f in term.factors] for term in side if str(term) != "1"] for side in sides]
     if any(f.basis not in ("", "C") or f.of == (_ANY_COLUMN,) for term in factors[2] for f in term):
-        raise InputError("In the formula, name each fixed effect after the |: a column, or several as in a:b.")
+        raise InputError(_NAME_FIXED_EFFECTS)
     if any(len(term) > 1 and factor.basis == "offset" for term in factors[1] for factor in term):
         raise InputError("In the formula, offset() is a term of its own, and interacts with nothing.")
     return factors[0], factors[1], factors[2], any(str(term) == "1" for term in right)

@@ -1,8 +1,9 @@
 """Standard errors, tests and intervals of an unpenalised fit, as statsmodels defines them.
 
-Weights are precisions: the degrees of freedom count the rows that have any. Robust errors are the HC0 sandwich, and
-clustered ones have fixest's small-sample corrections. Classical errors of least squares need no further pass; the rest
-take one, and a few more for a dispersion, a null model with offsets or ill-conditioned columns.
+Weights are precisions: the degrees of freedom count the rows that have any. Robust errors are the HC0 sandwich.
+Clustered ones, and robust ones beside fixed effects, have fixest's small-sample corrections. Classical errors of least
+squares need no further pass; the rest take one, and a few more for a dispersion, a null model with offsets or
+ill-conditioned columns.
 """
 
 from dataclasses import dataclass, replace

@@ -16,7 +16,7 @@ _MIXED = np.uint64(2**64 - 1)
 
 @dataclass(frozen=True, eq=False)
 class LevelClusters:
-    """The rows of each absorbed level that count towards clustered errors."""
+    """The rows of each absorbed level that count towards a sandwich's small-sample correction."""
 
     rows: Ints
     cluster: Keys
@@ -42,7 +42,7 @@ class LevelClusters:
 
 
 def singletons(absorption: Absorption, rows: Ints) -> Mask:
-    """A fixed effect with one row fits it exactly. Such rows would only distort the clusters' correction."""
+    """A fixed effect with one row fits it exactly. Such rows would only distort the small-sample correction."""
     terms = absorption.terms
     return np.asarray((rows == 1) & np.repeat(terms.is_fixed_effect, np.diff(terms.starts)))
 

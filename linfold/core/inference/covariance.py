@@ -72,15 +72,14 @@ def covariance_of(model: FittedModel) -> Covariance:
         root[kept], flat[kept] = absorption.whitened.kept, absorption.aliases
         free &= absorption.terms.kept_places >= 0
     degrees: int | None = None
-    if model.clusters:
+    if model.has_correction:
         rows, coefficients = model.count, rank
         if absorption is not None and (levels := model.sums.levels) is not None:
-            rows, coefficients = (
-                int(levels.rows[absorption.terms.levels[0]].sum()),
-                len(meat_root) + levels.rank(absorption),
-            )
-        middle = _whitened(model.sums.meat, meat_root) * small_sample_factor(model.cluster_counts, rows, coefficients)
-        degrees = min(model.cluster_counts) - 1
+            rows = int(levels.rows[absorption.terms.levels[0]].sum())
+            coefficients = len(meat_root) + levels.rank(absorption)
+        counts = model.cluster_counts or (rows,)  # HC1 takes each row as a cluster
+        middle = _whitened(model.sums.meat, meat_root) * small_sample_factor(counts, rows, coefficients)
+        degrees = min(counts) - 1 if model.clusters else rows - coefficients
     elif model.robust:
         middle = _whitened(model.sums.meat, meat_root)
     else:

@@ -38,7 +38,7 @@ class LikelihoodSums:
     scores: ClusterScores = field(default_factory=Keyed)
     """Until the pass has ended and they have become the meat."""
     levels: LevelClusters | None = None
-    """Where levels are absorbed and errors clustered."""
+    """Where levels are absorbed and errors have a small-sample correction."""
     cluster_counts: tuple[int, ...] = ()
 
     def __add__(self, other: LikelihoodSums) -> LikelihoodSums:
@@ -56,6 +56,8 @@ class FittedModel:
         self.fit, self.loss, self.design = fit, loss, fit.predictor.design
         self.clusters = fit.plan.rows.clusters
         self.robust = robust or bool(self.clusters)
+        self.has_correction = bool(self.clusters) or (robust and self.design.has_fixed_effects)
+        """For small samples. Fixed effects shrink the residuals however many the rows are, so HC0 would stay too small."""
         self.problem, self.rows = fit.plan.request.problems[-1:], fit.plan.rows
         self.moments, self.columns = solution.totals[-1].moments, solution.totals[-1].columns
         self.coef = np.r_[fit.predictor.intercept, fit.predictor.coef[:, 0]]
@@ -120,7 +122,7 @@ class FittedModel:
 
     @cached_property
     def sums(self) -> LikelihoodSums:
-        if self.absorption is None or not self.clusters:
+        if self.absorption is None or not self.has_correction:
             return self.read_sums(with_roots=False)
         # Leaving out one singleton can make another.
         rows, left_out = self.absorption.profile.rows, np.zeros(self.absorption.terms.size, bool)
@@ -133,7 +135,7 @@ class FittedModel:
         return sums
 
     def read_sums(self, with_roots: bool, left_out: Mask | None = None) -> LikelihoodSums:
-        """`left_out` are absorbed levels whose rows belong to no cluster."""
+        """`left_out` are absorbed levels whose rows count towards no small-sample correction."""
         point = self.design, self.problem, self.loss, self.coef, self.centre, self._null_intercept
         summarize, rows = partial(_sums, *point, self.robust, with_roots), self.problem.within(self.rows)
         width, row_width = len(self.coef), 2 + len(self.design.dense) + len(self.design.terms)
@@ -247,10 +249,10 @@ def _sums(
         by_cluster = Keyed() if block.clusters is None else sum_by_cluster(block.clusters[used], scores)
         return LikelihoodSums(information, meat, totals, by_cluster)
     totals[0] = np.count_nonzero(has_none(codes := pick(codes, used), is_separated))
-    if block.clusters is None or left_out is None:
+    if left_out is None:
         return LikelihoodSums(information, meat, totals)
     counted = np.flatnonzero(has_none(codes, is_separated | left_out))
-    clusters = pick(block.clusters, used[counted])
+    clusters = np.empty((len(counted), 0), np.uint64) if block.clusters is None else pick(block.clusters, used[counted])
     scores = [(pick(np.concatenate([dense for dense, _ in scores]), counted), None)] if scores else []
     levels = LevelClusters.of(pick(codes, counted), clusters, len(left_out))
     return LikelihoodSums(information, meat, totals, sum_by_cluster(clusters, scores), levels)

@@ -55,7 +55,7 @@ class Posterior:
         fit, predictor, design = self.fit, self.fit.predictor, self.fit.predictor.design
         if len(predictor.intercept) > 1:
             return None
-        shown = np.flatnonzero(np.r_[fit.recipe.intercept, predictor.is_listed])
+        shown = np.flatnonzero(np.r_[fit.recipe.intercept and not design.has_fixed_effects, predictor.is_listed])
         errors = np.full(len(shown), np.nan)
         known, step = np.flatnonzero(np.r_[True, inner_slots(design)][shown]), 1 + MOST_CONTRAST_VALUES // design.width
         for part in (known[start : start + step] for start in range(0, len(known), step)):

@@ -18,7 +18,7 @@ from linfold.core.data.rows import Rows
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss
 from linfold.core.optimize.diagnostics import conclude
-from linfold.core.optimize.hessian import choose_structure, is_complete
+from linfold.core.optimize.hessian import WIDEST_HESSIAN, choose_structure, is_complete
 from linfold.core.optimize.lbfgs import QuasiNewton, Start
 from linfold.core.optimize.lockstep import Passes, Progress, Query, Status, differentiate, run_in_lockstep
 from linfold.core.optimize.many_levels import ManyLevels, suits_many_levels
@@ -96,7 +96,10 @@ class Likelihood:
             self.structure, self.full_structure = smoothing_structure(whole), None
         # The whole Hessian has more safeguards, which huge codes for missing values need.
         has_codes = any(totals.moments.missing_codes for totals in self.totals)
-        is_wide = self.full_structure is None or (self.design.has_fixed_effects and not has_codes)
+        # Thousands of levels hold some without events, which the whole Hessian takes dozens of passes to give up.
+        may_separate = loss.can_separate and all(request.recipe.penalty.alphas == (0,) for request in requests)
+        is_preferred = self.design.has_fixed_effects or (may_separate and self.design.width >= WIDEST_HESSIAN)
+        is_wide = self.full_structure is None or (is_preferred and not has_codes)
         self.has_many_levels = is_wide and suits_many_levels(self.design, loss, self.recipe)
         self.needs_barrier = self.full_structure is not None and isinstance(loss, GLMLoss) and loss.has_edge
 

@@ -174,17 +174,19 @@ class ManyLevels:
         """Whether the sums of least squares have kept their digits, so that a further pass would say nothing new."""
         projection = self.projection
         is_sound = projection.condition < REFINE_ABOVE and self.passes.summarizer.basis is None
-        is_held = projection.system is not None and projection.system.table is not None
+        is_held = projection.system is not None and not projection.system.reads_rows
         return self.is_quadratic and is_sound and is_held and step.decrement / 2 < (1 - NEARLY_PERFECT) * here.value
 
     def _finish_from_table(self, here: Point, step: Step, sums: LevelSums) -> None:
-        """Solve for the levels again, from their true residual at the step's end."""
-        assert sums.by_level is not None and self.projection.system is not None
-        terms, progress, kept = self.terms, self.progress, step.direction[self.terms.kept]
-        right, start = -terms.by_level(here.gradient) - sums.by_level[:, 1:] @ kept, terms.by_level(step.direction)
-        floor = np.r_[NOISE * progress.null_loss]
-        levels, _ = self.projection.system.solve(right[:, None], start[:, None], floor, np.r_[TIGHTEST])
-        progress.theta = here.theta + terms.by_coefficient(levels[:, 0], kept)
+        """One step of iterative refinement, with the true residual at the step's end from the sums."""
+        assert sums.gram is not None and sums.by_level is not None and self.projection.system is not None
+        terms, progress, whitened, cross = self.terms, self.progress, self.projection.whitened, sums.by_level[:, 1:]
+        kept, start = step.direction[terms.kept], terms.by_level(step.direction)[:, None]
+        right, floor = -terms.by_level(here.gradient) - cross @ kept, np.r_[NOISE * progress.null_loss]
+        levels = self.projection.system.solve(right[:, None], start, floor, np.r_[TIGHTEST])[0][:, 0]
+        gradient = here.gradient[terms.kept] + sums.gram @ kept + self.projection.ridge * kept + levels @ cross
+        correction = whitened.as_coefficients(gradient @ whitened.kept)
+        progress.theta = here.theta + terms.by_coefficient(levels, kept) - correction
         progress.values.append(here.value - step.decrement / 2)
         progress.loss = progress.values[-1] - self.objective.penalty(progress.theta)
 

@@ -112,6 +112,11 @@ class LevelSystem:
         self.jacobi = _inverse(left, free[:first])[:, None]
         self.may_factorise = self.table is not None
 
+    @property
+    def reads_rows(self) -> bool:
+        """Whether a solve takes passes. A single term needs no cross table."""
+        return self.table is None and self.first > 0
+
     def solve(self, right: Floats, start: Floats, allowed: Floats, reduction: Floats) -> tuple[Floats, Floats]:
         """The (levels, m) solutions, and the residuals of all but the widest term's levels, which have none.
 

@@ -45,6 +45,8 @@ class Roles:
         """A formula names the target, if it has a left side."""
         if len(self.cluster) > 2 or len(set(self.cluster)) < len(self.cluster):
             raise InputError(f"--cluster takes one column or two different ones, not {listed(self.cluster)}.")
+        if not isinstance(self.base, Mapping):
+            raise InputError("--base takes a level for each column, as in {'region': 'north'}.")
         if not isinstance(self.hash, Mapping):
             raise InputError("--hash takes a number of slots for each column, as in {'user': 1024}.")
         for name, slots in self.hash.items():
@@ -63,6 +65,10 @@ class Roles:
         if formula.targets and self.target and tuple(self.target) != formula.targets:
             raise InputError(f"--target is {listed(self.target)}, but the formula has another. Leave out --target.")
         object.__setattr__(self, "target", formula.targets or self.target)
+        # Codes such as 17, 18 and 18b would otherwise be read as numbers, and the last refused.
+        taken = {*self.categorical, *self.ordinal, *self.hash, self.weight, self.offset, self.exposure, self.time}
+        levels = (name for name in formula.only_levels if name not in taken)
+        object.__setattr__(self, "categorical", (*self.categorical, *levels))
 
     @property
     def parsed_formula(self) -> Formula | None:
