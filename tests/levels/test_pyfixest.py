@@ -19,9 +19,15 @@ MODELS = {
 
 def assert_agree(frame, target, terms, ways=(), weight=None, rtol=1e-6, robust=False):
     estimator, peer, settings = MODELS.get(target, MODELS["y"])
-    ours = estimator().fit(lf.read(frame, formula=f"{target} ~ {terms}", cluster=ways, weight=weight)).summary(robust=robust)
+    ours = (
+        estimator()
+        .fit(lf.read(frame, formula=f"{target} ~ {terms}", cluster=ways, weight=weight))
+        .summary(robust=robust)
+    )
     settings = (
-        settings | ({"weights": weight} if weight else {}) | {"vcov": {"CRV1": "+".join(ways)} if ways else "hetero" if robust else "iid"}
+        settings
+        | ({"weights": weight} if weight else {})
+        | {"vcov": {"CRV1": "+".join(ways)} if ways else "hetero" if robust else "iid"}
     )
     exact = pf.LsmrDemeaner(fixef_atol=1e-12, fixef_btol=1e-12, fixef_maxiter=10_000)
     theirs = peer(f"{target} ~ {terms}", frame, demeaner=exact, **settings).tidy()
@@ -46,7 +52,9 @@ def test_counts_and_choices_with_levels_without_events(target, ways):
 
 @pytest.mark.parametrize("target", MODELS)
 def test_robust_errors_allow_for_the_fixed_effects(target):
-    assert_agree(panel(3000, 400 if target == "chosen" else 900, 40), target, "x + z | worker + firm", rtol=1e-5, robust=True)
+    assert_agree(
+        panel(3000, 400 if target == "chosen" else 900, 40), target, "x + z | worker + firm", rtol=1e-5, robust=True
+    )
 
 
 def test_a_chain():

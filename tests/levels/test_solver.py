@@ -93,6 +93,11 @@ def test_codes_that_are_mostly_numbers_are_levels(formula):
     assert_allclose(codes.predict(coded), numbers.predict(frame), atol=1e-9)
 
 
+def test_a_smooth_fit_lists_no_intercept_beside_fixed_effects():
+    model = lf.LinearRegression().fit(lf.read(panel(500), formula="y ~ s(x) + z | year"))
+    assert list(model.summary().index) == ["z", "s(x)"]
+
+
 def test_a_solve_that_cannot_end_is_a_failure(monkeypatch):
     monkeypatch.setattr(schur, "MOST_ITERATIONS", 3)
     frame = chain()
@@ -258,7 +263,9 @@ def test_a_saved_model_and_its_sql_predict_with_the_fixed_effects(tmp_path, opti
     assert list(loaded.summary().index) == list(model.summary().index) == ["x"]
 
 
-@pytest.mark.parametrize("formula", ["y ~ x | a | b", "y | a ~ x", "y ~ x | s(firm)", "y ~ x | .", "y ~ x |", "y ~ x | firm^year"])
+@pytest.mark.parametrize(
+    "formula", ["y ~ x | a | b", "y | a ~ x", "y ~ x | s(firm)", "y ~ x | .", "y ~ x |", "y ~ x | firm^year"]
+)
 def test_a_misplaced_bar_is_refused(formula):
     with pytest.raises(lf.InputError, match=r"fixed effect"):
         lf.LinearRegression().fit(lf.read(panel(100), formula=formula))

@@ -80,7 +80,7 @@ def _child_runs(run: Run, comparison: Comparison) -> list[ChildRun]:
 def _publish(run: Run, comparison: Comparison, children: list[ChildRun]) -> TrainingResult:
     """All that may fail for reasons of its own comes first, so that a failed run replaces nothing."""
     job, dataset, winner = run.job, comparison.dataset, comparison.ranked[0]
-    run.note(*winner.notes)
+    run.note(*winner.fit.plan.rebalanced.notes)  # the fit's own follow, from the one that is published
     run.defer(Entry(tags=comparison.tags | {"linfold.model": winner.candidate.name}) + artifacts.of_fit(winner))
     with noting_rereads(run, comparison.loaded.state, comparison.new_files):
         final, fit = _refit(comparison.loaded, winner) if job.refit else (dataset, winner.with_original_columns())
