@@ -57,7 +57,7 @@ class FittedModel:
         self.clusters = fit.plan.rows.clusters
         self.robust = robust or bool(self.clusters)
         self.has_correction = bool(self.clusters) or (robust and self.design.has_fixed_effects)
-        """For small samples. Fixed effects shrink the residuals however many the rows are, so HC0 would stay too small."""
+        """For small samples. Fixed effects shrink the residuals however many the rows are, which biases HC0."""
         self.problem, self.rows = fit.plan.request.problems[-1:], fit.plan.rows
         self.moments, self.columns = solution.totals[-1].moments, solution.totals[-1].columns
         self.coef = np.r_[fit.predictor.intercept, fit.predictor.coef[:, 0]]
