@@ -269,3 +269,8 @@ def test_a_saved_model_and_its_sql_predict_with_the_fixed_effects(tmp_path, opti
 def test_a_misplaced_bar_is_refused(formula):
     with pytest.raises(lf.InputError, match=r"fixed effect"):
         lf.LinearRegression().fit(lf.read(panel(100), formula=formula))
+
+
+def test_a_base_level_in_the_commands_spelling_is_refused():
+    with pytest.raises(lf.InputError, match="takes a level for each column"):
+        lf.LinearRegression().fit(lf.read(panel(100), formula="y ~ g", base="g=b"))
