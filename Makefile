@@ -3,14 +3,16 @@ PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test differential parity lint bench docs
+.PHONY: demo test pytest differential parity lint bench docs
 
 demo: .venv/.runtime
 	$(BIN)/linfold train --job examples/digits.toml --save digits.model
 	$(BIN)/linfold predict digits.model sample:digits --keep digit --out predictions.csv
 	@head -n 4 predictions.csv | cut -d, -f1-4
 
-test: lint
+test: lint pytest
+
+pytest: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 differential: .venv/.dev
@@ -28,7 +30,9 @@ lint: .venv/.dev
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.terms
+	$(BIN)/python -m benchmarks.levels
 	$(BIN)/python -m benchmarks.distinct
+	$(BIN)/python -m benchmarks.lake
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.command

@@ -36,7 +36,7 @@ from linfold.core.summaries.levels import LevelSummarizer, _roots
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Pools
 from linfold.core.summaries.residuals import Residuals
-from linfold.core.summaries.triangle import Triangle
+from linfold.core.summaries.triangle import RFactor
 from tests.core.building import block_of, classification
 
 ROWS, KEPT = 40, 8
@@ -111,7 +111,7 @@ SUMMARIES = {
         True,
     ),
     "triangle": (
-        lambda b: Triangle.of(b, INFO, b.weight, CENTRE, b.weight[:, None]),
+        lambda b: RFactor.of(b, INFO, b.weight, CENTRE, b.weight[:, None]),
         lambda s: [s.upper.T @ s.upper],
         True,
     ),

@@ -62,7 +62,8 @@ def test_the_older_result_survives_a_failure(model, place, cut_into, monkeypatch
     before = contents(system, path)
     with pytest.raises(InputError, match="row 200"):
         write_predictions(model, linfold.read(ROWS.assign(income=[*ROWS.income[:-1], np.inf])).table, out)
-    assert contents(system, path) == before
+    # A task that is still running may leave a hidden draft, which the next run removes.
+    assert {name: data for name, data in contents(system, path).items() if "-draft-" not in name} == before
 
     def failing(destination, source, target, move=Destination.move):
         system.invalidate_cache()

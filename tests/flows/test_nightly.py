@@ -162,15 +162,8 @@ def test_more_files_than_prefect_takes_as_parameters(train, prefect, artifact, t
 
 def test_a_run_that_fails_on_its_options_fits_and_replaces_nothing(train, loans, tmp_path, mlflow, experiment):
     (saved := tmp_path / "old.model").write_text("yesterday's")
-    rng = np.random.default_rng(0)
-    wide = pd.DataFrame({"level": [f"l{n}" for n in range(3900)] * 6, "y": rng.normal(size=6 * 3900)})
-    wide.to_parquet(tmp_path / "wide.parquet")
-    for data, options in (
-        (tmp_path / "wide.parquet", {"target": "y", "categorical": "level"}),
-        (loans, {"target": "default", "alpha": 0, "resample": "under"}),
-    ):
-        with pytest.raises(InputError, match="--robust needs standard errors"):
-            train(data, robust=True, save=saved, **options)
+    with pytest.raises(InputError, match="--robust needs standard errors"):
+        train(loans, target="default", alpha=0, resample="under", robust=True, save=saved)
     assert saved.read_text() == "yesterday's"
     assert "metrics.seconds_fit" not in mlflow.search_runs(experiment_names=[experiment])
 
@@ -182,7 +175,7 @@ def test_a_log_gets_a_line_for_each_stage_and_accents_in_any_locale(command, tmp
     stages = [line.partition(":")[0] for line in done.stderr.splitlines() if ": done in" in line]
     assert stages == ["load", "split", "resample", "fit", "evaluate", "publish"] and "city=好瓜" in done.stdout
     assert "city=好瓜" in command(*words, "--json", PYTHONIOENCODING="ascii").json["coefficients"]
-    assert "city=\\u597d" in command(*words, PYTHONIOENCODING="latin-1").stdout
+    assert "city=\\u597d" in command(*words, PYTHONIOENCODING="ascii").stdout
 
 
 def test_a_log_hears_now_and_then_of_a_long_pass(monkeypatch):

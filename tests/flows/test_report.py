@@ -119,7 +119,7 @@ def test_in_a_browser(odd, artifact):
         (
             "sample:diabetes",
             {"features": "bmi", "degree": 3, "alpha": "0,0.1,10"},
-            REGRESSION_CARDS | {"Fitted curve", "Validation curve", "Penalty path"},
+            REGRESSION_CARDS | {"Fitted curve", "Validation curve", "Penalty path", "Joint tests"},
         ),
         ("sample:diabetes", {"family": "gamma"}, TERM_CARDS | {"Lift", "Lorenz curve", "Loss per pass"}),
         ("sample:diabetes", {"target": "bmi,bp", "alpha": 1e9, "l1_ratio": 1}, REGRESSION_CARDS - {"Lift"}),

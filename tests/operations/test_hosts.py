@@ -67,7 +67,8 @@ def test_workers_on_other_hosts_read_s3_and_only_summaries_travel(network, machi
     assert [*result["coefficients"].values(), result["intercept"]] == pytest.approx(expected, abs=1e-10)
     size = sum(path.stat().st_size for path in data.iterdir())
     shares = {host: network.received(host) / size for host in HOSTS}
-    assert min(shares["left"], shares["right"]) > 0.2 and max(shares["scheduler"], shares["driver"]) < 0.1, shares
+    assert shares["left"] + shares["right"] > 1 and min(shares["left"], shares["right"]) > 0.2, shares
+    assert max(shares["scheduler"], shares["driver"]) < 0.3, shares  # the bounded sample that the bins of drift need
     files = (path for path in machine.folder.rglob("*") if path.is_file() and "ui" not in path.parts)
     stored = b"".join(path.read_bytes() for path in files)  # every host's log, and the driver's home
     assert b"@lake/rows/" in stored and b"opensesame" not in stored

@@ -157,6 +157,8 @@ def test_models_outlast_an_mlflow_outage_and_are_published_later(stack, write_jo
     assert weak.json["registration"]["promotion"]["promoted"]
 
     stack.running["dask-worker"].stop()  # holds both runs between their start and their fit
+    with stack.dask() as client:
+        wait_until(lambda: not client.nthreads())
     stack.prefect(f"deployments/{stack.deployment('retried-train')['id']}/create_flow_run", name="now")
     comparing = ("--model", "logistic,lda", "--scheduler", scheduler, "--experiment", "by-hand")
     by_hand = stack.linfold("train", data, *registering, *comparing)

@@ -64,10 +64,14 @@ class QuasiNewtonConvergence(ConvergenceTest):
             self.needs_hessian = self.flat_steps > 0
             if centring_error(progress.structure, objective, hessian.measured) is not None:
                 return Status.STALLED
-        if not (step.is_solved if objective.has_l1 else (hessian.is_sound and hessian.rank == objective.free.sum())):
+        if not (
+            step.is_solved
+            if objective.has_l1
+            else (hessian.is_well_conditioned and hessian.rank == objective.free.sum())
+        ):
             return Status.STALLED
         if self._is_within_bound(step, previous, estimate):
-            is_sure = hessian.deciding(step.target, here.gradient).is_sound
+            is_sure = hessian.deciding(step.target, here.gradient).is_well_conditioned
             return Status.CONVERGED if is_sure else Status.STALLED
         return Status.STALLED if self.flat_steps > 1 or len(progress.values) > self.MOST_PASSES else None
 
@@ -118,7 +122,7 @@ class FirstOrderConvergence(ConvergenceTest):
                 unit = min(progress.objective.columns.weight, progress.null_loss)
                 totals = estimate.hessian.measured.diagonal[:, 0]
                 if totals.max() < SATURATION * unit or totals.min() < 1e-3 * unit / progress.rows:
-                    return Status.SEPARATED  # no row is in doubt, or none about some class
+                    return Status.SEPARATED  # all probabilities are 0 or 1, or those of some class
                 self._hold_saturated(here, estimate)
         is_still = step.size < 1e-14 or abs(step.decrement) <= 1e-30 * progress.null_loss
         if (is_still or self._has_settled(step)) and self._is_stationary(here, estimate):
@@ -146,7 +150,7 @@ class FirstOrderConvergence(ConvergenceTest):
         separated = held.copy()
         for slots in design.level_slots:
             first = slots.start + int((columns.mean[slots] > 0).argmax())
-            if not objective.free[1 + first]:  # it runs away by moving the intercept and the other levels
+            if not objective.free[1 + first]:  # it diverges by moving the intercept and the other levels
                 outputs = held[:, 1 + first]
                 separated[outputs, 0] = separated[outputs, 1 + slots.start : 1 + slots.stop] = True
                 commonest = np.where(held[outputs, 1:][:, slots], 0, columns.mean[slots]).argmax(axis=1)

@@ -31,7 +31,7 @@ def _canonical(progress: Progress, coef: Floats) -> Floats:
     objective, design = progress.objective, progress.structure.design
     if progress.aliases is not None:
         is_slope = np.arange(coef.size) % coef.shape[1] > 0
-        # How far separated coefficients have run is arbitrary, so they get next to no say.
+        # How far separated coefficients have run is arbitrary, so they get almost no weight.
         scale = np.where(False if progress.separated is None else progress.separated, 1e-5, np.ones(coef.size))
         coef = (shortest(coef.ravel() * scale, progress.aliases * scale[:, None], is_slope) / scale).reshape(coef.shape)
     elif objective.l2.any() and not objective.has_l1 and objective.free[0]:
@@ -118,7 +118,7 @@ def _failure(progress: Progress, where: str, recipe: Recipe) -> LinfoldError:
 
 
 def _separating_terms(progress: Progress) -> str:
-    """When a column's first level runs away, it is the intercept and all the other levels that move."""
+    """When a column's first level diverges, it is the intercept and all the other levels that move."""
     design, objective = progress.structure.design, progress.objective
     which = _terms(progress, progress.separated)[1:]
     effects, shares, against = progress.theta.reshape(-1, progress.structure.width)[:, 1:], objective.columns.mean, ""

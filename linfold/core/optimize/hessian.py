@@ -66,7 +66,7 @@ def hessian_cost(structure: HessianStructure) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class _Arrow:
+class _SchurFactor:
     """[[A, Bᵀ], [B, D]] with D diagonal, solved through the Schur complement A − BᵀD⁻¹B."""
 
     factor: Factor
@@ -75,17 +75,17 @@ class _Arrow:
     inverse_tail: Floats
 
     @staticmethod
-    def of(columns: Floats, tail: Floats, l2: Floats, free: Mask, eliminate: bool) -> _Arrow:
+    def of(columns: Floats, tail: Floats, l2: Floats, free: Mask, eliminate: bool) -> _SchurFactor:
         head = columns.shape[1]
         corner = columns[:head].copy()
         corner.flat[:: head + 1] += l2[:head]
         tail = tail + l2[head:]
         inverse_tail = np.divide(1, tail, out=np.zeros(len(tail)), where=free[head:] & (tail > 0))
         if not eliminate:
-            return _Arrow(Factor.of_gram(corner, free[:head]), None, inverse_tail)
+            return _SchurFactor(Factor.of_gram(corner, free[:head]), None, inverse_tail)
         cross = columns[head:] * inverse_tail[:, None]
         factor = Factor.of_gram(corner - cross.T @ columns[head:], free[:head], corner.diagonal())
-        return _Arrow(factor, cross, inverse_tail)
+        return _SchurFactor(factor, cross, inverse_tail)
 
     def solve(self, right: Floats) -> Floats:
         top, rest = right[: self.factor.size], right[self.factor.size :]
@@ -106,15 +106,15 @@ class FactoredHessian:
         self.grams = _assemble_softmax(grams, structure, has_l1) if structure.coupled else grams
 
     @cached_property
-    def blocks(self) -> list[_Arrow]:
+    def blocks(self) -> list[_SchurFactor]:
         if self.grams.roots is not None:
             total = self.grams.diagonal[0, :: self.structure.width, None]
             uncentred = (total * np.r_[0, self.structure.centre] ** 2).ravel()
-            return [_Arrow(self.dense.factor(self.objective.free, uncentred), None, np.empty(0))]
+            return [_SchurFactor(self.dense.factor(self.objective.free, uncentred), None, np.empty(0))]
         count = len(self.grams.tail)
         l2, free = self.objective.l2.reshape(count, -1), self.objective.free.reshape(count, -1)
         pieces = zip(self.grams.columns, self.grams.tail, l2, free, strict=True)
-        return [_Arrow.of(*piece, self.eliminates) for piece in pieces]
+        return [_SchurFactor.of(*piece, self.eliminates) for piece in pieces]
 
     @cached_property
     def dense(self) -> Hessian:
@@ -145,7 +145,7 @@ class FactoredHessian:
         return max(block.factor.condition if block.factor.is_full_rank else np.inf for block in self.blocks)
 
     @property
-    def is_sound(self) -> bool:
+    def is_well_conditioned(self) -> bool:
         """Whether it tells all the terms that have curvature apart, with digits to spare."""
         return self.condition < SOUND_CONDITION
 

@@ -29,7 +29,7 @@ from linfold.core.summaries.incremental import fold_by_file
 from linfold.core.summaries.moments import Moments
 from linfold.core.summaries.pools import Scoring, Totals
 from linfold.core.summaries.residuals import Residuals
-from linfold.core.summaries.triangle import TSQR_ABOVE, Triangle, can_take_root
+from linfold.core.summaries.triangle import TSQR_ABOVE, RFactor, can_take_root
 from linfold.core.types import Floats, Mask
 from linfold.errors import ConvergenceError
 
@@ -294,15 +294,15 @@ def residuals_of(rows: Rows, problem: Problems, coef: Floats) -> Residuals:
     return problem.within(rows).fold(partial(_residuals, rows.design, problem, coef), "residuals")
 
 
-def _triangle(design: DesignInfo, problem: Problems, centre: Floats | None, block: Block) -> Triangle:
-    return Triangle.of(block, design, problem.row_weights(0, block), centre, np.empty((len(block), 0)))
+def _triangle(design: DesignInfo, problem: Problems, centre: Floats | None, block: Block) -> RFactor:
+    return RFactor.of(block, design, problem.row_weights(0, block), centre, np.empty((len(block), 0)))
 
 
-def _triangles(design: DesignInfo, problems: Problems, centres: list[Floats], block: Block) -> Keyed[int, Triangle]:
-    triangles: Keyed[int, Triangle] = Keyed()
+def _triangles(design: DesignInfo, problems: Problems, centres: list[Floats], block: Block) -> Keyed[int, RFactor]:
+    triangles: Keyed[int, RFactor] = Keyed()
     for problem, (centre, outcomes) in enumerate(zip(centres, problems.outcomes, strict=True)):
         targets = 2.0 * outcomes[block.labels, None] - 1 if block.target is None else block.target
-        triangles[problem] = Triangle.of(block, design, problems.row_weights(problem, block), centre, targets)
+        triangles[problem] = RFactor.of(block, design, problems.row_weights(problem, block), centre, targets)
     return triangles
 
 

@@ -114,7 +114,7 @@ def backtracking_factor(objective: Objective, here: Point, there: Point, roundin
         change = slope + float((there.gradient - here.gradient) @ move) / 2
     if change <= SUFFICIENT_DECREASE * min(slope, 0):
         return 1.0
-    # An overshoot lands where the loss is nearly straight, so the tangents at the two ends meet near the least.
+    # An overshoot lands where the loss is nearly linear, so the tangents at the two ends meet near the least.
     far_slope = there.gradient @ move
     return float(np.clip((change - far_slope) / (slope - far_slope), 0.02, 0.5)) if slope < 0 < far_slope else 0.2
 

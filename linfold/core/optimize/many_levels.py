@@ -173,9 +173,14 @@ class ManyLevels:
     def _needs_no_check(self, here: Point, step: Step) -> bool:
         """Whether the sums of least squares have kept their digits, so that a further pass would say nothing new."""
         projection = self.projection
-        is_sound = projection.condition < REFINE_ABOVE and self.passes.summarizer.basis is None
+        is_well_conditioned = projection.condition < REFINE_ABOVE and self.passes.summarizer.basis is None
         is_held = projection.system is not None and not projection.system.reads_rows
-        return self.is_quadratic and is_sound and is_held and step.decrement / 2 < (1 - NEARLY_PERFECT) * here.value
+        return (
+            self.is_quadratic
+            and is_well_conditioned
+            and is_held
+            and step.decrement / 2 < (1 - NEARLY_PERFECT) * here.value
+        )
 
     def _finish_from_table(self, here: Point, step: Step, sums: LevelSums) -> None:
         """One step of iterative refinement, with the true residual at the step's end from the sums."""

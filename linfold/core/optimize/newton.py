@@ -123,7 +123,11 @@ class Newton:
 
     def _step(self, here: Point, hessian: FactoredHessian) -> Step:
         step = newton_step(here.theta, here.gradient, hessian)
-        if not self.structure.signed or here.grams is None or not hessian.deciding(step.target, here.gradient).is_sound:
+        if (
+            not self.structure.signed
+            or here.grams is None
+            or not hessian.deciding(step.target, here.gradient).is_well_conditioned
+        ):
             return step
         moving = self.objective.free & ((self.objective.l1 == 0) | (here.theta != 0) | (step.target != 0))
         signed_sum = here.grams[:1] + here.grams[1:] * -1
@@ -229,7 +233,7 @@ class Newton:
         step = self._step(here, hessian)
         # Far from an L1 optimum, more coefficients may contend than the rows can tell apart, and no harm done.
         is_early = self.objective.has_l1 and step.is_solved and step.decrement > 1e-6 * here.value
-        if self.structure.with_roots or is_early or hessian.deciding(step.target, here.gradient).is_sound:
+        if self.structure.with_roots or is_early or hessian.deciding(step.target, here.gradient).is_well_conditioned:
             return here, hessian, step
         if not self.objective.is_penalised and self.progress.aliases is None:
             yield from self._hold_aliases()
@@ -303,7 +307,7 @@ class Newton:
             progress.imprecise = terms > 0.01 * terms.max()
             raise Stopped(Status.IMPRECISE)
         deciding = hessian.deciding(here.theta, here.gradient)
-        if progress.imprecise is not None and not deciding.is_sound:
+        if progress.imprecise is not None and not deciding.is_well_conditioned:
             progress.imprecise |= deciding.null_space().any(axis=1)
         doubts = [which for which in (progress.imprecise, progress.separated) if which is not None]
         is_huge = np.any(doubts, axis=0) & (self.objective.spread > HUGE_SPREAD)
@@ -335,7 +339,7 @@ def _predictor_rounding(point: Point, hessian: FactoredHessian) -> float:
 
 
 def _is_a_class_separated(structure: HessianStructure, total_curvatures: Floats) -> bool:
-    """Whether no row is left in doubt, or for a softmax none between some class and the others."""
+    """Whether all probabilities are 0 or 1, or for a softmax all those of some class."""
     if not structure.coupled:
         return not total_curvatures.any()
     in_doubt = np.array(np.tril_indices(structure.loss.outputs, -1))[:, total_curvatures > 0]
@@ -372,14 +376,14 @@ def solve_on_working_sets(progress: Progress, null: Floats, solve: Callable[[Pro
         theta = np.zeros(len(theta))
         theta[places] = narrow.centred(part.structure.raw(part.theta))
         here = yield from progress.evaluate(structure, theta, HessianPrecision.NONE)
-        pull, support = by_column(here.gradient / objective.l1), np.flatnonzero(by_column(theta))
-        pull[slots] = 0
-        if not len(violators := np.flatnonzero(pull > 1 + KKT_SLACK)):
+        kkt_ratio, support = by_column(here.gradient / objective.l1), np.flatnonzero(by_column(theta))
+        kkt_ratio[slots] = 0
+        if not len(violators := np.flatnonzero(kkt_ratio > 1 + KKT_SLACK)):
             progress.theta, progress.loss, progress.status = theta, here.loss, Status.CONVERGED
             return
         if not (room := min(max(len(support) // 2, FEWEST_JOINING), most - len(support))):
             return
-        slots = np.r_[support, violators[np.argsort(-pull[violators])[:room]]]
+        slots = np.r_[support, violators[np.argsort(-kkt_ratio[violators])[:room]]]
 
 
 def _narrow_structure(structure: HessianStructure, slots: Ints) -> HessianStructure:

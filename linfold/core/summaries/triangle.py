@@ -16,25 +16,25 @@ TSQR_WIDTH = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Triangle:
+class RFactor:
     """R with RᵀR = XᵀWX."""
 
     upper: Floats
 
     @staticmethod
-    def of(block: Block, design: DesignInfo, weights: Floats, centre: Floats | None, targets: Floats) -> Triangle:
+    def of(block: Block, design: DesignInfo, weights: Floats, centre: Floats | None, targets: Floats) -> RFactor:
         """Over the columns [1 | design − centre | targets], or without a centre [0 | design | targets]."""
         width = 1 + design.width
         shifts = None if centre is None else centre[None]
-        total = Triangle(np.zeros((0, width + targets.shape[1])))
+        total = RFactor(np.zeros((0, width + targets.shape[1])))
         for tile in tiles(block, design, np.flatnonzero(weights), 1, shifts, outputs=min(width, 32)):
             tile.dense[:, 0] = centre is not None
             columns = np.hstack([tile.expanded(width), targets[tile.rows]])
-            total += Triangle(columns * np.sqrt(weights[tile.rows])[:, None])
+            total += RFactor(columns * np.sqrt(weights[tile.rows])[:, None])
         return total
 
-    def __add__(self, other: Triangle) -> Triangle:
-        return Triangle(stacked_root(self.upper, other.upper))
+    def __add__(self, other: RFactor) -> RFactor:
+        return RFactor(stacked_root(self.upper, other.upper))
 
 
 def can_take_root(design: DesignInfo) -> bool:
