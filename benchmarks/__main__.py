@@ -16,8 +16,8 @@ def main() -> None:
     harness.header()
     for name in options.names or SUITES:
         for workload in SUITES.get(name) or [workloads[name]]:
-            for contest in workload():
-                harness.compete(contest, not options.alone)
+            for benchmark in workload():
+                harness.run_benchmark(benchmark, not options.alone)
 
 
 main()

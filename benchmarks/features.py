@@ -11,7 +11,7 @@ from sklearn import covariance, discriminant_analysis, linear_model, metrics, mu
 import linfold
 from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, ordered_levels, real, synthetic, theta
-from benchmarks.harness import Contest, Peer
+from benchmarks.harness import Benchmark, Peer
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.data.split import Split
@@ -23,16 +23,16 @@ from linfold.core.training import fit_all
 SHAPE = (500_000, 50)
 
 
-def namesakes(name: str, ours, theirs, x, y, answer=theta, tolerances=(), **options) -> Contest:
+def namesakes(name: str, ours, theirs, x, y, answer=theta, tolerances=(), **options) -> Benchmark:
     def outside(**settings):
         return answer(theirs.set_params(**settings).fit(x, y))
 
     runs = peers.ladder(lambda tol: outside(tol=tol), *tolerances) or [outside]
     library = "imbalanced-learn" if type(theirs).__module__.startswith("imblearn") else "scikit-learn"
-    return Contest(name, lambda: answer(ours.fit(x, y)), [Peer(library, runs)], **options)
+    return Benchmark(name, lambda: answer(ours.fit(x, y)), [Peer(library, runs)], **options)
 
 
-def regression() -> Iterator[Contest]:
+def regression() -> Iterator[Benchmark]:
     x, y = synthetic(*SHAPE)
     alphas = np.geomspace(1, 1e5, 10)
     ridge = linfold.RidgeCV(alphas, cv=5), linear_model.RidgeCV(alphas, cv=5)
@@ -47,7 +47,7 @@ def regression() -> Iterator[Contest]:
 
         return sm.OLS(y, sm.add_constant(x)).fit(method="qr", cov_type="HC0").bse
 
-    yield Contest(
+    yield Benchmark(
         "Least squares with robust errors",
         lambda: linfold.LinearRegression().fit(x, y).summary(robust=True)["std_err"].to_numpy(),
         [Peer("statsmodels", [errors])],
@@ -56,13 +56,13 @@ def regression() -> Iterator[Contest]:
     for name, power in (("Gamma", 2), ("Tweedie", 1.5)):
         outside = linear_model.TweedieRegressor(power=power, alpha=0, link="log", solver="newton-cholesky")
         glm = linfold.GLM("tweedie", power=power)
-        contest = namesakes(f"{name} GLM", glm, outside, x, positive, tolerances=(1e-6, 1e-9))
-        yield contest.against(peers.glum(x, positive, family=f"tweedie({power})", link="log", alpha=0))
+        benchmark = namesakes(f"{name} GLM", glm, outside, x, positive, tolerances=(1e-6, 1e-9))
+        yield benchmark.against(peers.glum(x, positive, family=f"tweedie({power})", link="log", alpha=0))
 
 
-def penalised_logistic() -> Iterator[Contest]:
+def penalised_logistic() -> Iterator[Benchmark]:
     x, y = synthetic(*SHAPE, "classes")
-    yield Contest(
+    yield Benchmark(
         "L1 logistic, 500k × 50",
         lambda: theta(linfold.LogisticRegression(C=1e-3, l1_ratio=1).fit(x, y)),
         [peers.glum(x, y, family="binomial", alpha=1e3 / len(y), l1_ratio=1)],
@@ -73,14 +73,14 @@ def penalised_logistic() -> Iterator[Contest]:
     yield namesakes(name, linfold.LogisticRegressionCV(**path), outside, x, y, tolerances=(1e-7, 1e-10))
 
 
-def wide() -> Iterator[Contest]:
+def wide() -> Iterator[Benchmark]:
     rows, columns, entries = 1_000_000, 100_000, 20
     random = np.random.default_rng(0)
     slots = (columns * random.random((rows, entries)) ** 3).astype(np.int32)  # a few common words, many rare
     x = csr_array((np.ones(slots.size), slots.ravel(), np.arange(rows + 1, dtype=np.int32) * entries), (rows, columns))
     x.sum_duplicates()
     y = random.random(rows) < expit(x @ random.normal(scale=0.4, size=columns))
-    yield Contest(
+    yield Benchmark(
         "Sparse logistic, 1M × 100,000",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         peers.logistic_peers(lambda model: theta(model.fit(x, y)), solvers=["newton-cg"]),
@@ -89,14 +89,14 @@ def wide() -> Iterator[Contest]:
         flights = real("flights.csv.gz").dropna()
         levels = ordered_levels(flights[["carrier", "origin", "dest", "tailnum"]])
         frame, late = flights[["distance", "hour"]].astype(float).join(levels), flights.arr_delay.to_numpy() > 15
-        yield Contest(
+        yield Benchmark(
             "Logistic, flights with 4,000 tail numbers",
             lambda: theta(linfold.LogisticRegression().fit(frame, late)),
             [peers.glum(frame, late, family="binomial", alpha=1 / len(late), l1_ratio=0)],
         )
 
 
-def scatter() -> Iterator[Contest]:
+def scatter() -> Iterator[Benchmark]:
     x, y = synthetic(*SHAPE, "classes", 10)
     shrunk = {"solver": "lsqr", "shrinkage": "auto"}
     ours, theirs = linfold.LinearDiscriminantAnalysis, discriminant_analysis.LinearDiscriminantAnalysis
@@ -111,7 +111,7 @@ def scatter() -> Iterator[Contest]:
     yield namesakes("Ten labels", rest, outside, x, labels, columns_theta)
 
 
-def samplers() -> Iterator[Contest]:
+def samplers() -> Iterator[Benchmark]:
     """Random streams differ, so the answers that must agree are the class sizes."""
     from imblearn import ensemble, over_sampling, under_sampling
 
@@ -129,7 +129,7 @@ def samplers() -> Iterator[Contest]:
             return np.bincount(getattr(library, name)(**options, random_state=0).fit_resample(features, labels)[1])
 
         peer = Peer("imbalanced-learn", [lambda module=module: sizes(module)])
-        yield Contest(f"`{name}`, {len(labels) // 1000}k × 30, 5% rare", lambda: sizes(linfold), [peer], 0)
+        yield Benchmark(f"`{name}`, {len(labels) // 1000}k × 30, 5% rare", lambda: sizes(linfold), [peer], 0)
     outside = ensemble.EasyEnsembleClassifier(estimator=peers.logistic("newton-cholesky", 1e-8), random_state=0)
 
     def recall(model):
@@ -139,7 +139,7 @@ def samplers() -> Iterator[Contest]:
     yield namesakes(name, linfold.EasyEnsembleClassifier(random_state=0), outside, x, y, recall, tolerance=0.01)
 
 
-def comparison() -> Iterator[Contest]:
+def comparison() -> Iterator[Benchmark]:
     """What `--model logistic,lda --multiclass native,ovo,ecoc --resample none,under,smote` fits and scores."""
     from imblearn.over_sampling import SMOTE
     from imblearn.under_sampling import RandomUnderSampler
@@ -177,7 +177,7 @@ def comparison() -> Iterator[Contest]:
         return max(scores)
 
     peer = Peer("scikit-learn, imbalanced-learn", [theirs], 10)
-    yield Contest("18 candidates, 1M × 9, 4 classes (best score within 1%)", ours, [peer], 0.01)
+    yield Benchmark("18 candidates, 1M × 9, 4 classes (best score within 1%)", ours, [peer], 0.01)
 
 
 WORKLOADS = [regression, penalised_logistic, wide, scatter, samplers, comparison]

@@ -41,14 +41,14 @@ class Peer:
 
 
 @dataclass(frozen=True)
-class Contest:
+class Benchmark:
     name: str
     ours: Run
     peers: Sequence[Peer] = field(default_factory=list)
     tolerance: float = 2e-6
     distance: Callable[[Any, Any], float] = relative_error
 
-    def against(self, peer: Peer) -> Contest:
+    def against(self, peer: Peer) -> Benchmark:
         return replace(self, peers=[*self.peers, peer])
 
 
@@ -112,20 +112,20 @@ def header() -> None:
     print("|---|--:|--:|--:|---|--:|--:|--:|")
 
 
-def compete(contest: Contest, with_peers: bool = True) -> None:
-    once(contest.ours)  # compiles
+def run_benchmark(benchmark: Benchmark, with_peers: bool = True) -> None:
+    once(benchmark.ours)  # compiles
     with peak_memory(psutil.Process()) as memory, Meter().running() as meter:
-        first, answer = once(contest.ours)
-    ours = typical(contest.ours, first)
-    left = f"| {contest.name} | {ours:.3g} | {meter.passes} | {(memory[-1] - memory[0]) / 1e6:.0f} "
-    if not (with_peers and contest.peers):
+        first, answer = once(benchmark.ours)
+    ours = typical(benchmark.ours, first)
+    left = f"| {benchmark.name} | {ours:.3g} | {meter.passes} | {(memory[-1] - memory[0]) / 1e6:.0f} "
+    if not (with_peers and benchmark.peers):
         print(left + "| | | | |", flush=True)
-    for peer in contest.peers if with_peers else ():
-        print(left + _versus(contest, peer, ours, answer), flush=True)
+    for peer in benchmark.peers if with_peers else ():
+        print(left + _versus(benchmark, peer, ours, answer), flush=True)
         left = "| | | | "
 
 
-def _versus(contest: Contest, peer: Peer, ours: float, answer: Any) -> str:
+def _versus(benchmark: Benchmark, peer: Peer, ours: float, answer: Any) -> str:
     for run in peer.settings:
         try:
             seconds, theirs = once(run)
@@ -133,7 +133,7 @@ def _versus(contest: Contest, peer: Peer, ours: float, answer: Any) -> str:
             return f"| {peer.name} | not installed: {error.name} | | |"
         except ValueError as error:
             return f"| {peer.name} | fails: {str(error)[:60]} | | |"
-        if (distance := contest.distance(theirs, answer)) <= contest.tolerance:
+        if (distance := benchmark.distance(theirs, answer)) <= benchmark.tolerance:
             seconds = typical(run, seconds)
             verdict = "" if peer.target is None else f"{peer.target:g}×{' missed' * (seconds / ours < peer.target)}"
             return f"| {peer.name} | {seconds:.3g} | {seconds / ours:.1f}× | {verdict} |"

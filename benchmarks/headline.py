@@ -12,7 +12,7 @@ from sklearn.neighbors import NearestNeighbors
 import linfold
 from benchmarks import peers
 from benchmarks.data import REAL, columns_theta, real, synthetic, theta
-from benchmarks.harness import Contest, Peer, share_differing
+from benchmarks.harness import Benchmark, Peer, share_differing
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
@@ -21,7 +21,7 @@ from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
 TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
 
 
-def least_squares() -> Iterator[Contest]:
+def least_squares() -> Iterator[Benchmark]:
     x, y = synthetic(*TALL)
 
     def intel():
@@ -34,7 +34,7 @@ def least_squares() -> Iterator[Contest]:
         return answer
 
     answer = theta(linfold.LinearRegression().fit(x, y))
-    yield Contest(
+    yield Benchmark(
         "Least squares, 2M × 100",
         lambda: theta(linfold.LinearRegression().fit(x, y)),
         [
@@ -45,14 +45,14 @@ def least_squares() -> Iterator[Contest]:
         1e-10,
     )
     lasso = peers.ladder(lambda tol: theta(linear_model.LassoCV(tol=tol).fit(x, y)), 1e-8, 1e-11)
-    yield Contest(
+    yield Benchmark(
         "Lasso, 5 folds × 100 penalties", lambda: theta(linfold.LassoCV().fit(x, y)), [Peer("scikit-learn", lasso, 25)]
     )
 
 
-def logistic() -> Iterator[Contest]:
+def logistic() -> Iterator[Benchmark]:
     x, y = synthetic(*TALL, "classes")
-    yield Contest(
+    yield Benchmark(
         "Logistic, 2M × 100",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         [
@@ -63,10 +63,10 @@ def logistic() -> Iterator[Contest]:
     )
 
 
-def lda() -> Iterator[Contest]:
+def lda() -> Iterator[Benchmark]:
     x, y = synthetic(*TALL, "classes", 10)
     outside = discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr")
-    yield Contest(
+    yield Benchmark(
         "LDA, 2M × 100, 10 classes",
         lambda: theta(linfold.LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)),
         [Peer("scikit-learn", [lambda: theta(outside.fit(x, y))], 6)],
@@ -74,7 +74,7 @@ def lda() -> Iterator[Contest]:
     )
 
 
-def poisson() -> Iterator[Contest]:
+def poisson() -> Iterator[Benchmark]:
     if not REAL.is_dir():
         return
     frame = pd.concat([real("freMTPL2freq.csv.gz")] * 4, ignore_index=True)
@@ -87,7 +87,7 @@ def poisson() -> Iterator[Contest]:
     levels = {name: pd.Categorical.from_codes(*_padded(values)) for name, values in banded.items()}
     x = frame[["BonusMalus"]].assign(Density=np.log(frame.Density), **frame.select_dtypes("category"), **levels)
     width = 2 + sum(len(x[name].cat.categories) for name in x.select_dtypes("category"))
-    yield Contest(
+    yield Benchmark(
         f"Poisson, freMTPL2 × 4, {width} columns",
         lambda: theta(linfold.GLM("poisson", alpha=1e-6).fit(x, y, offset=offset)),
         [peers.glum(x, y, 4, {"offset": offset}, family="poisson", alpha=1e-6, l1_ratio=0)],
@@ -99,10 +99,10 @@ def _padded(values: pd.Series) -> tuple[np.ndarray, list[str]]:
     return codes, [f"{level:03}" for level in levels]
 
 
-def fan_out() -> Iterator[Contest]:
+def fan_out() -> Iterator[Benchmark]:
     x, y = synthetic(*MANY_CLASSES, "classes", 26)
     outside = multiclass.OneVsOneClassifier(discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr"))
-    yield Contest(
+    yield Benchmark(
         "OvO LDA, 500k × 50, 26 classes",
         lambda: columns_theta(linfold.OneVsOneClassifier(linfold.LinearDiscriminantAnalysis()).fit(x, y)),
         [Peer("scikit-learn", [lambda: columns_theta(outside.fit(x, y))], 60)],
@@ -113,10 +113,10 @@ def fan_out() -> Iterator[Contest]:
     def one_vs_one(model):
         return columns_theta(outside.set_params(estimator=model).fit(x, y))
 
-    yield Contest(
+    yield Benchmark(
         "OvO logistic, same data", lambda: columns_theta(ours.fit(x, y)), peers.logistic_peers(one_vs_one, 15)
     )
-    yield Contest(
+    yield Benchmark(
         "OvO predict, same data",
         lambda: ours.predict(x),
         [Peer("scikit-learn", [lambda: outside.predict(x)], 60)],
@@ -129,16 +129,16 @@ def fan_out() -> Iterator[Contest]:
         """scikit-learn's own loop, on the same code: its class cannot be given one."""
         return np.vstack([theta(model.fit(x, column[y])) for column in coded.code_book_.T])
 
-    yield Contest(
+    yield Benchmark(
         "ECOC logistic, 39 columns, same data",
         lambda: columns_theta(coded.fit(x, y)),
         peers.logistic_peers(by_column, 25),
     )
 
 
-def softmax() -> Iterator[Contest]:
+def softmax() -> Iterator[Benchmark]:
     x, y = synthetic(*MANY_CLASSES, "classes", 26)
-    yield Contest(
+    yield Benchmark(
         "Softmax, 500k × 50, 26 classes",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         [
@@ -148,7 +148,7 @@ def softmax() -> Iterator[Contest]:
     )
 
 
-def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
+def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Benchmark]:
     x, _ = synthetic(rows, columns)
 
     def ours():
@@ -164,7 +164,7 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
 
         return search(NearestNeighbors)
 
-    yield Contest(
+    yield Benchmark(
         f"SMOTE's exact neighbours, {rows // 1000}k × {columns}",
         ours,
         [Peer("imbalanced-learn's search", [lambda: search(NearestNeighbors)], 4), Peer("Intel extension", [intel], 2)],
@@ -173,7 +173,7 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Contest]:
     )
 
 
-def parquet() -> Iterator[Contest]:
+def parquet() -> Iterator[Benchmark]:
     with TemporaryDirectory() as folder:
         for name, task, model, targets in (
             ("Least squares", "regression", linfold.LinearRegression(), (7, 20)),
@@ -184,21 +184,21 @@ def parquet() -> Iterator[Contest]:
                 task == "classes",
             )
             dask_ml = peers.ladder(lambda tol, p=path, c=classify: peers.dask_ml(p, c, tol), 1e-4, 1e-8)
-            yield Contest(
+            yield Benchmark(
                 f"{name} from Parquet, 2M × 100",
                 lambda model=model, path=path: theta(model.fit(linfold.read(path, target="y"))),
                 [Peer("dask-ml", dask_ml, targets[0]), peers.spark_peer(path, classify, targets[1])],
             )
 
 
-def small() -> Iterator[Contest]:
+def small() -> Iterator[Benchmark]:
     (x, y), (_, labels) = synthetic(1000, 10), synthetic(1000, 10, "classes")
     for name, target, outside in (
         ("LinearRegression", y, linear_model.LinearRegression()),
         ("LinearDiscriminantAnalysis", labels, discriminant_analysis.LinearDiscriminantAnalysis()),
         ("LogisticRegression", labels, peers.logistic("newton-cholesky", 1e-8)),
     ):
-        yield Contest(
+        yield Benchmark(
             f"`{name}`, 1,000 × 10",
             lambda name=name, target=target: theta(getattr(linfold, name)().fit(x, target)),
             [Peer("scikit-learn", [lambda outside=outside, target=target: theta(outside.fit(x, target))])],

@@ -15,7 +15,7 @@ import psutil
 from scipy.special import expit
 
 import linfold
-from benchmarks.harness import Contest, Peer, compete, header, once, peak_memory, relative_error
+from benchmarks.harness import Benchmark, Peer, header, once, peak_memory, relative_error, run_benchmark
 
 ROWS = 2_000_000
 SLOPES = [f"x{index}" for index in range(5)]
@@ -53,7 +53,7 @@ def clicks(scale: float, seed: int = 0) -> pd.DataFrame:
     return frame.assign(y=(random.random(rows) < expit(predictor)).astype(int))
 
 
-def fixed_effects(name: str, frame: pd.DataFrame, family: str) -> Contest:
+def fixed_effects(name: str, frame: pd.DataFrame, family: str) -> Benchmark:
     """Both give the slopes and their errors, clustered by worker."""
 
     def ours() -> Any:
@@ -73,10 +73,10 @@ def fixed_effects(name: str, frame: pd.DataFrame, family: str) -> Contest:
         return max(map(relative_error, found.T, expected.T))
 
     peers = [Peer("pyfixest", [partial(theirs, False)], 2), Peer("pyfixest, LSMR", [partial(theirs, True)], 2)]
-    return Contest(name, ours, peers, 1e-4, distance)
+    return Benchmark(name, ours, peers, 1e-4, distance)
 
 
-def click_log(name: str, frame: pd.DataFrame) -> Contest:
+def click_log(name: str, frame: pd.DataFrame) -> Benchmark:
     """Both give the linear predictor of some rows."""
     features, y = frame.drop(columns="y"), frame.y
 
@@ -91,7 +91,7 @@ def click_log(name: str, frame: pd.DataFrame) -> Contest:
     def ours() -> Any:
         return linfold.LogisticRegression().fit(features, y).decision_function(features[:10_000])
 
-    return Contest(name, ours, [Peer("scikit-learn", [partial(theirs, tol) for tol in (1e-8, 1e-10)], 10)], 1e-5)
+    return Benchmark(name, ours, [Peer("scikit-learn", [partial(theirs, tol) for tol in (1e-8, 1e-10)], 10)], 1e-5)
 
 
 WORKLOADS: dict[str, tuple[Callable[..., pd.DataFrame], str]] = {
@@ -143,9 +143,9 @@ def main() -> None:
         if options.memory:
             print(memory(name, options.scale, options.memory), flush=True)
         elif family == "binomial":
-            compete(click_log(name, make(options.scale)), not options.alone)
+            run_benchmark(click_log(name, make(options.scale)), not options.alone)
         else:
-            compete(fixed_effects(name, make(options.scale), family), not options.alone)
+            run_benchmark(fixed_effects(name, make(options.scale), family), not options.alone)
 
 
 if __name__ == "__main__":
