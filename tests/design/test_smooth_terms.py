@@ -52,14 +52,32 @@ def one_fit(formula, recipe, data=ROWS, **options):
     return fit, fit.solution.smooth_fits[0]
 
 
-def test_the_fit_is_the_penalised_optimum():
-    fit, chosen = one_fit("count ~ s(a) + c", Recipe("glm", family="poisson"), weight="w")
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_fit_is_the_penalised_optimum(order):
+    """A jump is given the penalty on steps, and a sine that on curvature."""
+    frame = ROWS.assign(count=ROWS["count"] + 5 * (ROWS.a > 0) * (order == 1))
+    fit, chosen = one_fit("count ~ s(a) + c", Recipe("glm", family="poisson"), frame, weight="w")
     spline = fit.predictor.design.terms[-1]
     X, coef = np.c_[ROWS.a, ROWS.c, hat_functions(ROWS.a, spline.knots)], fit.predictor.coef[:, 0]
-    residuals = ROWS.w * (ROWS["count"] - np.exp(fit.predictor.intercept + X @ coef))
-    steps = np.diff(np.eye(len(coef))[2:], axis=0)
+    residuals = ROWS.w * (frame["count"] - np.exp(fit.predictor.intercept + X @ coef))
+    rough = np.diff(np.eye(len(coef))[2:], axis=0)
+    if order == 2:
+        gaps = np.diff(spline.knots)[:, None] / np.ptp(spline.knots)
+        rough = np.diff(rough / gaps, axis=0) / np.sqrt((gaps[1:] + gaps[:-1]) / 2)
+    assert chosen.basis.orders[spline.key] == order
     assert abs(residuals.sum()) < 0.01
-    assert X.T @ residuals == pytest.approx(chosen.ridges[spline.key] * steps.T @ steps @ coef, abs=0.02)
+    assert X.T @ residuals == pytest.approx(chosen.ridges[spline.key] * rough.T @ rough @ coef, abs=0.02)
+
+
+def test_a_smooth_truth_gains_from_the_penalty_on_curvature(monkeypatch):
+    def error(seed):
+        frame, truth = table(2000, seed), "sin(2 * b) + c**2 / 2"
+        model = fitted("y", frame.eval(f"y = 2 * (y - truth) + {truth}"), terms="smooth")
+        return np.mean((scores(model) - NEW.eval(truth)) ** 2)
+
+    with_choice = sum(map(error, range(2, 6)))
+    monkeypatch.setattr(smoothing, "SWITCH_COST", np.inf)
+    assert with_choice < 0.8 * sum(map(error, range(2, 6)))
 
 
 def test_shrunk_levels_are_the_random_effects_of_reml():

@@ -1,6 +1,7 @@
 """Smooth terms hold the linear ones, so on any awkward case they must fit the training rows at least as well.
 
 Not so for near duplicates, between which a tiny ridge shares the slope, or an inverse link, which has local optima.
+A huge code in the same rows of two columns makes them near duplicates.
 """
 
 import os
@@ -48,8 +49,9 @@ def test_smooth_terms_fit_whatever_linear_ones_do(seed):
     case = generate(seed)
     case.model, case.alpha, case.l1_ratio, case.solver = case.model.replace("lda", "softmax"), 0.0, 0.0, "auto"
     linear, smooth = training_loss(case, "linear"), training_loss(case, ("smooth", "pairs")[seed % 2])
+    has_twins = bool({"near duplicate", "code in two columns"} & set(case.hazards))
     if smooth is None:
         has_edge = np.isfinite(Problem.of(case, case.x, np.ones(len(case.y)), 0.0).bounds).any()
         assert linear is None or (case.model == "glm" and has_edge)
-    elif linear is not None and "near duplicate" not in case.hazards and case.link != "inverse":
+    elif linear is not None and not has_twins and case.link != "inverse":
         assert smooth <= linear * (1 + 1e-4) + 1e-6

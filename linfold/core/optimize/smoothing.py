@@ -36,6 +36,10 @@ WEAK = 0.02
 """A coefficient on which the data says less than this share of what its penalty says is left out of factorisations."""
 ENTRY_COST = 2.0
 """In deviance. A term that would gain less stays out, so that noise does not bend a straight line."""
+SWITCH_COST = 1.0
+"""In deviance: what a spline must gain to change its penalty."""
+WORST_CONDITION = 1e6
+"""Of the change of basis between a spline's penalties. Knots too uneven for it keep the penalty on steps."""
 STABILISER = 1e-10
 """Of an unpenalised coefficient's curvature: the ridge that keeps aliased and separating terms finite."""
 _EXPONENTS = np.linspace(3, -11, 36)
@@ -58,6 +62,18 @@ def best_ridge(score: Floats, precision: Floats, dispersion: float) -> tuple[flo
     before, best, after = gains[at - 1 : at + 2]
     shift = (before - after) / (2 * (before - 2 * best + after) - 1e-300)  # to the top of their parabola
     return float(total * 10 ** (_EXPONENTS[at] + shift * (_EXPONENTS[1] - _EXPONENTS[0]))), float(best)
+
+
+def _ridge_with_freedom(precision: Floats, freedom: float) -> float:
+    ridges = precision.sum() * 10.0**_EXPONENTS
+    freedoms = np.sum(precision / (precision + ridges[:, None]), axis=1)
+    return float(np.exp(np.interp(freedom, freedoms, np.log(ridges))))
+
+
+def _independent(scores: Floats, precisions: Floats) -> tuple[Floats, Floats]:
+    """Rotates (outputs, m) scores and their (outputs, m, m) precisions to those of independent coefficients."""
+    values, vectors = np.linalg.eigh(precisions)
+    return np.where(values > 0, np.vecmat(scores, vectors), 0).ravel(), values.clip(0).ravel()
 
 
 def in_bases(values: Floats, shape: tuple[int, ...], bases: list[Floats | None]) -> Floats:
@@ -95,6 +111,20 @@ class RidgeBasis:
         monotone = (s for t, s in zip(self.terms, self.spans, strict=True) if isinstance(t, Spline) and t.direction)
         self.bounded: Ints = np.r_[(slice(0), *monotone)]
         """The steps of monotone splines, which may not be negative."""
+        self.orders = {term.key: 1 for term in self.terms}
+        """Of each term's penalty: 1 on steps, or 2 on curvature."""
+        self.changes: dict[Hashable, Floats] = {}
+        """For each spline that has a choice, the basis of its other penalty in terms of its present one."""
+        for term, slots, (steps, *_) in zip(self.terms, self.slots, self.bases, strict=True):
+            if isinstance(term, Spline) and not term.direction and term.width > 2 and steps is not None:
+                change = np.linalg.lstsq(steps, term.curvature_basis(means[slots.start - 1 : slots.stop - 1]))[0]
+                if np.linalg.cond(change) < WORST_CONDITION:
+                    self.changes[term.key] = change
+
+    def switch_penalty(self, key: Hashable) -> None:
+        bases, change = self.bases[[term.key for term in self.terms].index(key)], self.changes[key]
+        bases[0] = in_bases(np.asarray(bases[0]), (len(change),), [change])
+        self.changes[key], self.orders[key] = np.linalg.inv(change), 3 - self.orders[key]
 
     def to_slots(self, delta: Floats) -> Floats:
         """From (m, size) to (m, width) coefficients."""
@@ -122,6 +152,13 @@ class _Hessian:
         product = self.diagonal * vector
         product[self.inner] = self.block @ vector[self.inner]
         return product
+
+    def change_basis(self, span: slice, change: Floats) -> None:
+        """Of some inner coefficients, in place."""
+        within = slice(*np.searchsorted(self.inner, [span.start, span.stop]))
+        self.block[:, within] @= change
+        self.block[within] = change.T @ self.block[within]
+        self.diagonal[span] = self.block.diagonal()[within]
 
 
 class _Factor:
@@ -158,7 +195,7 @@ class SmoothFit:
     delta: Floats
     """(outputs, size) coefficients in the `RidgeBasis`."""
     ridges: dict[Hashable, float]
-    """By each term's key."""
+    """By each term's key, on the penalty whose order is in `basis.orders`."""
     freedom: dict[Hashable, float]
     """Each term's effective degrees of freedom."""
     dispersion: float
@@ -219,6 +256,8 @@ class Smoothing:
         else:
             delta[:, : self.start.delta.shape[1]] = self.start.delta
             self.term_ridges[:] = [self.start.ridges.get(term.key, np.nan) for term in basis.terms]
+            for key in (key for key in basis.changes if self.start.basis.orders.get(key) == 2):
+                self._switch_penalty(key)
         is_near = self.is_quadratic or self.start is not None
         here = yield from self._measure(delta.ravel())
         if here.value == inf:
@@ -226,7 +265,10 @@ class Smoothing:
             return None
         self.null_loss = here.loss
         for _ in range(MOST_ROUNDS):
-            here = self._choose_ridges(here, MOST_UPDATES * (1 + 4 * self.is_quadratic) if is_near else 1)
+            updates = MOST_UPDATES * (1 + 4 * self.is_quadratic) if is_near else 1
+            here = self._choose_ridges(here, updates)
+            if is_near and self.start is None and (switched := self._choose_penalties(here)):
+                here = self._choose_ridges(switched, updates)
             decrement = -float(here.gradient @ self._direction(here, []))
             if self.is_quadratic or (is_near and decrement < self.dispersion * (1 + self.freedom.sum() / 4)):
                 break
@@ -318,6 +360,41 @@ class Smoothing:
             pace[step * last < 0] /= 2  # terms that can stand in for each other would swap for ever
             self.term_ridges *= np.exp(last := pace * step)
         return self._penalised(here, self.ridges)
+
+    def _choose_penalties(self, here: Point) -> Point | None:
+        """Gives each spline the likelier of its penalties, at the same degrees of freedom. None if all stay."""
+        deltas, gradients = (values.reshape(self.outputs, -1) for values in (here.theta, here.gradient))
+        optimum = deltas.copy()
+        for delta, hessian, factor, gradient in zip(optimum, self.hessians, self.factors, gradients, strict=True):
+            delta += _conjugate_gradients(hessian, self.ridges, factor, -gradient)
+        chosen = []
+        for index, (term, span) in enumerate(zip(self.basis.terms, self.basis.spans, strict=True)):
+            if (change := self.basis.changes.get(term.key)) is None or self.freedom[index] < 0.5:
+                continue
+            units = np.eye(self.basis.size, len(change), -span.start)
+            precisions = np.linalg.inv([factor.solve(units)[span] for factor in self.factors])
+            scores = np.matvec(precisions, optimum[:, span])
+            precisions -= self.term_ridges[index] * np.eye(len(change))
+            now, other = _independent(scores, precisions), _independent(scores @ change, change.T @ precisions @ change)
+            if best_ridge(*other, self.dispersion)[1] > max(best_ridge(*now, self.dispersion)[1], 0) + SWITCH_COST:
+                chosen.append((index, change, _ridge_with_freedom(other[1], self.freedom[index])))
+        if not chosen:
+            return None
+        # The fit stays where it is, in new coordinates, so this takes no pass.
+        here = self._penalised(here, -self.ridges)
+        deltas, gradients = (values.reshape(self.outputs, -1).copy() for values in (here.theta, here.gradient))
+        for index, change, ridge in chosen:
+            span, self.term_ridges[index] = self.basis.spans[index], ridge
+            deltas[:, span] = np.linalg.solve(change, deltas[:, span].T).T
+            gradients[:, span] @= change
+            for hessian in self.hessians:
+                hessian.change_basis(span, change)
+            self._switch_penalty(self.basis.terms[index].key)
+        return self._penalised(here._replace(theta=deltas.ravel(), gradient=gradients.ravel()), self.ridges)
+
+    def _switch_penalty(self, key: Hashable) -> None:
+        for basis in {self.basis, self.inner_basis}:
+            basis.switch_penalty(key)
 
     def _freedom(self, precision: Floats, term_ridges: Floats) -> Floats:
         by_term = zip((precision[:, span] for span in self.basis.spans), term_ridges, strict=True)

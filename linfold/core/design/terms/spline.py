@@ -1,4 +1,4 @@
-"""A piecewise-linear function of one number, whose steps are penalised."""
+"""A piecewise-linear function of one number, whose steps or changes of slope are penalised."""
 
 from collections.abc import Hashable, Sequence
 from typing import Literal, Self
@@ -90,6 +90,20 @@ class Spline(BasisTerm):
         differences = np.diff(np.eye(size), axis=0)
         roughness, functions = eigh(differences.T @ differences, np.diag(shares + 1e-6 / size))
         return [functions[:, 1:] / np.sqrt(roughness[1:])]
+
+    def curvature_basis(self, means: Floats) -> Floats:
+        """The same functions, where a ridge is the integral of the squared second derivative. It needs three knots.
+
+        The straight line, which that leaves free, is penalised as the gentlest curve is.
+        """
+        shares, knots = means / means.sum(), np.array(self.knots)
+        places, roots = (knots - knots[0]) / np.ptp(knots), np.sqrt(shares + 1e-6 / len(knots))
+        hinges = np.maximum(places[:, None] - places[1:-1], 0) * np.sqrt((places[2:] - places[:-2]) / 2)
+        line = places - shares @ places
+        line /= np.linalg.norm(roots * line)
+        hinges -= shares @ hinges + np.outer(line, (shares * line) @ hinges)
+        _, sizes, rotation = np.linalg.svd(roots[:, None] * hinges, full_matrices=False)
+        return np.column_stack([sizes[0] * line, hinges @ rotation.T])
 
 
 @kernel
