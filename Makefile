@@ -12,8 +12,9 @@ demo: .venv/.runtime
 
 test: lint pytest
 
+# One more process than two cores, since the tests of servers often wait.
 pytest: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 3 --dist loadgroup
 
 differential: .venv/.dev
 	$(BIN)/python -m tests.differential

@@ -54,7 +54,7 @@ FILES = {
 FRAMES = {
     "pandas": lambda frame: frame,
     "categories": lambda frame: frame.astype(
-        {"city": pd.CategoricalDtype([*set(frame.city), "Rome"]), "y": "category"}
+        {"city": pd.CategoricalDtype(["Rome", *sorted(set(frame.city))]), "y": "category"}
     ),
     "nullable": lambda frame: frame.convert_dtypes(),
     "objects": lambda frame: frame.astype(object),
