@@ -3,7 +3,7 @@ PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test pytest differential parity lint bench docs
+.PHONY: demo test pytest test-slow differential parity lint bench docs
 
 demo: .venv/.runtime
 	$(BIN)/linfold train --job examples/digits.toml --save digits.model
@@ -12,9 +12,11 @@ demo: .venv/.runtime
 
 test: lint pytest
 
-# One more process than two cores, since the tests of servers often wait.
 pytest: .venv/.dev
-	$(BIN)/python -m pytest -n 3 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -m slow
 
 differential: .venv/.dev
 	$(BIN)/python -m tests.differential

@@ -18,6 +18,10 @@ x-dask-security: &dask-security
   DASK_DISTRIBUTED__COMM__TLS__SCHEDULER__CERT: /var/lib/dask/tls.pem
   DASK_DISTRIBUTED__COMM__TLS__WORKER__CERT: /var/lib/dask/tls.pem
   DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT: /var/lib/dask/tls.pem
+  DASK_DISTRIBUTED__SCHEDULER__PRELOAD: '["linfold.tls"]'
+  DASK_DISTRIBUTED__WORKER__PRELOAD: '["linfold.tls"]'
+  DASK_DISTRIBUTED__NANNY__PRELOAD: '["linfold.tls"]'
+  DASK_DISTRIBUTED__CLIENT__PRELOAD: '["linfold.tls"]'
 
 x-mlflow-login: &mlflow-login
   MLFLOW_TRACKING_USERNAME: linfold

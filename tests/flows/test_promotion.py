@@ -158,6 +158,7 @@ def test_no_alias_moves_to_a_model_that_cannot_be_read_back(night, champion, hom
     assert verdict.held and "cannot be read back" in verdict.reason and champion() == 0
 
 
+@pytest.mark.slow
 def test_the_files_of_a_database_outlast_the_working_folder(command, prices, tmp_path, monkeypatch):
     store = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/team.db"}
     (tmp_path / "run").mkdir()

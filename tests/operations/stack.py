@@ -18,6 +18,7 @@ import httpx
 import yaml
 from distributed import Client, Security
 
+from linfold import tls
 from tests.operations.support import PROJECT, free_ports, program, wait_until
 
 SECRETS = {"POSTGRES_PASSWORD": "p@ss/of:postgres", "PREFECT_PASSWORD": "password-of-prefect"}
@@ -98,6 +99,7 @@ class Stack:
 
     def dask(self):
         certificate = self.environment("prefect-worker")["DASK_DISTRIBUTED__COMM__TLS__CA_FILE"]
+        tls.dask_setup()
         security = Security(tls_ca_file=certificate, tls_client_cert=certificate)
         return Client(self.local("tls://dask-scheduler:8786"), security=security, set_as_default=False)
 

@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 import linfold
 
 
@@ -11,6 +13,7 @@ def column(database, query):
         return sorted(value for (value,) in connection.execute(query))
 
 
+@pytest.mark.slow
 def test_four_runs_at_once_on_a_fresh_home_are_all_recorded(machine, tmp_path):
     data = linfold.write_synthetic(tmp_path / "rows.csv", 100, 2)
     options = ("--target", "y", "--register", "crowd", "--json")

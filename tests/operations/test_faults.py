@@ -38,13 +38,13 @@ LOGIN = {"MLFLOW_TRACKING_USERNAME": "linfold", "MLFLOW_TRACKING_PASSWORD": "ope
 
 
 def cases():
-    """The slice has every fault of each server, the two slow ones once, and every moment."""
+    """The slice has every fault of each server, the two slow ones once, and every other moment."""
     if os.environ.get("LINFOLD_ALL_FAULTS"):
         return list(product(["mlflow", "prefect"], MOMENTS, FAULTS))
     chosen, rng = [], random.Random(0)
     for server in ("mlflow", "prefect"):
         quick = cycle(rng.sample(["refusal", 503, 401], 3))
-        chosen += [(server, moment, next(quick)) for moment in MOMENTS[:: 1 if server == "mlflow" else 7]]
+        chosen += [(server, moment, next(quick)) for moment in MOMENTS[:: 2 if server == "mlflow" else 7]]
         chosen += [(server, rng.choice(MOMENTS[1:]), fault) for fault in ("hang", "kill")]
     return chosen
 

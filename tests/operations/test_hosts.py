@@ -48,6 +48,7 @@ def network(machine):
         yield Network(machine, cleanup)
 
 
+@pytest.mark.slow
 def test_workers_on_other_hosts_read_s3_and_only_summaries_travel(network, machine, tmp_path_factory):
     data = linfold.write_synthetic(tmp_path_factory.mktemp("data") / "rows.parquet", 400_000, 20, files=4)
     storage = network.start("storage", "moto_server", "--host", HOSTS["storage"], "--port", 9000)

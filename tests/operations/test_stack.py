@@ -71,6 +71,7 @@ def test_the_compose_file_keeps_secrets_out_and_ports_on_loopback():
         assert refused.returncode and "set it in docker/.env" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_work_pool_trains_on_schedule_on_the_files_of_the_hour_and_never_twice_at_once(stack, write_job, tmp_path):
     scheduler = stack.local("tls://dask-scheduler:8786")
     job = write_job("nightly", data="day-*.parquet", target="y", scheduler=scheduler, experiment="nightly")
@@ -101,6 +102,7 @@ def test_a_work_pool_trains_on_schedule_on_the_files_of_the_hour_and_never_twice
     assert f"was made from {job}" in replacing.ends(2).output and "no work pool 'absent'" in lost.ends(2).output
 
 
+@pytest.mark.slow
 def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_job, tmp_path):
     data = linfold.write_synthetic(tmp_path / "rows.parquet", 300, 3)
     stack.linfold("train", data, "--target", "y", "--register", "scorer", "--promote", "--save", tmp_path / "m").ends()
@@ -125,6 +127,7 @@ def test_a_served_schedule_scores_and_does_not_retry_wrong_input(stack, write_jo
     assert "Paused" in server.ends().output and stack.deployment("scores-predict")["paused"]
 
 
+@pytest.mark.slow
 def test_killing_a_served_schedule_mid_run_leaves_nothing_running_and_frees_its_slot(stack, write_job):
     with socket.create_server(("127.0.0.1", 0)) as silent:  # the run waits for this "scheduler" to greet it
         address = f"tls://127.0.0.1:{silent.getsockname()[1]}"
