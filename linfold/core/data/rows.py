@@ -74,16 +74,18 @@ class Rows:
 
     def fold[S](self, summarize: Callable[[Block], S], purpose: str) -> S:
         """One pass: the sum of the summaries of all blocks that have rows."""
-        self.cache.full_passes.append(purpose)
-        partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
+        partitions = self._for_pass(purpose)
         return engine.fold(partitions, summarize, None if self.is_sample else purpose, local=self.is_sample)
 
     def fold_in_waves[S](
         self, summarize: Callable[[Block], S], purpose: str, size_of: Callable[[S], int], most_bytes: int
     ) -> Iterator[S]:
+        return engine.fold_in_waves(self._for_pass(purpose), summarize, purpose, size_of, most_bytes)
+
+    def _for_pass(self, purpose: str) -> list[Partition[Block]]:
+        """Records the pass, and leaves out empty blocks."""
         self.cache.full_passes.append(purpose)
-        partitions = [partition.then(partial(filter, len)) for partition in self.partitions]
-        return engine.fold_in_waves(partitions, summarize, purpose, size_of, most_bytes)
+        return [partition.then(partial(filter, len)) for partition in self.partitions]
 
     def map(self, function: Callable[[Block], Block], *change: str) -> Rows:
         """Change each block's columns, keeping its rows. `change` joins the lineage."""
