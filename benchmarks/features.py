@@ -176,7 +176,7 @@ def comparison() -> Iterator[Benchmark]:
                     scores.append(metrics.balanced_accuracy_score(y[~trains], fitted.predict(x[~trains])))
         return max(scores)
 
-    peer = Peer("scikit-learn, imbalanced-learn", [theirs], 10)
+    peer = Peer("scikit-learn, imbalanced-learn", [theirs])
     yield Benchmark("18 candidates, 1M × 9, 4 classes (best score within 1%)", ours, [peer], 0.01)
 
 

@@ -36,8 +36,6 @@ class Peer:
     name: str
     settings: Sequence[Run]
     """From the loosest to the tightest. The first whose answer agrees is the one that is timed."""
-    target: float | None = None
-    """How many times faster linfold should be."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +106,8 @@ def measured(run: Run) -> tuple[float, Any]:
 
 
 def header() -> None:
-    print("| Workload | linfold (s) | Passes | Extra memory (MB) | Peer | Peer (s) | Ratio | Target |")
-    print("|---|--:|--:|--:|---|--:|--:|--:|")
+    print("| Workload | linfold (s) | Passes | Extra memory (MB) | Peer | Peer (s) | Ratio |")
+    print("|---|--:|--:|--:|---|--:|--:|")
 
 
 def run_benchmark(benchmark: Benchmark, with_peers: bool = True) -> None:
@@ -119,7 +117,7 @@ def run_benchmark(benchmark: Benchmark, with_peers: bool = True) -> None:
     ours = typical(benchmark.ours, first)
     left = f"| {benchmark.name} | {ours:.3g} | {meter.passes} | {(memory[-1] - memory[0]) / 1e6:.0f} "
     if not (with_peers and benchmark.peers):
-        print(left + "| | | | |", flush=True)
+        print(left + "| | | |", flush=True)
     for peer in benchmark.peers if with_peers else ():
         print(left + _versus(benchmark, peer, ours, answer), flush=True)
         left = "| | | | "
@@ -130,11 +128,10 @@ def _versus(benchmark: Benchmark, peer: Peer, ours: float, answer: Any) -> str:
         try:
             seconds, theirs = once(run)
         except ImportError as error:
-            return f"| {peer.name} | not installed: {error.name} | | |"
+            return f"| {peer.name} | not installed: {error.name} | |"
         except ValueError as error:
-            return f"| {peer.name} | fails: {str(error)[:60]} | | |"
+            return f"| {peer.name} | fails: {str(error)[:60]} | |"
         if (distance := benchmark.distance(theirs, answer)) <= benchmark.tolerance:
             seconds = typical(run, seconds)
-            verdict = "" if peer.target is None else f"{peer.target:g}×{' missed' * (seconds / ours < peer.target)}"
-            return f"| {peer.name} | {seconds:.3g} | {seconds / ours:.1f}× | {verdict} |"
-    return f"| {peer.name} | {seconds:.3g} | none: off by {distance:.0e} | |"
+            return f"| {peer.name} | {seconds:.3g} | {seconds / ours:.1f}× |"
+    return f"| {peer.name} | {seconds:.3g} | none: off by {distance:.0e} |"

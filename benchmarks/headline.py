@@ -1,4 +1,4 @@
-"""The main workloads, each with the ratio that linfold aims for."""
+"""The main workloads."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,15 +38,15 @@ def least_squares() -> Iterator[Benchmark]:
         "Least squares, 2M × 100",
         lambda: theta(linfold.LinearRegression().fit(x, y)),
         [
-            Peer("scikit-learn `Ridge`", [lambda: theta(linear_model.Ridge(0, solver="cholesky").fit(x, y))], 3),
+            Peer("scikit-learn `Ridge`", [lambda: theta(linear_model.Ridge(0, solver="cholesky").fit(x, y))]),
             Peer("Intel extension", [intel]),
-            Peer("bare XᵀX, no fit", [bare_gram], 0.67),
+            Peer("bare XᵀX, no fit", [bare_gram]),
         ],
         1e-10,
     )
     lasso = peers.ladder(lambda tol: theta(linear_model.LassoCV(tol=tol).fit(x, y)), 1e-8, 1e-11)
     yield Benchmark(
-        "Lasso, 5 folds × 100 penalties", lambda: theta(linfold.LassoCV().fit(x, y)), [Peer("scikit-learn", lasso, 25)]
+        "Lasso, 5 folds × 100 penalties", lambda: theta(linfold.LassoCV().fit(x, y)), [Peer("scikit-learn", lasso)]
     )
 
 
@@ -56,8 +56,8 @@ def logistic() -> Iterator[Benchmark]:
         "Logistic, 2M × 100",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         [
-            *peers.logistic_peers(lambda model: theta(model.fit(x, y)), 12),
-            peers.intel_logistic(x, y, 8),
+            *peers.logistic_peers(lambda model: theta(model.fit(x, y))),
+            peers.intel_logistic(x, y),
             peers.glum(x, y, family="binomial", alpha=1 / len(y), l1_ratio=0),
         ],
     )
@@ -69,7 +69,7 @@ def lda() -> Iterator[Benchmark]:
     yield Benchmark(
         "LDA, 2M × 100, 10 classes",
         lambda: theta(linfold.LinearDiscriminantAnalysis(solver="lsqr").fit(x, y)),
-        [Peer("scikit-learn", [lambda: theta(outside.fit(x, y))], 6)],
+        [Peer("scikit-learn", [lambda: theta(outside.fit(x, y))])],
         1e-10,
     )
 
@@ -90,7 +90,7 @@ def poisson() -> Iterator[Benchmark]:
     yield Benchmark(
         f"Poisson, freMTPL2 × 4, {width} columns",
         lambda: theta(linfold.GLM("poisson", alpha=1e-6).fit(x, y, offset=offset)),
-        [peers.glum(x, y, 4, {"offset": offset}, family="poisson", alpha=1e-6, l1_ratio=0)],
+        [peers.glum(x, y, {"offset": offset}, family="poisson", alpha=1e-6, l1_ratio=0)],
     )
 
 
@@ -105,7 +105,7 @@ def fan_out() -> Iterator[Benchmark]:
     yield Benchmark(
         "OvO LDA, 500k × 50, 26 classes",
         lambda: columns_theta(linfold.OneVsOneClassifier(linfold.LinearDiscriminantAnalysis()).fit(x, y)),
-        [Peer("scikit-learn", [lambda: columns_theta(outside.fit(x, y))], 60)],
+        [Peer("scikit-learn", [lambda: columns_theta(outside.fit(x, y))])],
         1e-10,
     )
     ours = linfold.OneVsOneClassifier(linfold.LogisticRegression())
@@ -113,13 +113,11 @@ def fan_out() -> Iterator[Benchmark]:
     def one_vs_one(model):
         return columns_theta(outside.set_params(estimator=model).fit(x, y))
 
-    yield Benchmark(
-        "OvO logistic, same data", lambda: columns_theta(ours.fit(x, y)), peers.logistic_peers(one_vs_one, 15)
-    )
+    yield Benchmark("OvO logistic, same data", lambda: columns_theta(ours.fit(x, y)), peers.logistic_peers(one_vs_one))
     yield Benchmark(
         "OvO predict, same data",
         lambda: ours.predict(x),
-        [Peer("scikit-learn", [lambda: outside.predict(x)], 60)],
+        [Peer("scikit-learn", [lambda: outside.predict(x)])],
         1e-4,
         share_differing,
     )
@@ -130,9 +128,7 @@ def fan_out() -> Iterator[Benchmark]:
         return np.vstack([theta(model.fit(x, column[y])) for column in coded.code_book_.T])
 
     yield Benchmark(
-        "ECOC logistic, 39 columns, same data",
-        lambda: columns_theta(coded.fit(x, y)),
-        peers.logistic_peers(by_column, 25),
+        "ECOC logistic, 39 columns, same data", lambda: columns_theta(coded.fit(x, y)), peers.logistic_peers(by_column)
     )
 
 
@@ -141,10 +137,7 @@ def softmax() -> Iterator[Benchmark]:
     yield Benchmark(
         "Softmax, 500k × 50, 26 classes",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
-        [
-            *peers.logistic_peers(lambda model: theta(model.fit(x, y)), None, ["newton-cg"]),
-            peers.intel_logistic(x, y, 5),
-        ],
+        [*peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"]), peers.intel_logistic(x, y)],
     )
 
 
@@ -167,7 +160,7 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Benchmark]:
     yield Benchmark(
         f"SMOTE's exact neighbours, {rows // 1000}k × {columns}",
         ours,
-        [Peer("imbalanced-learn's search", [lambda: search(NearestNeighbors)], 4), Peer("Intel extension", [intel], 2)],
+        [Peer("imbalanced-learn's search", [lambda: search(NearestNeighbors)]), Peer("Intel extension", [intel])],
         1e-5,
         share_differing,
     )
@@ -175,9 +168,9 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Benchmark]:
 
 def parquet() -> Iterator[Benchmark]:
     with TemporaryDirectory() as folder:
-        for name, task, model, targets in (
-            ("Least squares", "regression", linfold.LinearRegression(), (7, 20)),
-            ("Logistic", "classes", linfold.LogisticRegression(C=np.inf), (8, 15)),
+        for name, task, model in (
+            ("Least squares", "regression", linfold.LinearRegression()),
+            ("Logistic", "classes", linfold.LogisticRegression(C=np.inf)),
         ):
             path, classify = (
                 linfold.write_synthetic(Path(folder) / f"{task}.parquet", *TALL, task, files=16),
@@ -187,7 +180,7 @@ def parquet() -> Iterator[Benchmark]:
             yield Benchmark(
                 f"{name} from Parquet, 2M × 100",
                 lambda model=model, path=path: theta(model.fit(linfold.read(path, target="y"))),
-                [Peer("dask-ml", dask_ml, targets[0]), peers.spark_peer(path, classify, targets[1])],
+                [Peer("dask-ml", dask_ml), peers.spark_peer(path, classify)],
             )
 
 

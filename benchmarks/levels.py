@@ -72,7 +72,7 @@ def fixed_effects(name: str, frame: pd.DataFrame, family: str) -> Benchmark:
     def distance(found: Any, expected: Any) -> float:
         return max(map(relative_error, found.T, expected.T))
 
-    peers = [Peer("pyfixest", [partial(theirs, False)], 2), Peer("pyfixest, LSMR", [partial(theirs, True)], 2)]
+    peers = [Peer("pyfixest", [partial(theirs, False)]), Peer("pyfixest, LSMR", [partial(theirs, True)])]
     return Benchmark(name, ours, peers, 1e-4, distance)
 
 
@@ -91,7 +91,7 @@ def click_log(name: str, frame: pd.DataFrame) -> Benchmark:
     def ours() -> Any:
         return linfold.LogisticRegression().fit(features, y).decision_function(features[:10_000])
 
-    return Benchmark(name, ours, [Peer("scikit-learn", [partial(theirs, tol) for tol in (1e-8, 1e-10)], 10)], 1e-5)
+    return Benchmark(name, ours, [Peer("scikit-learn", [partial(theirs, tol) for tol in (1e-8, 1e-10)])], 1e-5)
 
 
 WORKLOADS: dict[str, tuple[Callable[..., pd.DataFrame], str]] = {

@@ -19,31 +19,31 @@ def logistic(solver: str, tolerance: float, **options):
     return linear_model.LogisticRegression(solver=solver, tol=tolerance, max_iter=5000, **options)
 
 
-def logistic_peers(fit: Callable, target: float | None = None, solvers=("newton-cholesky",)) -> list[Peer]:
+def logistic_peers(fit: Callable, solvers=("newton-cholesky",)) -> list[Peer]:
     """`fit` takes an unfitted model. L-BFGS is left out: it stops on the loss's rounding before 1e-6."""
     return [
-        Peer(f"scikit-learn {solver}", ladder(lambda tol, s=solver: fit(logistic(s, tol)), 1e-6, 1e-8, 1e-10), target)
+        Peer(f"scikit-learn {solver}", ladder(lambda tol, s=solver: fit(logistic(s, tol)), 1e-6, 1e-8, 1e-10))
         for solver in solvers
     ]
 
 
-def intel_logistic(x, y, target: float) -> Peer:
+def intel_logistic(x, y) -> Peer:
     def run(tolerance: float):
         from sklearnex.linear_model import LogisticRegression
 
         return theta(LogisticRegression(solver="newton-cg", tol=tolerance, max_iter=5000).fit(x, y))
 
-    return Peer("Intel extension", ladder(run, 1e-6, 1e-8, 1e-10), target)
+    return Peer("Intel extension", ladder(run, 1e-6, 1e-8, 1e-10))
 
 
-def glum(x, y, target: float | None = None, fit_options: dict | None = None, **options) -> Peer:
+def glum(x, y, fit_options: dict | None = None, **options) -> Peer:
     def run(tolerance: float):
         from glum import GeneralizedLinearRegressor
 
         model = GeneralizedLinearRegressor(gradient_tol=tolerance, max_iter=500, **options)
         return theta(model.fit(x, y, **(fit_options or {})))
 
-    return Peer("glum", ladder(run, 1e-5, 1e-7, 1e-9, 1e-11), target)
+    return Peer("glum", ladder(run, 1e-5, 1e-7, 1e-9, 1e-11))
 
 
 def dask_ml(path, classify: bool, tolerance: float):
@@ -68,7 +68,7 @@ def _spark():
     return session
 
 
-def spark_peer(path, classify: bool, target: float) -> Peer:
+def spark_peer(path, classify: bool) -> Peer:
     def run(tolerance: float):
         from pyspark.ml import classification, feature, regression
 
@@ -82,4 +82,4 @@ def spark_peer(path, classify: bool, target: float) -> Peer:
         _spark()  # starting Java is not part of the time
     except ImportError, RuntimeError:
         return Peer("Spark (needs pyspark and Java)", [partial(__import__, "pyspark.absent")])
-    return Peer("Spark", ladder(run, 1e-13), target)
+    return Peer("Spark", ladder(run, 1e-13))
