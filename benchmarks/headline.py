@@ -16,7 +16,8 @@ from benchmarks.harness import Benchmark, Peer, share_differing
 from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo, number_terms
-from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
+from linfold.core.sampling.comparison import Distance
+from linfold.core.sampling.neighbours import Chunks, with_positions
 
 TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
 

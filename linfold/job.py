@@ -11,7 +11,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, ValidationError, model_validator
 
-from linfold.core.recipe import Decoding, FamilyName, Kind, LinkName, Multiclass, Resample, SolverName, TermChoice
+from linfold.core.recipe import (
+    Decoding,
+    FamilyName,
+    Kind,
+    LinkName,
+    Multiclass,
+    NeighborSearch,
+    Resample,
+    SolverName,
+    TermChoice,
+)
 from linfold.credentials import conceal
 from linfold.errors import InputError
 
@@ -203,6 +213,9 @@ class Job(BaseModel):
         IMBALANCE, "R", "minority over majority after resampling", "1"
     )
     neighbors: Count | None = option(IMBALANCE, "K", "SMOTE's neighbours", "5")
+    neighbor_search: NeighborSearch | None = option(
+        IMBALANCE, "", "approximate finds 95% of SMOTE's neighbours, sooner", "exact"
+    )
     members: Count | None = option(IMBALANCE, "N", "the size of an easy-ensemble", "10")
     class_weight: PerClass | None = option(IMBALANCE, "LABEL=W,...", "weights of the named classes", "1")
     priors: PerClass | None = option(

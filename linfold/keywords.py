@@ -18,6 +18,7 @@ _WORDS = {
     "link": "identity|logit|log|probit|cloglog|inverse",
     "family": "gaussian|binomial|poisson|gamma|inverse-gaussian|tweedie|negative-binomial",
     "shrinkage": "auto",
+    "neighbor-search": "exact|approximate",
 }
 """The words that are an option's value, and not prose, when they follow it."""
 

@@ -12,6 +12,7 @@ SolverName = Literal["auto", "newton", "lbfgs", "gd"]
 Multiclass = Literal["native", "ovo", "ovr", "ecoc"]
 CodeName = Literal["dense", "sparse", "exhaustive"]
 Decoding = Literal["hamming", "euclidean", "loss"]
+NeighborSearch = Literal["exact", "approximate"]
 Resample = Literal["none", "under", "over", "smote", "borderline-smote", "easy-ensemble", "weights"]
 TermChoice = Literal["linear", "smooth", "pairs"]
 Matrix = tuple[tuple[float, ...], ...]
@@ -41,6 +42,7 @@ class Rebalance:
     counts: tuple[float, ...] | None = None
     """The rows, or the weight, of each class afterwards, in place of `ratio`."""
     neighbors: int = 5
+    neighbor_search: NeighborSearch = "exact"
     members: int = 10
     standardize: bool = True
     """Measure SMOTE's distances on standardised columns."""

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 from sklearn.utils import check_random_state
 
-from linfold.core.recipe import CodeName, Decoding, FamilyName, LinkName
+from linfold.core.recipe import CodeName, Decoding, FamilyName, LinkName, NeighborSearch
 from linfold.errors import InputError
 
 Constraint = tuple[Callable[[Any], bool], str]
@@ -69,6 +69,7 @@ RULES: dict[str, Constraint] = {
     "decode": _one_of(*get_args(Decoding), None),
     "n_estimators": _COUNT,
     "k_neighbors": _COUNT,
+    "neighbor_search": _one_of(*get_args(NeighborSearch)),
     "positive": _only(False, "linfold does not constrain coefficients"),
     "alpha_per_target": _only(False, "all targets share one penalty"),
     "store_cv_results": _only(False, "penalties are scored by folds, not row by row"),

@@ -10,7 +10,8 @@ from linfold.core import engine
 from linfold.core.data.rows import Rows
 from linfold.core.data.split import Split
 from linfold.core.recipe import Rebalance, Recipe
-from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
+from linfold.core.sampling.comparison import Distance
+from linfold.core.sampling.neighbours import Chunks, with_positions
 from linfold.core.sampling.rebalance import rebalance
 from linfold.core.training import train
 from linfold.errors import InputError

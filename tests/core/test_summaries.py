@@ -23,7 +23,8 @@ from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.logistic import Logistic
 from linfold.core.prediction.predictor import Predictor
 from linfold.core.prediction.rules import Anomaly, Classification, Regression
-from linfold.core.sampling.neighbours import Distance, Leaves, search
+from linfold.core.sampling.comparison import Distance
+from linfold.core.sampling.neighbours import Leaves, search
 from linfold.core.selection.ranking import BinnedRanking, ExactRanking
 from linfold.core.selection.scoring import score_block
 from linfold.core.summaries import distinct, histogram

@@ -1,13 +1,12 @@
 """Exact nearest neighbours among any number of rows: a chunk of queries at a time is folded over every chunk.
 
-A chunk is sorted into leaves of a k-d tree, and a row skips the leaves that are too far from it. The rest are
-screened by one single-precision matrix product; every pair within its rounding bound of a row's k-th
-distance is then measured in double precision. Ties go to the earlier row.
+A chunk is sorted into leaves of a k-d tree, and a row skips the leaves that are too far from it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,75 +15,34 @@ from linfold.core.block import Block
 from linfold.core.data.rows import Rows
 from linfold.core.data.sample import Sample
 from linfold.core.engine import Partition
-from linfold.core.jit import kernel, strict_kernel
+from linfold.core.jit import kernel
+from linfold.core.sampling.comparison import MOST_COMPARED, Distance, Nearest, Points, Workspace, compare, features_of
 from linfold.core.types import Array, Floats, Ints, Mask
 
-LEVEL_BUCKETS = 16
-NO_ROW = np.iinfo(np.int64).max
 CHUNK_SHARE = 1 / 64
 """Of the memory limit. A search holds about six copies of a chunk per thread, and the result k + 1."""
 ROWS_PER_STRIPE = 2000
 
 
-@dataclass(frozen=True, eq=False)
-class Nearest:
-    """For each query, its k nearest rows so far, nearest first."""
+class Leaves(NamedTuple):
+    """A block's rows, in the order of the leaves, and the box around each leaf."""
 
-    distances: Floats
-    rows: Ints
-
-    def __add__(self, other: Nearest) -> Nearest:
-        merged = Nearest(self.distances.copy(), self.rows.copy())
-        _merge(merged.distances, merged.rows, other.distances, other.rows)
-        return merged
-
-
-@dataclass(frozen=True, eq=False)
-class Distance:
-    """Squared distance: Σ ((a − b) / scale)² over the numbers, plus `mismatch` for each level that differs."""
-
-    centre: Floats
-    scale: Floats
-    mismatch: float
-    levels: tuple[int, ...]
-
-    def embed(self, numbers: Floats, codes: Ints) -> Floats:
-        """Points whose distances are at most the true ones: levels share a few one-hot columns."""
-        sizes, height = [min(count, LEVEL_BUCKETS) for count in self.levels], np.sqrt(self.mismatch / 2)
-        hot = [np.eye(size)[column % size] * height for size, column in zip(sizes, codes.T, strict=True)]
-        return np.hstack([(numbers - self.centre) / self.scale, *hot])
-
-
-@dataclass(frozen=True, eq=False)
-class Leaves:
-    """A block's rows, in the order of the leaves. `ids` come from the block's ordinals."""
-
+    points: Points
     order: Ints
     starts: Ints
     lower: Floats
     upper: Floats
     axes: Floats
     """(dimensions, rows)"""
-    screen: Array
-    """float32 (rows, dimensions + 2): the point, its squared norm less the rounding bound, and 1."""
-    exact: tuple[Floats, Ints, Ints]
-    """Numbers, level codes and ids."""
 
     @staticmethod
     def of(block: Block, metric: Distance) -> Leaves:
-        assert block.ordinal is not None
-        numbers = np.hstack([block.dense, *([] if block.sparse is None else [block.sparse.toarray()])], dtype=float)
-        codes = np.empty((len(block), 0), np.int32) if block.codes is None else block.codes
-        points = metric.embed(numbers, codes)
-        leaves = _split(points, np.arange(len(points)), 128 if points.shape[1] < 10 else 384)
+        points = metric.embed(*features_of(block))
+        leaves = _split(points, np.arange(len(points)), 128 if points.shape[1] < 10 else MOST_COMPARED)
         order, starts = np.concatenate(leaves), np.cumsum([0, *map(len, leaves)])
         points = points[order]
-        rounding = 4 * (points.shape[1] + 8) * np.finfo(np.float32).eps
-        norms = np.einsum("ij,ij->i", points, points) * (1 - float(rounding))
-        screen = np.column_stack([points, norms, np.ones(len(points))]).astype(np.float32)
         lower, upper = np.minimum.reduceat(points, starts[:-1]), np.maximum.reduceat(points, starts[:-1])
-        exact = (np.ascontiguousarray(numbers[order]), np.ascontiguousarray(codes[order]), block.ordinal[order])
-        return Leaves(order, starts, lower, upper, points.T.copy(), screen, exact)
+        return Leaves(Points.of(block[order], metric), order, starts, lower, upper, points.T.copy())
 
 
 def _split(points: Floats, rows: Ints, leaf_rows: int) -> list[Ints]:
@@ -97,151 +55,89 @@ def _split(points: Floats, rows: Ints, leaf_rows: int) -> list[Ints]:
 
 
 def search(queries: Leaves, references: Leaves, metric: Distance, k: int, stripe: int = 0, stripes: int = 1) -> Nearest:
-    """The k nearest references of each query, in the queries' original order. No row is its own neighbour.
+    """The k nearest references of each query, in the queries' original order.
 
     Tasks can each take a stripe of the work and add up their answers. Where the references are the queries,
     each product serves both of its leaves, which halves the work.
     """
-    distances, rows = np.full((len(queries.order), k), np.inf), np.full((len(queries.order), k), NO_ROW)
-    flipped = np.hstack([-2 * queries.screen[:, :-2], queries.screen[:, :-3:-1]])
-    _search(
-        (flipped, queries.starts, queries.lower, queries.upper, queries.axes, *queries.exact),
-        (references.screen, references.starts, references.lower, references.upper, *references.exact),
-        (1 / metric.scale, metric.mismatch, distances, rows),
-        queries is references,
-        stripe,
-        stripes,
-    )
-    original = np.argsort(queries.order)
-    return Nearest(distances[original], rows[original])
-
-
-Arrays = tuple[Array, ...]
-State = tuple[Floats, float, Floats, Ints]
-Workspace = tuple[Array, Array, Array, Array, Arrays, Arrays, State]
-
-
-@kernel
-def _search(queries: Arrays, references: Arrays, state: State, mutual: bool, stripe: int, stripes: int) -> None:
-    flipped, query_starts, query_lower, query_upper, axes = queries[:5]
-    screen, starts, lower, upper = references[:4]
-    limits = np.full(len(flipped), np.inf, np.float32)  # each query's k-th distance, rounded up
-    reach = np.full(len(query_lower), np.inf)  # the largest limit in each leaf
-    buffer = np.empty(np.diff(query_starts).max() * np.diff(starts).max(), np.float32)
-    workspace = flipped, screen, buffer, limits, queries[5:], references[4:], state
+    nearest, mutual = Nearest.none(len(queries.order), k), queries is references
+    work, leaves = Workspace.of(nearest, queries.points, metric), range(len(queries.lower))
+    reach = np.full(len(leaves), np.inf, np.float32)  # the largest limit in each leaf
+    buffers = np.empty(MOST_COMPARED), np.empty((2, MOST_COMPARED), np.int64)
     # A first round within each leaf tightens every limit before the leaves are compared.
-    for leaf in range(len(query_lower) if mutual else 0):
-        _compare(np.arange(starts[leaf], starts[leaf + 1]), starts[leaf], starts[leaf + 1], False, workspace)
-        reach[leaf] = limits[starts[leaf] : starts[leaf + 1]].max()
-    for leaf in range(stripe, len(query_lower), stripes):
-        top, end = query_starts[leaf], query_starts[leaf + 1]
-        gaps = _gaps(query_lower[leaf], query_upper[leaf], lower, upper)
-        for other in np.argsort(gaps):
-            if (mutual and other <= leaf) or gaps[other] > max(reach[leaf], reach[other] if mutual else 0.0):
-                continue
-            left, right = starts[other], starts[other + 1]
-            ours = _within_reach(axes, top, end, lower[other], upper[other], limits)
-            theirs = _within_reach(axes, left, right if mutual else left, query_lower[leaf], query_upper[leaf], limits)
-            if mutual and len(ours) + len(theirs) > end - top:
-                _compare(np.arange(top, end), left, right, True, workspace)
-            else:
-                _compare(ours, left, right, False, workspace)
-                _compare(theirs, top, end, False, workspace)
-            if len(ours):
-                reach[leaf] = limits[top:end].max()
-            if len(theirs):
-                reach[other] = limits[left:right].max()
+    for leaf in leaves if mutual else ():
+        _visit(queries, leaf, references, np.array([leaf]), np.zeros(1), False, reach, *buffers, work)
+    for leaf in leaves[stripe::stripes]:
+        first = leaf + 1 if mutual else 0
+        below, above = references.lower[first:] - queries.upper[leaf], queries.lower[leaf] - references.upper[first:]
+        apart = np.maximum(below, above).clip(0)
+        gaps = np.einsum("ij,ij->i", apart, apart) * (1 - 1e-9)
+        order = np.argsort(gaps)
+        _visit(queries, leaf, references, first + order, gaps[order], mutual, reach, *buffers, work)
+    original = np.argsort(queries.order)
+    return Nearest(nearest.distances[original], nearest.rows[original])
 
 
 @kernel
-def _gaps(box_lower: Floats, box_upper: Floats, lower: Floats, upper: Floats) -> Floats:
-    """The squared distances from one box to many, rounded down."""
-    gaps = np.zeros(len(lower))
-    for box in range(len(lower)):
-        for j in range(lower.shape[1]):
-            gaps[box] += max(lower[box, j] - box_upper[j], box_lower[j] - upper[box, j], 0.0) ** 2 * (1 - 1e-9)
-    return gaps
+def _visit(
+    queries: Leaves,
+    leaf: int,
+    references: Leaves,
+    others: Ints,
+    gaps: Floats,
+    mutual: bool,
+    reach: Array,
+    buffer: Floats,
+    chosen: Ints,
+    work: Workspace,
+) -> None:
+    """Compare a leaf with the `others`, whose boxes are at the squared distances `gaps` from its own."""
+    top, end = queries.starts[leaf], queries.starts[leaf + 1]
+    for i in range(len(others)):
+        other = others[i]
+        if gaps[i] > reach[leaf] and not (mutual and gaps[i] <= reach[other]):
+            continue
+        left, right = references.starts[other], references.starts[other + 1]
+        ours = _within_reach(queries, leaf, references, other, work.limits, buffer, chosen[0])
+        theirs = _within_reach(references, other, queries, leaf, work.limits, buffer, chosen[1]) if mutual else 0
+        both = ours + theirs > end - top
+        if both:
+            ours = end - top
+            for j in range(ours):
+                chosen[0, j] = top + j
+        if ours:
+            compare(queries.points, chosen[0, :ours], references.points, left, right, both, work)
+            reach[leaf] = _largest(work.limits[top:end])
+        if theirs:
+            if not both:
+                compare(references.points, chosen[1, :theirs], queries.points, top, end, both, work)
+            reach[other] = _largest(work.limits[left:right])
 
 
 @kernel
-def _within_reach(axes: Floats, top: int, end: int, lower: Floats, upper: Floats, limits: Array) -> Ints:
-    """The rows of a leaf that are no further from a box than from their k-th neighbour so far."""
-    gaps = np.zeros(end - top)
-    for j in range(len(axes)):
-        values, low, high = axes[j, top:end], lower[j], upper[j]
-        for i in range(len(gaps)):
+def _within_reach(leaves: Leaves, leaf: int, boxes: Leaves, box: int, limits: Array, gaps: Floats, rows: Ints) -> int:
+    """List and count the `rows` of a leaf that are no further from a box than from their k-th neighbour so far."""
+    top, end, count = leaves.starts[leaf], leaves.starts[leaf + 1], 0
+    for i in range(end - top):
+        gaps[i] = 0.0
+    for j in range(len(leaves.axes)):
+        values, low, high = leaves.axes[j, top:end], boxes.lower[box, j], boxes.upper[box, j]
+        for i in range(len(values)):
             below, above = low - values[i], values[i] - high
             gap = (below if below > 0 else 0.0) + (above if above > 0 else 0.0)
             gaps[i] += gap * gap
-    rows, count = np.empty(len(gaps), np.int64), 0
-    for i in range(len(gaps)):
+    for i in range(end - top):
         rows[count] = top + i
         count += gaps[i] <= limits[top + i]
-    return rows[:count]
+    return count
 
 
 @kernel
-def _compare(chosen: Ints, left: int, right: int, both: bool, workspace: Workspace) -> None:
-    """Bound the distances from the `chosen` queries to a leaf, and measure those that are within a limit."""
-    if not len(chosen):
-        return
-    flipped, screen, buffer, limits, queries, references, state = workspace
-    inverse_scale, mismatch, distances, rows = state
-    numbers, codes, ids = queries
-    other_numbers, other_codes, other_ids = references
-    width, last = right - left, distances.shape[1] - 1
-    bounds = buffer[: len(chosen) * width].reshape((len(chosen), width))
-    is_run = chosen[-1] - chosen[0] == len(chosen) - 1
-    np.dot(flipped[chosen[0] : chosen[-1] + 1] if is_run else flipped[chosen], screen[left:right].T, bounds)
-    theirs = limits[left:right] if both else np.full(width, -np.inf, np.float32)
-    for i, query in enumerate(chosen):
-        query_bounds, limit, hits = bounds[i], limits[query], np.int32(0)
-        for j in range(width):
-            hits |= np.int32((query_bounds[j] <= limit) | (query_bounds[j] <= theirs[j]))
-        if not hits:
-            continue
-        for j in range(width):
-            if query_bounds[j] > limit and query_bounds[j] > theirs[j]:
-                continue
-            other = left + j
-            if ids[query] == other_ids[other]:
-                continue
-            distance = _distance(numbers, query, other_numbers, other, inverse_scale)
-            for column in range(codes.shape[1]):
-                distance += mismatch if codes[query, column] != other_codes[other, column] else 0.0
-            if _insert(distances, rows, query, distance, other_ids[other]):
-                limit = limits[query] = np.float32(distances[query, last] * (1 + 1e-6) + 1e-30)
-            if both and _insert(distances, rows, other, distance, ids[query]):
-                limits[other] = np.float32(distances[other, last] * (1 + 1e-6) + 1e-30)
-
-
-@strict_kernel
-def _distance(numbers: Floats, row: int, other_numbers: Floats, other: int, inverse_scale: Floats) -> float:
-    """Differences first, so that equal gaps give equal distances wherever the rows lie."""
-    total = 0.0
-    for j in range(len(inverse_scale)):
-        total += ((numbers[row, j] - other_numbers[other, j]) * inverse_scale[j]) ** 2
-    return total
-
-
-@strict_kernel
-def _insert(distances: Floats, rows: Ints, query: int, distance: float, row: int) -> bool:
-    place = k = distances.shape[1]
-    while place and (distance, row) <= (distances[query, place - 1], rows[query, place - 1]):
-        place -= 1
-    if place == k or rows[query, place] == row:
-        return False
-    for later in range(k - 1, place, -1):
-        distances[query, later], rows[query, later] = distances[query, later - 1], rows[query, later - 1]
-    distances[query, place], rows[query, place] = distance, row
-    return True
-
-
-@strict_kernel
-def _merge(distances: Floats, rows: Ints, other_distances: Floats, other_rows: Ints) -> None:
-    for query in range(len(rows)):
-        for j in range(rows.shape[1]):
-            _insert(distances, rows, query, other_distances[query, j], other_rows[query, j])
+def _largest(values: Array) -> float:
+    largest = values[0]
+    for value in values:
+        largest = value if value > largest else largest
+    return float(largest)
 
 
 def with_positions(rows: Rows) -> Rows:
@@ -262,19 +158,20 @@ class Chunks:
     """The rows of some cells, in order, as partitions of one block each."""
 
     partitions: list[Partition[Block]]
+    rows: int
 
     @staticmethod
-    def of(rows: Rows, cells: Mask) -> Chunks:
+    def of(rows: Rows, cells: Mask, share: float = CHUNK_SHARE) -> Chunks:
         design, rows = rows.design, rows.only(cells)
         row_bytes = 8 * (len(design.dense) + design.sparse + 16 * len(design.categorical) + 16)
-        size = max(int(CHUNK_SHARE * engine.memory_limit() / row_bytes), 64)
+        size = max(int(share * engine.memory_limit() / row_bytes), 64)
         ends = np.cumsum(rows.cell_counts.sum(axis=(1, 2)))
         partitions = []
         for start in range(0, ends[-1], size):
             first, last = np.searchsorted(ends, [start + 1, min(start + size, ends[-1])])
             skip = start - (ends[first - 1] if first else 0)
             partitions.append(Partition.joined(rows.partitions[first : last + 1]).then(partial(_cut, skip, size)))
-        return Chunks([replace(partition, in_memory=False) for partition in partitions])
+        return Chunks(partitions, int(ends[-1]))
 
     def __iter__(self) -> Iterator[Block]:
         for partition in self.partitions:
@@ -283,7 +180,7 @@ class Chunks:
     def nearest(self, queries: Block, metric: Distance, k: int, query_chunk: int | None = None) -> Nearest:
         """(queries, k) distances and ids. `query_chunk` is the queries' index among the chunks, if they are one."""
         if not k:
-            return Nearest(np.empty((len(queries), 0)), np.empty((len(queries), 0), np.int64))
+            return Nearest.none(len(queries), 0)
         leaves = Leaves.of(queries, metric)
         others = [partition for index, partition in enumerate(self.partitions) if index != query_chunk]
         tasks: list[Partition[tuple[Block | None, int, int]]] = []
@@ -298,10 +195,14 @@ class Chunks:
         assert at_hand.ordinal is not None
         if np.isin(ids, at_hand.ordinal).all():
             return at_hand[np.searchsorted(at_hand.ordinal, ids)]
-        return engine.fold(self.partitions, partial(_pick, ids), None).as_block()
+        return self.where(partial(_has_id, ids))
+
+    def where(self, test: Callable[[Block], Mask]) -> Block:
+        """The rows that pass a test, in one pass."""
+        return engine.fold(self.partitions, partial(_pick, test), None).as_block()
 
     def cached(self) -> Chunks:
-        return self if len(self.partitions) == 1 else Chunks(engine.cache(self.partitions))
+        return replace(self, partitions=engine.cache([replace(p, in_memory=False) for p in self.partitions]))
 
 
 def _cut(skip: int, size: int, blocks: Iterable[Block]) -> list[Block]:
@@ -325,6 +226,11 @@ def _search_stripe(queries: Leaves, metric: Distance, k: int, task: tuple[Block 
     return search(queries, queries if references is None else Leaves.of(references, metric), metric, k, *stripe)
 
 
-def _pick(ids: Ints, block: Block) -> Sample:
+def _pick(test: Callable[[Block], Mask], block: Block) -> Sample:
+    return Sample((block[np.flatnonzero(test(block))],))
+
+
+def _has_id(ids: Ints, block: Block) -> Mask:
     assert block.ordinal is not None
-    return Sample((block[np.flatnonzero(np.isin(block.ordinal, ids))],))
+    first, end = np.searchsorted(ids, block.ordinal[[0, -1]] + [0, 1])
+    return np.isin(block.ordinal, ids[first:end])

@@ -1,5 +1,7 @@
 """Decides how much weight each class should have in every training set, and by which means it gets it."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -22,6 +24,8 @@ from linfold.errors import InputError
 MOST_SYNTHETIC = 1 << 20
 """Rows that SMOTE makes for a class of weighted rows, unless the data has more. Past that, each one weighs more."""
 
+_terminal = logging.getLogger("linfold")
+
 
 @dataclass(frozen=True, eq=False)
 class Rebalanced:
@@ -38,9 +42,19 @@ class Rebalanced:
     before: Array
     after: Array
     """The final set's rows of each class, counting repeats. Resampling counts weighted rows by their weight."""
-    notes: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)
+    recalls: dict[int, float] = field(default_factory=dict)
+    """Of the approximate search for neighbours, in each class where it was used."""
     measured_columns: list[ColumnStats] | None = None
     """`original_columns`, where resampling has measured them already."""
+
+    @property
+    def notes(self) -> list[str]:
+        return self.cautions + [
+            f"In a sample of class {self.rows.design.classes[label]!r}, SMOTE's approximate search found "
+            f"{recall:.1%} of the true neighbours."
+            for label, recall in self.recalls.items()
+        ]
 
     @cached_property
     def original_columns(self) -> list[ColumnStats]:
@@ -54,8 +68,8 @@ class Rebalanced:
         return [totals.columns for totals in found if totals]
 
 
-def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
-    """Only SMOTE reads the features. The other methods are weights."""
+def rebalance(rows: Rows, recipe: Recipe, warn: Callable[[str], None] = _terminal.warning) -> Rebalanced:
+    """Only SMOTE reads the features, and it will `warn` before a long search. The other methods are weights."""
     settings, split, counts = recipe.rebalance, rows.split, rows.counts
     trained = [folds for folds, _ in split.validations] + [tuple(range(split.folds))]
     sets: Mask = np.array([np.isin(np.arange(len(counts)), folds) for folds in trained])
@@ -69,8 +83,9 @@ def rebalance(rows: Rows, recipe: Recipe) -> Rebalanced:
         raise InputError(f"Resampling ({settings.method}) needs one class target and a logistic or LDA model.")
     if settings.method == "weights":
         return _reweighted(untouched, sets @ cell_weights(rows, spec.is_direct(recipe, rows.design)), settings.ratio)
-    method = _with_synthetic if settings.method in ("smote", "borderline-smote") else _drawn
-    return method(untouched, sets, Frequencies.of(rows), recipe)
+    if settings.method in ("smote", "borderline-smote"):
+        return _with_synthetic(untouched, sets, Frequencies.of(rows), recipe, warn)
+    return _drawn(untouched, sets, Frequencies.of(rows), recipe)
 
 
 def _reweighted(untouched: Rebalanced, before: Floats, ratio: float) -> Rebalanced:
@@ -91,17 +106,21 @@ def _drawn(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe
     return _grown(replace(untouched, rows=found.rows, draws=draws), before, factors)
 
 
-def _with_synthetic(untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe) -> Rebalanced:
+def _with_synthetic(
+    untouched: Rebalanced, sets: Mask, found: Frequencies, recipe: Recipe, warn: Callable[[str], None]
+) -> Rebalanced:
     rows, before, copies = untouched.rows, sets @ found.weights, sets @ found.copies
     added = np.array([_goal(*sizes, recipe.rebalance) for sizes in zip(before, copies, strict=True)]) - copies
     if (added < 0).any():
         raise InputError("SMOTE only adds rows, so no class's count can be below the rows that it has.")
     made = np.minimum(added, max(MOST_SYNTHETIC, int(rows.counts.sum()))) if rows.is_weighted else added
     each = safe_ratio(added * safe_ratio(before, copies), made)
-    extended, notes, columns = synthesize(rows, found, sets, made, each, recipe.rebalance, recipe.seed)
+    extended, cautions, recalls, columns = synthesize(rows, found, sets, made, each, recipe, warn)
     own_part = np.eye(len(sets))[:, :, None] * np.ones(rows.design.strata)
     weights = np.concatenate([untouched.weights, own_part], axis=1)
-    synthetic = replace(untouched, rows=extended, weights=weights, notes=notes, measured_columns=columns)
+    synthetic = replace(
+        untouched, rows=extended, weights=weights, cautions=cautions, recalls=recalls, measured_columns=columns
+    )
     return _grown(synthetic, before[-1], safe_ratio(copies + added, copies))
 
 

@@ -8,6 +8,7 @@ Rows are made only when they are read, and depend on the seed alone, not on the 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import diags_array
@@ -19,9 +20,11 @@ from linfold.core.data.rows import Rows
 from linfold.core.design.design_info import DesignInfo
 from linfold.core.engine import Partition
 from linfold.core.random import Keys, key_of, uniform
-from linfold.core.recipe import Rebalance
+from linfold.core.recipe import Rebalance, Recipe
+from linfold.core.sampling.comparison import Distance
 from linfold.core.sampling.frequencies import Frequencies
-from linfold.core.sampling.neighbours import Chunks, Distance, with_positions
+from linfold.core.sampling.neighbours import Chunks, with_positions
+from linfold.core.sampling.search import LONG_SECONDS, Search, chunk_share, exact_seconds, warning_of
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import diagonal_totals
@@ -101,25 +104,47 @@ def _commonest(codes: Ints) -> Ints:
     return np.take_along_axis(codes, np.argmax(votes, axis=1)[:, None], axis=1)[:, 0]
 
 
+class Synthesized(NamedTuple):
+    rows: Rows
+    cautions: list[str]
+    recalls: dict[int, float]
+    """For each class whose search was approximate, the lowest share of a sample's true neighbours that it found."""
+    columns: list[ColumnStats]
+    """Of each set, as they were before."""
+
+
 def synthesize(
-    rows: Rows, found: Frequencies, sets: Mask, wanted: Ints, weights: Floats, settings: Rebalance, seed: int
-) -> tuple[Rows, list[str], list[ColumnStats]]:
+    rows: Rows,
+    found: Frequencies,
+    sets: Mask,
+    wanted: Ints,
+    weights: Floats,
+    recipe: Recipe,
+    warn: Callable[[str], None],
+) -> Synthesized:
     """Add `wanted[s, c]` rows of class c and mean weight `weights[s, c]` for each set s, as the part `parts + s`.
 
-    `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours. Also gives notes, and each set's
-    columns as they were before.
+    `sets` is (sets, parts). Only a set's own rows are its seeds and neighbours.
     """
-    design, parts, notes = rows.design, sets.shape[1], {}
+    design, parts, settings, seed = rows.design, sets.shape[1], recipe.rebalance, recipe.seed
+    is_borderline, notes, recalls = settings.method == "borderline-smote", {}, dict[int, float]()
     if design.sparse > WIDEST_SPARSE:
         raise InputError(
             f"SMOTE measures distances in at most {WIDEST_SPARSE:,} sparse columns, and there are "
             f"{design.sparse:,}: use over-sampling or class weights."
         )
     cells = sets.T @ (wanted > 0)
-    positioned = with_positions(found.rows.cached() if settings.method == "borderline-smote" else found.rows)
+    positioned = with_positions(found.rows.cached() if is_borderline else found.rows)
     minority = positioned.only(cells).cached()
     batches: list[tuple[Partition[Block], int, int, int]] = []
     metrics, columns = _metrics(rows, sets, wanted, settings)
+    set_sizes = sets @ positioned.counts
+    seconds = sum(
+        exact_seconds(set_sizes[at], set_sizes[at] + is_borderline * set_sizes[at[0]].sum(), metric)
+        for at, metric in metrics.items()
+    )
+    if settings.neighbor_search == "exact" and seconds > LONG_SECONDS:
+        warn(warning_of(seconds))
     for (number, label), metric in metrics.items():
         class_cells = sets[number][:, None] & (np.arange(design.strata) == label)
         count, name = int(found.copies[class_cells].sum()), repr(design.classes[label])
@@ -128,25 +153,28 @@ def synthesize(
         k = min(settings.neighbors, count - 1)
         if k < settings.neighbors:
             notes[label] = f"Class {name} has only {count} training rows, so SMOTE uses k = {k} neighbours for it."
-        chunks = Chunks.of(minority, class_cells).cached()
+        share = chunk_share(settings, max(k, is_borderline * BORDER_NEIGHBOURS))
+        chunks = Chunks.of(minority, class_cells, share).cached()
         sizes: list[tuple[int, float]] = []
-        distinct = min(k, int(positioned.counts[class_cells].sum()) - 1)
-        nearest = partial(_nearest, rows.cache, ((number, label, distinct), rows.lineage), chunks, metric, distinct)
+        searches = [Search.of(chunks, chunks, metric, min(k, chunks.rows - 1), settings, seed)]
+        nearest = partial(_nearest, rows.cache, (number, label, seed, rows.lineage), searches[0])
         held = []
-        if settings.method == "borderline-smote":
-            everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(class_cells))
-            sizes_of_set = (int(counts[sets[number]].sum()) for counts in (found.copies, positioned.counts))
-            judges, distinct_judges = (min(BORDER_NEIGHBOURS, size - 1) for size in sizes_of_set)
-            is_seed = partial(_on_border, everyone, metric, judges, distinct_judges)
-            held = engine.keep(_neighbourhoods(chunks, nearest, k, sizes, is_seed))
+        if is_borderline:
+            everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(class_cells), share)
+            judges = min(BORDER_NEIGHBOURS, int(found.copies[sets[number]].sum()) - 1)
+            searches.append(Search.of(chunks, everyone, metric, min(judges, everyone.rows - 1), settings, seed))
+            held = engine.keep(_neighbourhoods(chunks, nearest, k, sizes, partial(_on_border, searches[1], judges)))
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
+        for recall in (search.recall for search in searches if search.index):
+            recalls[label] = min(recall, recalls.get(label, 1.0))
+        del searches, nearest  # frees the indexes before the next are built
         key, part = key_of("smote", seed, label), parts + number
         for at, batch in _batches(sizes, int(wanted[number, label]), weights[number, label], key, part, design):
             batches.append((held[at].map(batch.make), len(batch.numbers), part, label))
     extended = replace(_appended(rows, batches, len(sets)), files=(), lineage=(*rows.lineage, repr(settings)))
-    return extended, list(notes.values()), columns
+    return Synthesized(extended, list(notes.values()), recalls, columns)
 
 
 def _metrics(
@@ -176,13 +204,11 @@ def _metrics(
     return metrics, columns[: len(sets)]
 
 
-def _nearest(
-    cache: SummaryCache, key: tuple[object, ...], chunks: Chunks, metric: Distance, k: int, index: int, chunk: Block
-) -> Ints:
-    """The search is the one quadratic step, so a run that is killed keeps what it has found."""
+def _nearest(cache: SummaryCache, key: tuple[object, ...], search: Search, index: int, chunk: Block) -> Ints:
+    """The search is the slowest step, so a run that is killed keeps what it has found."""
     assert chunk.ordinal is not None
-    key = *key, metric.scale, chunk.ordinal[[0, -1]]
-    found = cache.resume("neighbours", key, lambda: {"ids": chunks.nearest(chunk, metric, k, index).rows})
+    key = *key, search.k, search.index is None, search.metric.scale, chunk.ordinal[[0, -1]]
+    found = cache.resume("neighbours", key, lambda: {"ids": search.nearest(chunk, index).rows})
     return np.asarray(found["ids"])
 
 
@@ -219,11 +245,11 @@ def _first_copies(values: Ints, counts: Ints, k: int) -> Ints:
     return np.repeat(values.ravel(), taken.ravel()).reshape(len(values), k)
 
 
-def _on_border(everyone: Chunks, metric: Distance, k: int, distinct: int, chunk: Block) -> Mask:
+def _on_border(search: Search, k: int, chunk: Block) -> Mask:
     """Han, Wang and Mao's rows in danger: at least half of their neighbours, but not all, are of other classes."""
-    nearest = everyone.nearest(chunk, metric, distinct)
+    nearest = search.nearest(chunk)
     ids, places = np.unique(nearest.rows, return_inverse=True)
-    rows = everyone.fetch(ids, chunk)
+    rows = search.references.fetch(ids, chunk)
     assert rows.labels is not None and chunk.labels is not None and chunk.ordinal is not None
     labels = rows.labels[places]
     if chunk.copies is not None:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from linfold.core import engine
 from linfold.core.block import Block
 from linfold.core.data.draws import Draw
 from linfold.core.data.rows import Rows
-from linfold.core.recipe import Rebalance, Recipe, Resample
+from linfold.core.recipe import NeighborSearch, Rebalance, Recipe, Resample
 from linfold.core.sampling.rebalance import Rebalanced, rebalance
 from linfold.core.types import Array, Ints
 from linfold.datasets.arrays import array_rows
@@ -40,6 +41,7 @@ from linfold.estimators.resampling.containers import (
     take,
 )
 from linfold.estimators.resampling.strategy import rows_wanted, targeted
+from linfold.keywords import Keywords
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -90,12 +92,16 @@ class _Sampler(OneToOneFeatureMixin, BaseEstimator):  # type: ignore[misc]
         wanted, chosen = rows_wanted(strategy, classes, counts, grow), targeted(strategy, classes, counts, grow)
         self.sampling_strategy_ = dict(zip(classes[chosen], (wanted - grow * counts)[chosen].tolist(), strict=True))
         method = Rebalance(self._method, counts=tuple(wanted), **settings)
-        return rebalance(rows, Recipe("logistic", rebalance=method, seed=seed_of(self.random_state)))
+        return rebalance(rows, Recipe("logistic", rebalance=method, seed=seed_of(self.random_state)), _warn)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.estimator_type, tags.target_tags.required, tags.input_tags.sparse = "sampler", True, True
         return tags
+
+
+def _warn(message: str) -> None:
+    warnings.warn(Keywords()(message), UserWarning, skip_file_prefixes=(str(Path(__file__).parents[2]),))
 
 
 def _labels_alone(X: Any, y: Any) -> tuple[Rows, Array, list[Any]]:
@@ -176,9 +182,14 @@ class RandomOverSampler(_RandomSampler):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SMOTE(_Sampler):
-    """Appends rows on the lines from a class's rows to their `k_neighbors` exact nearest neighbours in it."""
+    """Appends rows on the lines from a class's rows to their `k_neighbors` nearest neighbours in it.
+
+    `neighbor_search="approximate"` finds 95% of them, and is far quicker for a large class. `recall_` is the share
+    that it found in a sample of each class that grew, and 1 where the search was exact.
+    """
 
     k_neighbors: int = 5
+    neighbor_search: NeighborSearch = "exact"
 
     _method: ClassVar[Resample] = "smote"
 
@@ -194,9 +205,12 @@ class SMOTE(_Sampler):
         assert classes is not None
         if not is_plain:
             rows = replace(rows.map(columns.split), design=columns.design(rows.design))
-        rebalanced = self._rebalance(rows, classes, y, neighbors=self.k_neighbors, standardize=False)
-        for note in rebalanced.notes:
-            warnings.warn(note, UserWarning, stacklevel=3)
+        settings = {"neighbors": self.k_neighbors, "neighbor_search": self.neighbor_search, "standardize": False}
+        rebalanced = self._rebalance(rows, classes, y, **settings)
+        for caution in rebalanced.cautions:
+            _warn(caution)
+        grown = np.flatnonzero(rebalanced.after > rebalanced.before)
+        self.recall_ = {classes[label]: rebalanced.recalls.get(label, 1.0) for label in grown.tolist()}
         made = rebalanced.rows.partitions[len(rows.partitions) :]
         # Synthetic rows come class by class, so the cell counts give their labels.
         counts = rebalanced.rows.cell_counts[len(rows.partitions) :].sum(axis=1)

@@ -15,8 +15,8 @@ AMBIGUOUS_VALUES = 30
 """An integer target with more than two values, up to this many, could be classes or numbers."""
 
 _CLASS_OPTIONS = (
-    *("multiclass", "code", "code_size", "decode", "resample", "ratio", "neighbors", "members"),
-    *("class_weight", "priors", "positive", "threshold", "costs"),
+    *("multiclass", "code", "code_size", "decode", "resample", "ratio", "neighbors", "neighbor_search"),
+    *("members", "class_weight", "priors", "positive", "threshold", "costs"),
 )
 
 
@@ -208,6 +208,6 @@ _REQUIREMENTS: dict[str, Requirement] = {
     ),
     "decode": _multiclass("ovo", "ovr", "ecoc"),
     "ratio": _resample("under", "over", "smote", "borderline-smote", "easy-ensemble", "weights"),
-    "neighbors": _resample("smote", "borderline-smote"),
+    **dict.fromkeys(("neighbors", "neighbor_search"), _resample("smote", "borderline-smote")),
     "members": _resample("easy-ensemble"),
 }

@@ -77,7 +77,9 @@ def recipe_of(job: Job, candidate: Candidate, design: DesignInfo) -> Recipe:
         candidate.model,
         family=candidate.family or Recipe.family,
         multiclass=candidate.multiclass or Recipe.multiclass,
-        rebalance=Rebalance(candidate.resample or Rebalance.method, **given("ratio", "neighbors", "members")),
+        rebalance=Rebalance(
+            candidate.resample or Rebalance.method, **given("ratio", "neighbors", "neighbor_search", "members")
+        ),
         terms=candidate.terms or "linear",
         ignored=candidate.ignored(job),
         seed=job.seed,
