@@ -75,7 +75,7 @@ class Points(NamedTuple):
         return self.screen[:, :-2]
 
     def take(self, rows: Ints) -> Points:
-        return Points(*(values.take(rows, axis=0) for values in self))
+        return Points._make(values.take(rows, axis=0) for values in self)
 
 
 @dataclass(frozen=True, eq=False)

@@ -186,7 +186,7 @@ def _compare_leaves(
     queries: Points, tile: Ints, is_near: Mask, references: Points, starts: Ints, chosen: Ints, work: Workspace
 ) -> int:
     """`is_near` is (leaves, queries of the tile). Gives the number of pairs."""
-    pairs = 0
+    pairs, both = 0, bool(0)  # Numba would compile `compare` again for a literal
     for leaf in range(len(is_near)):
         count, near = 0, is_near[leaf]
         for i in range(len(tile)):
@@ -195,7 +195,7 @@ def _compare_leaves(
         pairs += count * (starts[leaf + 1] - starts[leaf])
         for first in range(0, count, MOST_COMPARED):
             some = chosen[first : min(first + MOST_COMPARED, count)]
-            compare(queries, some, references, starts[leaf], starts[leaf + 1], np.bool_(False), work)
+            compare(queries, some, references, starts[leaf], starts[leaf + 1], both, work)
     return pairs
 
 
