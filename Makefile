@@ -3,7 +3,7 @@ PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test pytest test-slow differential parity lint bench docs
+.PHONY: demo test pytest test-slow differential parity lint bench docs kernels
 
 demo: .venv/.runtime
 	$(BIN)/linfold train --job examples/digits.toml --save digits.model
@@ -43,6 +43,9 @@ bench: .venv/.bench
 
 docs: .venv/.runtime
 	$(BIN)/python -m linfold.cli.reference > docs/job.md
+
+kernels: .venv/.dev
+	$(BIN)/python -m tests.usual_kernels
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -11,7 +11,10 @@ from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
+import pandas as pd
+
 import linfold
+from benchmarks.data import REAL
 
 WORK = ("load", "split", "resample", "fit", "evaluate")
 
@@ -35,20 +38,44 @@ def fresh_home() -> Iterator[Path]:
             python("-m", "linfold", "stop")
 
 
-def command(*arguments: object, repeats: int = 3, **environment: str) -> float:
-    return median(python("-m", "linfold", *arguments, **environment)[0] for _ in range(repeats))
+def command(*arguments: object) -> float:
+    return python("-m", "linfold", *arguments)[0]
 
 
-def show(name: str, seconds: float) -> None:
-    print(f"| {name} | {seconds:.3g} |", flush=True)
+def show(name: str, seconds: float, ratio: str = "") -> None:
+    print(f"| {name} | {seconds:.3g} | {ratio} |", flush=True)
 
 
 def start_up(folder: Path) -> None:
-    small = "train", linfold.write_synthetic(folder / "small.csv", 1000, 10, "classes"), "--target", "y"
-    show("`linfold --help`", command("--help", repeats=5))
-    show("First `train` ever, 1,000 × 10", command(*small, repeats=1, NUMBA_CACHE_DIR=str(folder / "compiled")))
-    show("The same `train` again", command(*small))
-    show("The same with `--workers 2`", command(*small, "--workers", 2))
+    """Each first run follows the last at once, with nothing compiled but what that one left."""
+    os.environ["NUMBA_CACHE_DIR"] = str(folder / "compiled")
+    data, name = REAL / "bank-full.csv.gz", "bank-full"
+    if not data.exists():
+        data, name = linfold.write_synthetic(folder / "small.csv", 45_000, 16, "classes"), "45,000 × 16"
+    plain, model, stored = folder / "plain.csv", folder / "small.model", folder / "small.joblib"
+    pd.read_csv(data, sep=None, engine="python").to_csv(plain, index=False)
+    train, out = ("train", data, "--target", "y"), folder / "out.parquet"
+    first, first_smote = command(*train), command(*train, "--resample", "smote")
+    command(*train, "--save", model)
+    python("-m", "benchmarks.script", "fit", plain, stored, "newton-cholesky", 1e-4)
+    workloads = {
+        "help": ("-m", "linfold", "--help"),
+        "import": ("-c", "from prefect import flow"),
+        "train": ("-m", "linfold", *train),
+        "evaluate": ("-m", "linfold", "evaluate", model, plain),
+        "script": ("-m", "benchmarks.script", "predict", plain, stored, out),
+        "predict": ("-m", "linfold", "predict", model, plain, "--out", out),
+    }
+    rounds = [{key: python(*words)[0] for key, words in workloads.items()} for _ in range(3)]
+    took = {key: median(seconds[key] for seconds in rounds) for key in workloads}
+    show("`linfold --help`", took["help"])
+    show('`python -c "from prefect import flow"`', took["import"])
+    show(f"A repeated `train` on {name}", took["train"], f"{took['train'] / took['import']:.1f}× that import")
+    show("The first `train` ever", first, f"{first / took['train']:.1f}× a repeated one")
+    show("Then the first with SMOTE", first_smote, f"{first_smote / took['train']:.1f}× a repeated one")
+    show("A repeated `train` with `--workers 2`", command(*train, "--workers", 2))
+    show("`evaluate`", took["evaluate"], f"{took['evaluate'] / took['import']:.1f}× that import")
+    show("`predict`", took["predict"], f"{took['predict'] / took['script']:.1f}× a scikit-learn script")
 
 
 def incremental(folder: Path) -> None:
@@ -67,7 +94,7 @@ def incremental(folder: Path) -> None:
 
 
 def main() -> None:
-    print("| Command | Seconds |\n|---|--:|")
+    print("| Command | Seconds | Ratio |\n|---|--:|---|")
     with fresh_home() as folder:
         for workload in (start_up, incremental):
             if workload.__name__ in sys.argv[1:] or len(sys.argv) == 1:

@@ -6,8 +6,9 @@ import os
 import signal
 import sys
 import webbrowser
-from collections.abc import Callable
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from importlib import import_module
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -16,6 +17,7 @@ from pydantic_core import to_json
 from linfold.cli import display
 from linfold.credentials import conceal
 from linfold.flows import launch
+from linfold.flows.loading import loading
 from linfold.flows.tracking.recorder import open_store
 from linfold.job import Job, Names
 
@@ -43,17 +45,31 @@ def execute(command: str, options: dict[str, Any]) -> None:
 Outcome = tuple[Any, Callable[[Any], None]]
 
 
-def _train(job: str | None = None, **options: Any) -> Outcome:
-    described = Job.from_file(job, **options) if job else Job.of(options)
+@contextmanager
+def _tracked(flow: str) -> Iterator[None]:
+    """Starts the other processes of a run as early as it can, and imports the flow's module while they load."""
     open_store()
     with display.progress():
+        with loading():
+            from linfold.flows.servers.connect import start_prefect
+
+            start_prefect()
+            from linfold.flows.precompile import start_compiling
+
+            start_compiling()
+            import_module(flow)
+        yield
+
+
+def _train(job: str | None = None, **options: Any) -> Outcome:
+    described = Job.from_file(job, **options) if job else Job.of(options)
+    with _tracked("linfold.flows.train.flow"):
         return launch.train(described), display.training
 
 
 def _evaluate(model: str, **options: Any) -> Outcome:
     job = Job.of(options)
-    open_store()
-    with display.progress():
+    with _tracked("linfold.flows.evaluate"):
         return launch.evaluate(model, job), display.evaluation
 
 
@@ -69,7 +85,8 @@ def _predict(
     **options: Any,
 ) -> Outcome:
     job = Job.of(options)
-    from linfold.flows.predict import predict
+    with loading():
+        from linfold.flows.predict import predict
 
     with display.progress():
         kept, keys = map(TypeAdapter(Names).validate_python, (keep, partition_by))

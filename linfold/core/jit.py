@@ -1,4 +1,8 @@
-"""How the loops that BLAS cannot express are compiled, and two instructions that Numba lacks."""
+"""How the loops that BLAS cannot express are compiled, and three instructions that Numba lacks.
+
+A user waits for each kernel once. Numba compiles every NumPy function that a kernel calls, even `np.zeros`, so the
+kernels of a usual fit are plain loops, which leave such calls to their callers.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,8 +14,10 @@ from typing import Any, cast
 
 import numba
 import numpy as np
-from numba.core import cgutils
+from filelock import FileLock
+from numba.core import cgutils, sigutils
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
 
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -24,9 +30,20 @@ class _Cache(FunctionCache):  # type: ignore[misc]
         ingredients = Path(__file__).read_bytes(), *_ingredients(self._py_func, set())
         return super()._index_key(signature, codegen), sha256(b"".join(ingredients)).hexdigest()
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Compiled code needs only Numba's runtime. Numba would first load the whole compiler."""
+        rtsys.initialize(context)
+        with suppress(OSError), self._locked():
+            return self._load_overload(signature, context)
+        return None
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        with suppress(OSError):  # a full disk costs only time
+        with suppress(OSError), self._locked():  # a full disk costs only time
             super().save_overload(signature, compiled)
+
+    def _locked(self) -> FileLock:
+        """Numba writes an index and then the code, so processes that share a cache could get each other's code."""
+        return FileLock(Path(self.cache_path, f"{self._impl.filename_base}.lock"), timeout=10)
 
 
 def _ingredients(value: Any, seen: set[FunctionType]) -> Iterator[bytes]:
@@ -66,6 +83,16 @@ def _compiled[F: Callable[..., Any]](function: F, **options: Any) -> F:
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
         dispatcher._cache = _Cache(function)
     return cast(F, dispatcher)
+
+
+def awaits_caching(kernel: Any) -> bool:
+    """Whether a kernel has a cache on disk, with nothing in it yet."""
+    return isinstance(kernel._cache, _Cache) and not kernel._cache._cache_file._load_index()
+
+
+def compile_for(kernel: Any, types: str) -> None:
+    """As a call would, with arguments of the types that Numba prints so."""
+    kernel.compile(sigutils.normalize_signature(types)[0])
 
 
 def strict_kernel[F: Callable[..., Any]](function: F) -> F:

@@ -104,7 +104,7 @@ class Split:
 @kernel
 def _assign_parts(classes: Ints, ordinal: Ints, keys: Keys, picks: Ints, out_of: int, folds: int) -> Ints:
     """The rows that are not tested cycle through the folds, and each cycle starts at a random fold."""
-    parts = np.zeros(len(classes), np.int32)
+    parts = np.empty(len(classes), np.int32)
     for row, label in enumerate(classes):
         is_tested, tested_before = one_per_window(keys[label], ordinal[row], picks[label], out_of)
         if is_tested:
@@ -112,6 +112,8 @@ def _assign_parts(classes: Ints, ordinal: Ints, keys: Keys, picks: Ints, out_of:
         elif folds > 1:
             cycle, place = divmod(ordinal[row] - tested_before, folds)
             parts[row] = (place + np.int64(uniform(~keys[label], cycle) * folds)) % folds
+        else:
+            parts[row] = 0
     return parts
 
 

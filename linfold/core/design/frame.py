@@ -55,7 +55,9 @@ class Coded:
 
     def count_each(self) -> Ints:
         """The cells of each of the values, and last the missing ones."""
-        return _count(self.codes, len(self.values) + 1)
+        counts = np.zeros(len(self.values) + 1, np.int64)
+        _count(self.codes, counts)
+        return counts
 
     def counts(self, missing: str) -> Counter[str]:
         rows = self.count_each().tolist()
@@ -79,11 +81,9 @@ class Coded:
 # NumPy's own `bincount` and `take` first widen the codes, which takes longer than the work.
 # A missing cell's code, −1, indexes the last entry.
 @kernel
-def _count(codes: Ints, size: int) -> Ints:
-    counts = np.zeros(size, np.int64)
+def _count(codes: Ints, counts: Ints) -> None:
     for code in codes:
         counts[code] += 1
-    return counts
 
 
 @kernel

@@ -18,7 +18,9 @@ class TextIndex:
     def find(self, values: pa.Array) -> Ints:
         """The position of each, or −1."""
         values = values.cast(pa.string())
-        return _find(hash_text(values), *text_buffers(values), self.table, *self.text)
+        found = np.full(len(values), -1, np.int32)
+        _find(hash_text(values), *text_buffers(values), self.table, *self.text, found)
+        return found
 
 
 @kernel
@@ -31,8 +33,9 @@ def _insert(hashes: Keys, table: Ints) -> None:
 
 
 @kernel
-def _find(hashes: Keys, characters: Array, ends: Ints, table: Ints, known: Array, known_ends: Ints) -> Ints:
-    found = np.full(len(hashes), -1, np.int32)
+def _find(
+    hashes: Keys, characters: Array, ends: Ints, table: Ints, known: Array, known_ends: Ints, found: Ints
+) -> None:
     for row in range(len(hashes)):
         at, length = np.int64(hashes[row] & np.uint64(len(table) - 1)), ends[row + 1] - ends[row]
         while table[at] >= 0 and found[row] < 0:
@@ -43,4 +46,3 @@ def _find(hashes: Keys, characters: Array, ends: Ints, table: Ints, known: Array
                 if same == length:
                     found[row] = table[at]
             at = (at + 1) & (len(table) - 1)
-    return found

@@ -16,12 +16,12 @@ from uuid import uuid4
 
 import dask
 import dask.threaded
-from dask.base import get_scheduler
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
 from linfold.core.engine.resources import (
+    active_scheduler,
     cluster,
     local_threads,
     one_blas_thread,
@@ -112,7 +112,7 @@ def _run[T](
     partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], Any], purpose: str | None, local: bool
 ) -> Any:
     report = begin_pass(purpose, len(partitions))
-    scheduler = dask.threaded.get if local else get_scheduler() or dask.threaded.get
+    scheduler = dask.threaded.get if local else active_scheduler() or dask.threaded.get
     watch = _Watch(report) if scheduler is dask.threaded.get else None
     work, is_remote = _Work(consume, watch), not local and cluster() is not None
     try:

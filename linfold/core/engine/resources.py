@@ -14,6 +14,7 @@ from threading import Lock
 from typing import Any
 
 import dask.config
+from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from threadpoolctl import ThreadpoolController
@@ -68,13 +69,14 @@ def scratch_directory() -> str | None:
     return directory
 
 
+def active_scheduler() -> Any:
+    """The function that Dask would compute with, or None. Asking Dask imports `distributed`, which is slow."""
+    return get_scheduler() if "distributed" in sys.modules or dask.config.get("scheduler", None) else None
+
+
 def cluster() -> Any:
     """The `distributed.Client` that Dask would compute on, or None."""
-    if "distributed" not in sys.modules:
-        return None
-    from dask.base import get_scheduler
-
-    return getattr(get_scheduler(), "__self__", None)
+    return getattr(active_scheduler(), "__self__", None)
 
 
 def local_threads() -> int:

@@ -152,24 +152,31 @@ def add_triangles(packed: Array, size: int, out: Floats) -> None:
                 into[k] += row[k]
 
 
-@kernel
 def sort_by_group(cells: Ints, group_of_cell: Ints, groups: int) -> tuple[Ints, Ints]:
     """Row numbers by group, in order, and where each group's run starts. Group −1 is left out."""
+    order, ends = np.empty(len(cells), np.int64), np.zeros(groups + 1, np.int64)
+    _counting_sort(cells, group_of_cell, order, ends)
+    return order, ends
+
+
+@kernel
+def _counting_sort(cells: Ints, group_of_cell: Ints, order: Ints, ends: Ints) -> None:
+    """The run of group g ends at ends[g + 1]."""
     strays = 0
     for cell in cells:
         strays |= group_of_cell[cell]
-    starts = np.zeros(groups + 2, np.int64)
     if not strays:  # the usual case, in which counting would only wait on one counter
-        starts[2:] = len(cells)
-        return np.arange(len(cells)), starts[1:]
+        for row in range(len(cells)):
+            order[row] = row
+        for slot in range(1, len(ends)):
+            ends[slot] = len(cells)
+        return
     for cell in cells:
-        starts[group_of_cell[cell] + 1] += 1
+        ends[group_of_cell[cell] + 1] += 1
     total = 0
-    for group in range(groups + 2):
-        starts[group], total = total, total + starts[group]
-    order, at = np.empty(len(cells), np.int64), starts.copy()
+    for slot in range(len(ends)):
+        ends[slot], total = total, total + ends[slot]
     for row in range(len(cells)):
         slot = group_of_cell[cells[row]] + 1
-        order[at[slot]] = row
-        at[slot] += 1
-    return order, starts[1:]
+        order[ends[slot]] = row
+        ends[slot] += 1

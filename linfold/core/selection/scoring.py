@@ -254,7 +254,8 @@ def _class_scores(
 ) -> ClassScores:
     assert block.labels is not None
     classes, labels, total = design.strata, block.labels, float(weights.sum())
-    confusion = _confusion(labels, prediction.value, weights, classes)
+    confusion = np.zeros((classes, classes))
+    _add_confusion(labels, prediction.value, weights, confusion)
     found, actual, claimed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
     outcomes = np.array([[total - actual - claimed + found, claimed - found], [actual - found, found]])
     focus = [design.positive] if classes == 2 else list(range(classes))
@@ -267,11 +268,9 @@ def _class_scores(
 
 
 @kernel
-def _confusion(labels: Ints, predicted: Ints, weights: Floats, classes: int) -> Floats:
-    confusion = np.zeros((classes, classes))
+def _add_confusion(labels: Ints, predicted: Ints, weights: Floats, confusion: Floats) -> None:
     for row in range(len(labels)):
         confusion[labels[row], predicted[row]] += weights[row]
-    return confusion
 
 
 @kernel
@@ -281,7 +280,8 @@ def _misses(shares: Floats, labels: Ints, weights: Floats) -> tuple[Floats, floa
     for row, label in enumerate(labels):
         of_truth[row] = shares[row, label]
         for other in range(shares.shape[1]):
-            squares += weights[row] * (shares[row, other] - (other == label)) ** 2
+            error = shares[row, other] - (other == label)
+            squares += weights[row] * error * error
     return of_truth, squares
 
 

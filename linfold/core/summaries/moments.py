@@ -58,9 +58,9 @@ class Moments:
         size, width = lead + len(design.dense), lead + design.width
         groups = np.zeros(len(block), np.int32) if groups is None else groups
         origin = np.zeros((group_count, width))
-        _set_origins(block.dense, rows, groups, origin[:, lead:size])
+        origin[:, lead:size] = _origins(block.dense, rows, groups, group_count)
         if block.target is not None:
-            _set_origins(block.target, rows, groups, origin[:, :lead])
+            origin[:, :lead] = _origins(block.target, rows, groups, group_count)
 
         def about(origin: Floats) -> Moments:
             weight, sums = np.zeros(group_count), np.zeros(origin.shape)
@@ -104,7 +104,9 @@ class Moments:
         weight = np.concatenate([part.weight * factor for part, factor in zip(parts, factors, strict=True)])
         origins = np.concatenate([part.origin for part in parts])
         deviations = np.concatenate([part.offset for part in parts])
-        total, origin, offset = _merge_means(weight, origins, deviations, groups.astype(np.int64), group_count)
+        shape = group_count, origins.shape[1]
+        total, origin, offset = np.zeros(group_count), np.zeros(shape), np.zeros(shape)
+        _merge_means(weight, origins, deviations, groups.astype(np.int64), total, origin, offset)
         scatter = _scatter_of(deviations, weight, parts[0].scatter.ndim == 1)
         count = log_weight = 0.0
         for part, factor in zip(parts, factors, strict=True):
@@ -173,10 +175,15 @@ def _scatter_of(deviations: Floats, weight: Floats, diagonal: bool) -> Floats:
     return weight @ deviations**2 if diagonal else (deviations.T * weight) @ deviations
 
 
-@strict_kernel
-def _set_origins(values: Array, rows: Ints, groups: Ints, origin: Floats) -> None:
+def _origins(values: Array, rows: Ints, groups: Ints, count: int) -> Floats:
     """The mean of each group's first few rows: near the true mean, and exact for a constant column."""
-    first, seen = np.empty(len(origin), np.int64), np.zeros(len(origin), np.int64)
+    origin = np.zeros((count, values.shape[1]))
+    _set_origins(values, rows, groups, np.empty(count, np.int64), np.zeros(count, np.int64), origin)
+    return origin
+
+
+@strict_kernel
+def _set_origins(values: Array, rows: Ints, groups: Ints, first: Ints, seen: Ints, origin: Floats) -> None:
     wanted = ORIGIN_ROWS * len(origin)
     for row in rows:
         group = groups[row]
@@ -215,11 +222,10 @@ def _add_compressed_sums(
 
 @strict_kernel
 def _merge_means(
-    weight: Floats, origins: Floats, offsets: Floats, groups: Ints, count: int
-) -> tuple[Floats, Floats, Floats]:
-    """The merged groups' weights, origins and offsets. Leaves in `offsets` each part's distance from its mean."""
+    weight: Floats, origins: Floats, offsets: Floats, groups: Ints, total: Floats, origin: Floats, offset: Floats
+) -> None:
+    """Fill in the merged groups' weights, origins and offsets, and leave in `offsets` each part's deviation."""
     width = origins.shape[1]
-    total, origin, offset = np.zeros(count), np.zeros((count, width)), np.zeros((count, width))
     for part in range(len(weight)):
         group = groups[part]
         if weight[part] > 0:
@@ -234,4 +240,3 @@ def _merge_means(
     for part in range(len(weight)):
         for j in range(width):
             offsets[part, j] -= offset[groups[part], j]
-    return total, origin, offset

@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 
 import httpx
 from prefect import get_client, settings
+from prefect.context import SettingsContext, get_settings_context
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 
@@ -18,6 +19,13 @@ from linfold.flows.servers.embedded import EmbeddedServer
 
 PROBE_SECONDS = 10
 SENDING_SECONDS = 30
+
+
+def start_prefect() -> None:
+    """Lets the embedded server, if that is the one in use, load while this process does."""
+    bypass_proxies_on_loopback()
+    if not settings.get_current_settings().api.url:
+        EmbeddedServer.of_home().start()
 
 
 @contextmanager
@@ -67,8 +75,12 @@ def prefect_answers() -> bool:
 
 
 def _probe(route: Literal["/health", "/admin/version"]) -> None:
-    with get_client(sync_client=True) as client, settings.temporary_settings({"client.max_retries": 0}):
-        client.request("GET", route, timeout=min(PROBE_SECONDS, settings.get_current_settings().api.request_timeout))
+    # `temporary_settings` would validate all the settings again, which takes longer than the request.
+    context = get_settings_context()
+    once = context.settings.client.model_copy(update={"max_retries": 0})
+    impatient = SettingsContext(profile=context.profile, settings=context.settings.model_copy(update={"client": once}))
+    with get_client(sync_client=True) as client, impatient:
+        client.request("GET", route, timeout=min(PROBE_SECONDS, context.settings.api.request_timeout))
 
 
 def _finish_sending() -> None:

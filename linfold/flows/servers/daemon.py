@@ -3,18 +3,20 @@
 import fcntl
 import os
 import socket
+import sqlite3
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from threading import Thread
 
 import uvicorn
-from prefect.server.api.server import create_app
 
+from linfold.flows.loading import loading
 from linfold.flows.servers.embedded import EmbeddedServer
 
 IDLE_SECONDS = float(os.environ.get("LINFOLD_IDLE_SECONDS", 600))
+SCHEMA = Path(__file__).with_name("prefect_schema.sql")
 
 
 def stop_when_idle(server: uvicorn.Server, embedded: EmbeddedServer, held: ExitStack) -> None:
@@ -33,8 +35,19 @@ def stop_when_idle(server: uvicorn.Server, embedded: EmbeddedServer, held: ExitS
             server.should_exit = True
 
 
+def create_tables() -> None:
+    """Prefect would replay every migration of its history, which takes seconds. It now runs those after `SCHEMA`."""
+    with closing(sqlite3.connect("prefect.db")) as database:
+        if not database.execute("SELECT 1 FROM sqlite_master").fetchall():
+            database.executescript(SCHEMA.read_text())
+
+
 def main() -> None:
-    config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=2)
+    create_tables()
+    with loading():
+        from prefect.server.api.server import create_app
+
+        config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     held = ExitStack()
     Thread(target=stop_when_idle, args=(server, EmbeddedServer(Path.cwd()), held), daemon=True).start()

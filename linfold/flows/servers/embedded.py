@@ -46,13 +46,17 @@ class EmbeddedServer:
     def password_file(self) -> Path:
         return self.folder / "password"
 
+    def start(self) -> None:
+        """Unless it is up. It loads in the background."""
+        with self.lock("start"):
+            if not self.is_alive():
+                self._launch()
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Start the server unless it is up, and keep it from going idle meanwhile."""
+        """Start the server, wait for it, and keep it from going idle meanwhile."""
         with self.lock("used", fcntl.LOCK_SH) as used:
-            with self.lock("start"):
-                if not self.is_alive():
-                    self._launch()
+            self.start()
             self._await_health()
             try:
                 yield

@@ -5,7 +5,6 @@ outlives its parent: when the line closes, however the parent ended, it marks th
 and their flow runs as crashed.
 """
 
-import gc
 import os
 import sys
 from collections.abc import Callable
@@ -19,18 +18,21 @@ from typing import TYPE_CHECKING, Any, cast
 from linfold.credentials import conceal
 from linfold.errors import LinfoldError, UnavailableError
 from linfold.flows.home import bypass_proxies_on_loopback, home, start_module, tracking_uri
+from linfold.flows.loading import loading
 
 if TYPE_CHECKING:
     from linfold.flows.tracking.store import Store
 
 _MLFLOW_DEFAULTS = {
-    "MLFLOW_UV_AUTO_DETECT": "false",  # or the user's project files are copied into the model
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",  # MLflow's own default waits four minutes for a dead server
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "OPENBLAS_NUM_THREADS": "1",  # idle ones spin
 }
+_NOT_NEEDED = ("polars", "pyspark", "scipy")
+"""MLflow imports these if it finds them, for kinds of data that we never give it."""
 
 
 def open_store() -> Store:
@@ -79,14 +81,12 @@ def _recorder(*_settings: object) -> _Recorder:
 
 
 def _serve(line: Connection) -> None:
-    gc.disable()  # imports make much to scan and little to collect
-    from linfold.flows.tracking.store import Store, is_outage
-
-    store = Store(tracking_uri())
-    with suppress(Exception):  # the first call meets the same error, and can report it
-        store.open()
-    gc.freeze()
-    gc.enable()
+    with loading(without=_NOT_NEEDED):
+        from linfold.flows.tracking.store import Store, is_outage
+    with loading():
+        store = Store(tracking_uri())
+        with suppress(Exception):  # the first call meets the same error, and can report it
+            store.open()
     with suppress(EOFError, ConnectionError):
         while True:
             ticket, method, args, kwargs = line.recv()

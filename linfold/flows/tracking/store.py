@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -24,24 +23,20 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from sqlalchemy import make_url
 from sqlalchemy.exc import OperationalError
 
-from linfold import __version__
 from linfold.credentials import conceal
 from linfold.errors import InputError
 from linfold.flows.home import LOOPBACK, MLFLOW_UI_PORT, home
+from linfold.flows.tracking.model_folder import DATA, write_model_folder
 from linfold.flows.tracking.open_runs import KILLED, OpenRuns, postpone
-from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, MODEL_FILE, PARENT_TAG, Entry, PastRun, RunEnd
+from linfold.flows.tracking.records import ERROR_TAG, FLOW_RUN_TAG, PARENT_TAG, Entry, PastRun, RunEnd
 
 CHAMPION = "champion"
-LOADER = "linfold.flows.tracking.pyfunc"
 _OUTAGES = (requests.ConnectionError, requests.Timeout, requests.exceptions.RetryError, OperationalError)
 # MLflow keeps an answer's status, and the cause of a failed download, only in its message.
 _STATUS = r"(?:error code|too many|Error\(.) ?(?:{0})\b|\b(?:{0}) (?:Client|Server) Error"
 _BUSY = re.compile(_STATUS.format("408|429|502|503|504") + "|Max retries exceeded|timed out|TEMPORARILY_UNAVAILABLE")
 _REFUSED = re.compile(_STATUS.format("401|403|500"))
 _IN_A_WORKERS_FOLDER = re.compile(r"/tmp\w+prefect/mlruns/")
-
-# An example would copy the user's rows into the model.
-warnings.filterwarnings("ignore", ".*An input example was not provided")
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -220,16 +215,10 @@ class Store:
             return f"models:/{run.outputs.model_outputs[0].model_id}"
         logged = self.client.create_logged_model(run.info.experiment_id, "model", run_id)
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, MODEL_FILE).write_bytes(content)
-            mlflow.pyfunc.save_model(
-                Path(folder, "model"),
-                loader_module=LOADER,
-                data_path=os.path.join(folder, MODEL_FILE),
-                mlflow_model=Model(logged.artifact_location, run_id, model_id=logged.model_id),
-                signature=ModelSignature.from_dict(signature) if signature else None,
-                pip_requirements=[f"linfold=={__version__}"],
-            )
-            self.client.log_model_artifacts(logged.model_id, os.path.join(folder, "model"))
+            model = Model(logged.artifact_location, run_id, model_id=logged.model_id)
+            model.signature = ModelSignature.from_dict(signature) if signature else None
+            write_model_folder(Path(folder), model, content)
+            self.client.log_model_artifacts(logged.model_id, folder)
         self.client.finalize_logged_model(logged.model_id, "READY")
         self.client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
         return str(logged.model_uri)
@@ -238,7 +227,7 @@ class Store:
         """The model file of an MLflow model."""
         self.open()
         try:
-            path = Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder), "data", MODEL_FILE)
+            path = Path(mlflow.artifacts.download_artifacts(uri, dst_path=folder), DATA)
         except MlflowException as error:
             if is_outage(error) or _REFUSED.search(error.message):
                 raise
@@ -250,9 +239,9 @@ class Store:
     def download_version(self, name: str, version: int, folder: str) -> Path:
         """The model file of a registered version. Only a listing without it counts as its absence."""
         files = get_artifact_repository(self.client.get_model_version_download_uri(name, str(version)))
-        if f"data/{MODEL_FILE}" not in (file.path for file in files.list_artifacts("data")):
+        if DATA not in (file.path for file in files.list_artifacts("data")):
             raise InputError(conceal(f"There is no linfold model at {files.artifact_uri}."))
-        return Path(files.download_artifacts(f"data/{MODEL_FILE}", folder))
+        return Path(files.download_artifacts(DATA, folder))
 
     def register(self, name: str, model_uri: str, run_id: str) -> int:
         """Add a version to the registered model, unless the run has one already, and return its number."""

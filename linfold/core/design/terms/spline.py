@@ -67,7 +67,9 @@ class Spline(BasisTerm):
     def entries(self, frame: Frame) -> Entries:
         if len(self.knots) == 1:
             return Entries(np.zeros((1, len(frame)), np.int32), np.ones((1, len(frame))))
-        return Entries(*_interpolate(np.ascontiguousarray(frame.number(self.of)), np.array(self.knots)))
+        slots, weights = np.zeros((2, len(frame)), np.int32), np.empty((2, len(frame)))
+        _interpolate(np.ascontiguousarray(frame.number(self.of)), np.array(self.knots), slots, weights)
+        return Entries(slots, weights)
 
     def symbolic(self, row: SymbolicRow) -> SymbolicEntries:
         if len(self.knots) == 1:
@@ -107,9 +109,8 @@ class Spline(BasisTerm):
 
 
 @kernel
-def _interpolate(values: Floats, knots: Floats) -> tuple[Ints, Floats]:
+def _interpolate(values: Floats, knots: Floats, slots: Ints, weights: Floats) -> None:
     """The two knots round each value, and their weights. The search has no branch for random values to mispredict."""
-    slots, weights = np.zeros((2, len(values)), np.int32), np.empty((2, len(values)))
     below, size = slots[0], len(knots) - 1
     while size > 1:
         half = size // 2
@@ -120,4 +121,3 @@ def _interpolate(values: Floats, knots: Floats) -> tuple[Ints, Floats]:
         low, high = knots[np.uint32(below[row])], knots[np.uint32(below[row] + 1)]
         share = min(max((values[row] - low) / (high - low), 0.0), 1.0)
         slots[1, row], weights[0, row], weights[1, row] = below[row] + 1, 1 - share, share
-    return slots, weights
