@@ -1,5 +1,6 @@
 """Rewrites the list of the kernels that are compiled ahead, by running the usual jobs: `make kernels`."""
 
+import json
 import os
 from contextlib import chdir
 from tempfile import TemporaryDirectory
@@ -30,13 +31,17 @@ def compiled_by(work, *arguments):
     """The lines for the kernels that Python calls; what those call is compiled with them."""
     from numba.core import event
 
+    from linfold.flows.precompile import describe, type_of
+
     with event.install_recorder("numba:compile") as recorder:
         work(*arguments)
     lines, depth = [], 0
     for _, happened in recorder.buffer:
         function = happened.data["dispatcher"].py_func
         if happened.is_start and not depth and "<locals>" not in function.__qualname__:
-            lines.append(f"{function.__module__}:{function.__qualname__} {happened.data['args']!r}\n")
+            name, kinds = f"{function.__module__}:{function.__qualname__}", happened.data["args"]
+            assert tuple(type_of(describe(kind)) for kind in kinds) == kinds, name
+            lines.append(json.dumps([name, *map(describe, kinds)]) + "\n")
         depth += 1 if happened.is_start else -1
     return lines
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 import numba
 import numpy as np
 from filelock import FileLock
-from numba.core import cgutils, sigutils
+from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.core.runtime import rtsys
 from numba.extending import intrinsic, register_jitable
@@ -88,11 +88,6 @@ def _compiled[F: Callable[..., Any]](function: F, **options: Any) -> F:
 def awaits_caching(kernel: Any) -> bool:
     """Whether a kernel has a cache on disk, with nothing in it yet."""
     return isinstance(kernel._cache, _Cache) and not kernel._cache._cache_file._load_index()
-
-
-def compile_for(kernel: Any, types: str) -> None:
-    """As a call would, with arguments of the types that Numba prints so."""
-    kernel.compile(sigutils.normalize_signature(types)[0])
 
 
 def strict_kernel[F: Callable[..., Any]](function: F) -> F:

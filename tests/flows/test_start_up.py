@@ -9,16 +9,15 @@ from contextlib import closing
 from pkgutil import resolve_name
 
 import pytest
-from numba.core.sigutils import normalize_signature
 
-from linfold.flows.precompile import usual_kernels
+from linfold.flows.precompile import type_of, usual_kernels
 from linfold.flows.servers.daemon import SCHEMA
 
 
 def test_the_listed_kernels_exist_and_take_as_many_arguments():
-    for name, types in usual_kernels():
+    for name, arguments in usual_kernels():
         parameters = inspect.signature(resolve_name(name).py_func).parameters
-        assert len(normalize_signature(types)[0]) == len(parameters), "Run `make kernels`."
+        assert len(list(map(type_of, arguments))) == len(parameters), "Run `make kernels`."
 
 
 def test_a_kernel_that_another_process_compiled_ahead_is_not_compiled_again(tmp_path):
