@@ -1,6 +1,7 @@
 """The main workloads."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,11 +26,6 @@ TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
 def least_squares() -> Iterator[Benchmark]:
     x, y = synthetic(*TALL)
 
-    def intel():
-        from sklearnex.linear_model import LinearRegression
-
-        return theta(LinearRegression().fit(x, y))
-
     def bare_gram():
         x.T @ x
         return answer
@@ -40,7 +36,6 @@ def least_squares() -> Iterator[Benchmark]:
         lambda: theta(linfold.LinearRegression().fit(x, y)),
         [
             Peer("scikit-learn `Ridge`", [lambda: theta(linear_model.Ridge(0, solver="cholesky").fit(x, y))]),
-            Peer("Intel extension", [intel]),
             Peer("bare XᵀX, no fit", [bare_gram]),
         ],
         1e-10,
@@ -59,7 +54,6 @@ def logistic() -> Iterator[Benchmark]:
         [
             *peers.logistic_peers(lambda model: theta(model.fit(x, y))),
             peers.intel_logistic(x, y),
-            peers.glum(x, y, family="binomial", alpha=1 / len(y), l1_ratio=0),
         ],
     )
 
@@ -138,7 +132,7 @@ def softmax() -> Iterator[Benchmark]:
     yield Benchmark(
         "Softmax, 500k × 50, 26 classes",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
-        [*peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"]), peers.intel_logistic(x, y)],
+        peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"]),
     )
 
 
@@ -168,21 +162,19 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Benchmark]:
 
 
 def parquet() -> Iterator[Benchmark]:
-    with TemporaryDirectory() as folder:
-        for name, task, model in (
-            ("Least squares", "regression", linfold.LinearRegression()),
-            ("Logistic", "classes", linfold.LogisticRegression(C=np.inf)),
-        ):
-            path, classify = (
-                linfold.write_synthetic(Path(folder) / f"{task}.parquet", *TALL, task, files=16),
-                task == "classes",
-            )
-            dask_ml = peers.ladder(lambda tol, p=path, c=classify: peers.dask_ml(p, c, tol), 1e-4, 1e-8)
-            yield Benchmark(
-                f"{name} from Parquet, 2M × 100",
-                lambda model=model, path=path: theta(model.fit(linfold.read(path, target="y"))),
-                [Peer("dask-ml", dask_ml), peers.spark_peer(path, classify)],
-            )
+    for name, task, model, on_java in (
+        ("Least squares", "regression", linfold.LinearRegression(), peers.spark_least_squares),
+        ("Logistic", "classes", linfold.LogisticRegression(C=np.inf), peers.h2o_logistic),
+    ):
+        with TemporaryDirectory() as folder:
+            path = linfold.write_synthetic(Path(folder, "rows.parquet"), *TALL, task, files=16)
+            dask_ml = peers.ladder(partial(peers.dask_ml, path, task == "classes"), 1e-4, 1e-8)
+            with on_java(path) as peer:
+                yield Benchmark(
+                    f"{name} from Parquet, 2M × 100",
+                    lambda model=model, path=path: theta(model.fit(linfold.read(path, target="y"))),
+                    [Peer("dask-ml", dask_ml), peer],
+                )
 
 
 def small() -> Iterator[Benchmark]:

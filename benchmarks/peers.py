@@ -1,14 +1,25 @@
 """The peers' quickest routes to an answer as accurate as linfold's."""
 
 import os
-from collections.abc import Callable
-from functools import cache, partial
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
+from uuid import uuid4
 
 import numpy as np
 from sklearn import linear_model
 
 from benchmarks.data import theta
 from benchmarks.harness import Peer
+from linfold.flows.home import LOOPBACK
 
 
 def ladder(run: Callable[[float], object], *tolerances: float) -> list[Callable[[], object]]:
@@ -55,31 +66,82 @@ def dask_ml(path, classify: bool, tolerance: float):
     return theta((LogisticRegression if classify else LinearRegression)(solver="newton", tol=tolerance).fit(x, y))
 
 
-@cache
-def _spark():
+def _lacking(name: str, module: str) -> Peer | None:
+    """A peer that says why it cannot run, unless both its library and Java are here."""
+    missing = "Java" if find_spec(module) else module
+
+    def fail():
+        raise ImportError(name=missing)
+
+    return None if find_spec(module) and shutil.which("java") else Peer(name, [fail])
+
+
+@contextmanager
+def spark_least_squares(path) -> Iterator[Peer]:
+    """Starting Java is not part of the time."""
+    if lacking := _lacking("Spark", "pyspark"):
+        yield lacking
+        return
+    from pyspark.ml import feature, regression
     from pyspark.sql import SparkSession
 
-    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
-    builder = SparkSession.builder.master("local[*]").config("spark.driver.memory", "8g")
-    for key in ("host", "bindAddress"):
-        builder = builder.config(f"spark.driver.{key}", "127.0.0.1")
-    session = builder.config("spark.ui.enabled", "false").config("spark.ui.showConsoleProgress", "false").getOrCreate()
-    session.sparkContext.setLogLevel("ERROR")
-    return session
-
-
-def spark_peer(path, classify: bool) -> Peer:
-    def run(tolerance: float):
-        from pyspark.ml import classification, feature, regression
-
-        frame = _spark().read.parquet(str(path))
+    def run():
+        frame = session.read.parquet(str(path))
         frame = feature.VectorAssembler(inputCols=frame.columns[:-1], outputCol="features").transform(frame)
-        kind = classification.LogisticRegression if classify else regression.LinearRegression
-        model = kind(labelCol="y", tol=tolerance, maxIter=1000).fit(frame)
+        model = regression.LinearRegression(labelCol="y").fit(frame)
         return np.r_[model.intercept, model.coefficients.toArray()][None]
 
-    try:
-        _spark()  # starting Java is not part of the time
-    except ImportError, RuntimeError:
-        return Peer("Spark (needs pyspark and Java)", [partial(__import__, "pyspark.absent")])
-    return Peer("Spark", ladder(run, 1e-13))
+    os.environ["SPARK_LOCAL_IP"] = LOOPBACK
+    settings = {"driver.memory": "8g", "driver.host": LOOPBACK, "driver.bindAddress": LOOPBACK}
+    settings |= {"ui.enabled": "false", "ui.showConsoleProgress": "false"}
+    builder = SparkSession.builder.master("local[*]").config(map={f"spark.{k}": v for k, v in settings.items()})
+    with builder.getOrCreate() as session:
+        session.sparkContext.setLogLevel("ERROR")
+        yield Peer("Spark", [run])
+
+
+@contextmanager
+def h2o_logistic(path) -> Iterator[Peer]:
+    """Loading the files is part of the time, and starting Java is not."""
+    if lacking := _lacking("H2O", "h2o"):
+        yield lacking
+        return
+    import h2o
+    from h2o.estimators import H2OGeneralizedLinearEstimator
+
+    def run(tolerance: float):
+        h2o.remove_all()
+        frame = h2o.import_file(str(path), col_types={"y": "numeric"})
+        frame["y"] = frame["y"].asfactor()
+        stops = {"beta_epsilon": tolerance, "objective_epsilon": tolerance**2, "gradient_epsilon": tolerance**2}
+        model = H2OGeneralizedLinearEstimator(family="binomial", lambda_=0, solver="IRLSM", **stops)
+        coefficients = model.train(y="y", training_frame=frame).coef()
+        return np.array([[coefficients[name] for name in ("Intercept", *frame.columns[:-1])]])
+
+    with _h2o_node(Path(h2o.__file__).parent / "backend" / "bin" / "h2o.jar") as port:
+        h2o.no_progress()
+        with redirect_stdout(sys.stderr):  # it remarks on the age of its build
+            connection = h2o.connect(ip=LOOPBACK, port=port, verbose=False, telemetry=False)
+        with connection:
+            yield Peer("H2O", ladder(run, 1e-3, 1e-6))
+
+
+@contextmanager
+def _h2o_node(jar: Path) -> Iterator[int]:
+    """The port of a server of our own. `h2o.init` would join any that runs here, or look for others by multicast."""
+    with socket.create_server((LOOPBACK, 0)) as free:
+        port = free.getsockname()[1]
+    with TemporaryDirectory() as folder:
+        (members := Path(folder, "members")).write_text(f"{LOOPBACK}:{port}\n")
+        options = {"ip": LOOPBACK, "web_ip": LOOPBACK, "port": port, "flatfile": members, "name": uuid4().hex}
+        options |= {"ice_root": folder, "log_dir": folder}
+        command = ["java", "-Xmx8g", "-Dsys.ai.h2o.telemetry.disabled=true", "-jar", jar, "-allow_unsupported_java"]
+        command += [word for name, value in options.items() for word in (f"-{name}", str(value))]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as java:
+            try:
+                if not any("Cloud of size 1 formed" in line for line in java.stdout):
+                    raise RuntimeError("H2O did not start.")
+                Thread(target=java.stdout.read, daemon=True).start()  # or its log would fill the pipe
+                yield port
+            finally:
+                java.kill()
