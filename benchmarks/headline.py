@@ -51,10 +51,7 @@ def logistic() -> Iterator[Benchmark]:
     yield Benchmark(
         "Logistic, 2M × 100",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
-        [
-            *peers.logistic_peers(lambda model: theta(model.fit(x, y))),
-            peers.intel_logistic(x, y),
-        ],
+        [*peers.logistic_peers(lambda model: theta(model.fit(x, y))), peers.intel_logistic(x, y)],
     )
 
 

@@ -1,162 +1,243 @@
-"""Fits, predicts and evaluates from files, through an estimator, a two-worker cluster and the command."""
+"""Times tasks on files through an estimator, a two-worker cluster and the command. Each time includes reading."""
 
 import argparse
-import gzip
-import json
-from collections.abc import Callable
+import os
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import statsmodels.formula.api as smf
 
 import linfold
-from benchmarks import script
+from benchmarks import peers, script
 from benchmarks.cluster import workers
 from benchmarks.command import fresh_home, python
-from benchmarks.data import REAL, real, synthetic
-from benchmarks.harness import SECONDS_FOR_REPEATS, measured, once, relative_error, typical
+from benchmarks.harness import Run, once, relative_error
 
-TASKS = ("fit", "predict", "evaluate")
-TOLERANCES = (1e-6, 1e-8, 1e-10)
+AGREEMENT = 1e-5
+SECONDS_FOR_REPEAT = 3
+ORDERS = 300_000
+FIRST_ROWS = 1000
+"""Fits are compared by their predictions for these."""
+LOGISTIC = "--model logistic --no-standardize --test-size 0"
+LINEAR = "--model linear --alpha 0 --test-size 0"
 
 
 @dataclass(frozen=True)
-class Case:
+class Task:
     name: str
-    file: str
-    write: Callable[[Path], object]
-    solver: str = "newton-cholesky"
-    """The peer's. "cholesky" makes the model a ridge regression."""
-    agreement: float = 1e-5
-    """Of the predicted probabilities or means."""
+    command: str
+    estimator: Run | None = None
+    peer: Sequence[Run] = ()
+    """From the loosest setting to the tightest. The first whose answer agrees is the one that is timed."""
+    script: str | None = None
+    """The peer as a process of its own, which is worth timing only where starting is most of the work."""
 
 
-def generated(*shape, **options):
-    return lambda path: linfold.write_synthetic(path, *shape, **options)
+def plain(name: str, path: str, with_script: bool = False) -> Iterator[Task]:
+    """A logistic model of all the columns."""
+    ours, theirs, head = linfold.LogisticRegression(), [], script.read(path)[0].head(FIRST_ROWS).copy()
+    rows = partial(linfold.read, path, "y")
+
+    def fit(tolerance: float) -> np.ndarray:
+        theirs[:] = [script.fit("newton-cholesky", tolerance, *script.read(path))]
+        return theirs[0].predict_proba(head)
+
+    def scripted(task: str, rest: str = "") -> str | None:
+        return f"{task} {path} peer.model {rest}" if with_script else None
+
+    yield Task(
+        f"{name}: fit",
+        f"train {path} --target y {LOGISTIC} --save {path}.model",
+        lambda: ours.fit(rows()).predict_proba(head),
+        peers.ladder(fit, 1e-6, 1e-8, 1e-10),
+        scripted("fit", "newton-cholesky 1e-6"),
+    )
+    yield Task(
+        "predict",
+        f"predict {path}.model {path} --out out.parquet",
+        lambda: ours.predict_proba(rows()).compute(),
+        [lambda: theirs[0].predict_proba(script.read(path)[0])],
+        scripted("predict", "out.parquet"),
+    )
+    yield Task(
+        "evaluate",
+        f"evaluate {path}.model {path}",
+        lambda: ours.score(rows()),
+        [lambda: theirs[0].score(*script.read(path))],
+        scripted("evaluate"),
+    )
 
 
-def single_precision(path: Path) -> None:
-    x, y = synthetic(1_000_000, 40, "classes")
-    pd.DataFrame(x.astype(np.float32)).add_prefix("x").assign(y=y).to_parquet(path, use_dictionary=False)
+def small() -> Iterator[Task]:
+    linfold.write_synthetic("small.csv", 1000, 10, "classes")
+    yield from plain("1,000 × 10, CSV", "small.csv", with_script=True)
 
 
-def with_levels(path: Path) -> None:
-    x, y = synthetic(2_000_000, 12, "classes")
-    names = np.array([f"level {code}" for code in range(40)])
-    levels = {f"c{index}": names[(5 * x[:, index] + 20).clip(0, 39).astype(int)] for index in range(6)}
-    pd.DataFrame(x[:, 6:]).add_prefix("x").assign(**levels, y=y).to_parquet(path)
+def text() -> Iterator[Task]:
+    linfold.write_synthetic("text.csv", 500_000, 50, "classes", decimals=5)
+    yield from plain("500k × 50, CSV", "text.csv")
 
 
-def public(name: str, target: str, **options):
-    return lambda path: real(name, **options).rename(columns={target: "y"}).to_csv(path, index=False)
+def parquet() -> Iterator[Task]:
+    linfold.write_synthetic("tall.parquet", 2_000_000, 50, "classes")
+    yield from plain("2M × 50, Parquet", "tall.parquet")
 
 
-def libsvm(path: Path) -> None:
-    path.write_bytes(gzip.decompress((REAL / "a9a.gz").read_bytes()))
+def orders() -> pd.DataFrame:
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame(random.normal(size=(ORDERS, 6)).round(4)).add_prefix("x")
+    frame["price"] = random.lognormal(6, 1, ORDERS).round(2)
+    for name, levels in {"region": 12, "brand": 40, "shop": 1000, "customer": 30_000}.items():
+        frame[name] = name[0] + pd.Series((levels * random.random(ORDERS) ** 2).astype(int)).astype(str)
+    frame["placed"] = np.datetime64("2026-01-01T00:00:00") + random.integers(0, 365 * 86_400, ORDERS)
+    effect = frame.x0 + np.sin(2 * frame.x1) + frame.x2 * frame.x3 / 2 + (frame.region == "r0")
+    return frame.assign(amount=effect + random.normal(size=ORDERS), y=1 * (effect + random.logistic(size=ORDERS) > 1))
 
 
-CASES = [
-    Case("1,000 × 10", "small.csv", generated(1000, 10, "classes")),
-    Case("2M × 50", "tall.csv", generated(2_000_000, 50, "classes", decimals=5)),
-    Case("2M × 100, ridge", "ridge.parquet", generated(2_000_000, 100), "cholesky"),
-    Case("20M × 5", "narrow.parquet", generated(20_000_000, 5, "classes")),
-    Case("20,000 × 2,000", "wide.parquet", generated(20_000, 2000, "classes")),
-    Case("1M × 40, float32 (the peer to 1e-3)", "single.parquet", single_precision, agreement=1e-3),
-    Case("2M × 12, half of 40 levels", "levels.parquet", with_levels),
-    Case("1M × 30, 3 classes, 1 in 1,000 rare", "rare.parquet", generated(1_000_000, 30, "classes", 3, 1000)),
-    Case("100k × 30, 200 classes", "classes.parquet", generated(100_000, 30, "classes", 200), "newton-cg"),
-]
-CASES += [
-    Case("bank", "bank.csv", public("bank-full.csv.gz", "y", sep=";")),
-    Case("letter", "letter.csv", public("letter.csv", "letter")),
-    Case("shuttle", "shuttle.csv", public("shuttle_train.csv.gz", "class")),
-    Case("a9a, sparse", "a9a.svm", libsvm),
-] * REAL.is_dir()
+def features() -> Iterator[Task]:
+    """The first three are the plain counterparts of the rest."""
+    frame = orders()
+    head, columns = frame.head(FIRST_ROWS), [*frame.columns[: frame.columns.get_loc("shop")]]
+    frame[[*columns, "y"]].to_parquet("plain.parquet", row_group_size=50_000)
+    frame.to_parquet("orders.parquet", row_group_size=50_000)
+    prices = frame.price.map("{:,.2f} €".format).str.translate(str.maketrans(",.", ".,"))
+    frame[[*columns, "y"]].assign(price=prices).to_csv("euros.csv", sep=";", decimal=",", index=False)
+    rows, read = partial(linfold.read, "orders.parquet"), partial(pd.read_parquet, "orders.parquet")
+    train, linear = "train orders.parquet", f"amount ~ {' + '.join(columns)}"
+    chosen = f"--target y --features {','.join(columns)}"
+
+    def logistic(data: Any, **options: Any) -> np.ndarray:
+        return linfold.LogisticRegression(**options).fit(data).predict_proba(head)[:, 1]
+
+    def euros(tolerance: float) -> np.ndarray:
+        x = pd.read_csv("euros.csv", sep=";", decimal=",")
+        x["price"] = x.price.str.replace(r"[. €]", "", regex=True).str.replace(",", ".").astype(float)
+        return script.fit("newton-cholesky", tolerance, x[columns], x.y).predict_proba(head[columns])[:, 1]
+
+    def errors_of_numbers(errors: pd.Series) -> np.ndarray:
+        return errors[columns[:7]].to_numpy()
+
+    def clustered() -> np.ndarray:
+        groups = {"groups": pd.factorize((x := read()).customer)[0]}
+        return errors_of_numbers(smf.ols(linear, x).fit(cov_type="cluster", cov_kwds=groups).bse)
+
+    yield from plain("300k × 9, 2 of levels, Parquet", "plain.parquet")
+    yield Task(
+        "fit, from CSV with `1.234,50 €`",
+        f"train euros.csv --target y {LOGISTIC}",
+        lambda: logistic(linfold.read("euros.csv", "y")),
+        peers.ladder(euros, 1e-6, 1e-8, 1e-10),
+    )
+    formula = "y ~ x0 * x1 + log(price) + region:x3 + brand + C(weekday(placed))"
+    in_patsy = "y ~ x0 * x1 + np.log(price) + region:x3 + brand + C(placed.dt.weekday)"
+    yield Task(
+        "fit a formula with a date",
+        f"{train} --formula '{formula}' {LOGISTIC} --alpha 0",
+        lambda: logistic(rows(formula=formula), C=np.inf),
+        [lambda: smf.logit(in_patsy, read()).fit(disp=False).predict(head)],
+    )
+    yield Task(
+        "`--terms smooth`",
+        f"{train} {chosen} --model logistic --test-size 0 --terms smooth",
+        lambda: logistic(rows("y", features=columns, terms="smooth")),
+    )
+    yield Task(
+        "`--hash` 30,000 levels",
+        f"{train} {chosen},customer {LOGISTIC} --hash customer=4096",
+        lambda: logistic(rows("y", features=[*columns, "customer"], hash={"customer": 4096})),
+    )
+    yield Task(
+        "fixed effects of 1,000 and 30,000 levels",
+        f"{train} --formula '{linear} | shop + customer' {LINEAR}",
+        lambda: linfold.LinearRegression().fit(rows(formula=f"{linear} | shop + customer")).predict(head),
+    )
+    model, outside = linfold.LinearRegression(), smf.ols(linear, frame).fit()
+    yield Task(
+        "least squares with `--cluster`",
+        f"{train} --formula '{linear}' {LINEAR} --cluster customer --save linear.model",
+        lambda: errors_of_numbers(model.fit(rows(formula=linear, cluster="customer")).summary()["std_err"]),
+        [clustered],
+    )
+    linfold.LinearRegression().fit(rows(formula=linear)).save("interval.model")
+    yield Task(
+        "`predict --interval`",
+        "predict interval.model orders.parquet --out out.parquet --interval 0.95",
+        lambda: linfold.load("interval.model").predict_frame(rows(), interval=0.95)[["lower", "upper"]].to_numpy(),
+        [lambda: outside.get_prediction(read()).conf_int()],
+    )
+    yield Task(
+        "`predict --explain 3`",
+        "predict interval.model orders.parquet --out out.parquet --explain 3",
+        lambda: linfold.load("interval.model").predict_frame(rows(), explain=3).contribution_1.to_numpy(),
+    )
+    yield Task("`evaluate --by`, 12 groups", "evaluate plain.parquet.model plain.parquet --by region")
+    yield Task("`export` as SQL", "export plain.parquet.model --out model.sql")
 
 
-def in_process(case: Case, path: str) -> tuple[list[float], np.ndarray]:
-    """Each time includes reading the file."""
-    model = linfold.Ridge() if case.solver == "cholesky" else linfold.LogisticRegression()
-    rows = partial(linfold.read, path, target="y")
-    model.fit(rows())  # compiles, and on a cluster imports
-    runs = lambda: model.fit(rows()), lambda: script.predict(model, rows()).compute(), lambda: model.score(rows())
-    seconds, answers = zip(*map(measured, runs), strict=True)
-    return list(seconds), answers[1]
+INPUTS: list[Callable[[], Iterator[Task]]] = [small, text, parquet, features]
 
 
-def peer_in_process(case: Case, path: str, expected: np.ndarray) -> tuple[list[float], float]:
-    """Its times at the loosest tolerance that agrees, and that tolerance."""
-    for tolerance in TOLERANCES:
-        fit = partial(lambda tolerance: script.fit(case.solver, tolerance, *script.read(path)), tolerance)
-        first, model = once(fit)
-        predicting, answer = measured(lambda model=model: script.predict(model, script.read(path)[0]))
-        if relative_error(answer, expected) <= case.agreement:
-            scoring, _ = measured(lambda model=model: model.score(*script.read(path)))
-            return [typical(fit, first), predicting, scoring], tolerance
-    raise AssertionError(f"The peer's answer for {case.name} is off by {relative_error(answer, expected):.0e}.")
+def warm(run: Run) -> tuple[float, Any]:
+    """A short run is timed when it is made again."""
+    seconds, answer = once(run)
+    return (seconds, answer) if seconds > SECONDS_FOR_REPEAT else once(run)
 
 
-def warm(*arguments: object) -> tuple[float, str]:
-    """A whole process's seconds and output. A short one is timed on its second run."""
-    first, (_, printed) = once(run := partial(python, *arguments))
-    return first if first > SECONDS_FOR_REPEATS else once(run)[0], printed
+def process(module: str, words: str) -> float:
+    return python("-m", module, *shlex.split(words))[0]
 
 
-def by_command(case: Case, path: str, expected: np.ndarray) -> list[float]:
-    model, out, run = f"{path}.model", f"{path}.out.parquet", partial(warm, "-m", "linfold")
-    kind = ("--model", "linear", "--alpha", 1 / len(expected)) if case.solver == "cholesky" else ("--model", "logistic")
-    train = "train", path, "--target", "y", *kind, "--no-standardize", "--test-size", 0, "--save", model, "--json"
-    python("-m", "linfold", *train)  # starts the server, and compiles what only the command uses
-    runs = run(*train), run("predict", model, path, "--out", out), run("evaluate", model, path, "--json")
-    found = pd.read_parquet(out).filter(like="probability" if expected.ndim > 1 else "prediction")
-    assert relative_error(found.to_numpy().squeeze(), expected) < 1e-5
-    trained, evaluated = (json.loads(runs[at][1])["metrics"] for at in (0, 2))
-    assert np.isclose(trained["train_deviance"], evaluated["test_deviance"])
-    return [seconds for seconds, _ in runs]
+def peer_seconds(task: Task, expected: Any) -> float | None:
+    for run in task.peer:
+        seconds, answer = warm(run)
+        if relative_error(answer, expected) <= AGREEMENT:
+            return seconds
+    assert not task.peer, f"The peer's answer for {task.name} is off by {relative_error(answer, expected):.0e}."
+    return None
 
 
-def by_script(case: Case, path: str, tolerance: float) -> list[float]:
-    rest = (case.solver, tolerance), (f"{path}.peer.parquet",), ()
-    tasks = zip(TASKS, rest, strict=True)
-    return [warm("-m", "benchmarks.script", task, path, f"{path}.peer", *own)[0] for task, own in tasks]
+def shown(seconds: float | None, peer: float | None = None) -> str:
+    return "" if seconds is None else f"{seconds:.3g}" + (f" ({peer / seconds:.1f}×)" if peer else "")
 
 
-def compare(case: Case, folder: Path, with_peer: bool) -> None:
-    case.write(file := folder / case.file)
-    threads, expected = in_process(case, path := str(file))
+def compare(tasks: Sequence[Task], with_peers: bool) -> None:
+    runs = {at: task.estimator for at, task in enumerate(tasks) if task.estimator}
+    on_threads = {}
+    for at, run in runs.items():
+        run()  # compiles
+        on_threads[at] = once(run)
     with workers(2):
-        cluster, answer = in_process(case, path)
-    assert relative_error(answer, expected) < 1e-5
-    command = by_command(case, path, expected)
-    peer = scripted = [np.nan] * len(TASKS)
-    if with_peer:
-        peer, tolerance = peer_in_process(case, path, expected)
-        scripted = by_script(case, path, tolerance)
-    for at, task in enumerate(TASKS):
-        name = "" if at else f"{case.name}, {file.suffix[1:]}"
-        cells = peer[at], (threads, peer), (cluster, peer), scripted[at], (command, scripted)
-        shown = (
-            f"{cell[0][at]:.3g} ({cell[1][at] / cell[0][at]:.1f}×)" if isinstance(cell, tuple) else f"{cell:.3g}"
-            for cell in cells
-        )
-        print("|", " | ".join([name, task, *shown]), "|", flush=True)
-    for written in folder.glob(f"{case.file}*"):
-        written.unlink()
+        on_cluster = {at: warm(run) for at, run in runs.items()}
+    for at, task in enumerate(tasks):
+        (threads, expected), (cluster, answer) = (found.get(at, (None, None)) for found in (on_threads, on_cluster))
+        assert threads is None or relative_error(answer, expected) <= AGREEMENT, task.name
+        peer = peer_seconds(task, expected) if with_peers else None
+        scripted = process("benchmarks.script", task.script) if with_peers and task.script else None
+        command = shown(process("linfold", task.command), scripted)
+        cells = task.name, shown(peer), shown(threads, peer), shown(cluster, peer), shown(scripted), command
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
-    by_file = {Path(case.file).stem: case for case in CASES}
+    inputs = {tasks.__name__: tasks for tasks in INPUTS}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.interfaces", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(by_file)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(inputs)} (default: all)")
     parser.add_argument("--alone", action="store_true", help="time linfold only")
     options = parser.parse_args()
-    print("| Input | Task | scikit-learn (s) | Estimator (s) | Two workers (s) | Script (s) | Command (s) |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    with fresh_home() as folder:
-        for name in options.names or by_file:
-            compare(by_file[name], folder, not options.alone)
+    print("| Task | Peer (s) | Estimator (s) | Two workers (s) | Peer's script (s) | Command (s) |")
+    print("|---|--:|--:|--:|--:|--:|")
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # the peer's script starts in the new folder
+    with fresh_home() as folder, chdir(folder):
+        process("linfold", next(small()).command)  # starts the server, and compiles what only the command uses
+        for name in options.names or inputs:
+            compare(list(inputs[name]()), not options.alone)
 
 
 if __name__ == "__main__":
