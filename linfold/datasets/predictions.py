@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -236,25 +237,29 @@ def _write_file(predict: _Predict, table: Table, out: str | Path) -> _Predicted:
 def _write_folder(predict: _Predict, table: Table, out: str, keys: Sequence[str]) -> _Predicted:
     """Each task writes its own rows, so that only counts and names come back."""
     with replacing_folder(out, predict.schema, keys) as draft:
-        tasks = [
-            p.batches.then(predict).then(partial(_write_part, draft, n)) for n, p in enumerate(predict.pieces(table))
-        ]
-        parts = [part for found in engine.each(tasks, list, "predict") for part in found]
+        tasks = [piece.batches.map(partial(_numbered, at)) for at, piece in enumerate(predict.pieces(table))]
+        parts = engine.each(tasks, partial(_write_part, predict, draft), "predict")
         draft.names.extend(name for names, _ in parts for name in names)
     return sum((total for _, total in parts), _NOTHING)
 
 
-def _write_part(draft: Draft, task: int, predicted: Iterable[_Predicted]) -> Iterator[tuple[list[str], _Predicted]]:
-    total = _NOTHING
+def _numbered(task: int, batch: Batch) -> tuple[int, Batch]:
+    return task, batch
 
-    def batches() -> Iterator[pa.RecordBatch]:
+
+def _write_part(predict: _Predict, draft: Draft, numbered: Iterable[tuple[int, Batch]]) -> tuple[list[str], _Predicted]:
+    """Only the batches tell which task this is, since all tasks share one copy of the model."""
+    total, names = _NOTHING, []
+
+    def predicted(batches: Iterable[Batch]) -> Iterator[pa.RecordBatch]:
         nonlocal total
-        for part in predicted:
+        for part in predict(batches):
             total += part
             yield part.columns
 
-    names = draft.write(task, batches())
-    yield names, total
+    for task, pairs in groupby(numbered, itemgetter(0)):
+        names += draft.write(task, predicted(batch for _, batch in pairs))
+    return names, total
 
 
 def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted], T]) -> Iterator[T]:
@@ -262,17 +267,22 @@ def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted],
     held_rows = HELD_CELLS // len(predict.schema)
     size = min(table.partition_bytes, held_rows * min(source.row_bytes for source in table.sources))
     pieces = predict.pieces(replace(table, cut_at=size))
+    finished = partial(_finished, predict, finish)
     report, done = begin_pass("predict", len(pieces)), 0
     for is_held, run in groupby(pieces, lambda piece: piece.nbytes <= 2 * held_rows * piece.source.row_bytes):
         waiting, wave = list(run), engine.parallelism() if is_held else 1
         for start in range(0, len(waiting), wave):
             now = waiting[start : start + wave]
             if is_held:
-                yield from engine.stream([piece.batches.then(predict).map(finish) for piece in now], None)
+                yield from chain(*engine.each([piece.batches for piece in now], finished, None))
             else:
                 yield from map(finish, predict(now[0].read_here()))
             done += len(now)
             report(done)
+
+
+def _finished[T](predict: _Predict, finish: Callable[[_Predicted], T], batches: Iterable[Batch]) -> list[T]:
+    return list(map(finish, predict(batches)))
 
 
 def _rendered(render: Callable[[pa.RecordBatch], tuple[Any, int]], predicted: _Predicted) -> _Predicted:

@@ -13,6 +13,9 @@ import linfold
 from linfold import InputError
 from linfold.core.design.encoder import ReadOptions
 from linfold.core.prediction.model import Model
+from linfold.datasets.cells.notation import Notation
+from linfold.datasets.cells.numbers import to_numbers
+from linfold.datasets.cells.times import to_days
 from linfold.datasets.io.table import open_for
 from linfold.datasets.predictions import predict_frame, write_predictions
 from linfold.datasets.prepare import labelled_rows
@@ -327,3 +330,35 @@ def test_times_of_day_may_be_classes_and_long_durations_levels(write):
 
 def test_a_missing_value_code_with_a_thousands_mark(write):
     assert load(write('x,y\n1,1.5\n"1,000",2\n3,3\n'), na_values="1,000").frame.x.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.string_view()])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"row_group_size": 70},
+        {"use_dictionary": False},
+        {"use_dictionary": False, "column_encoding": {"town": "DELTA_BYTE_ARRAY"}},
+    ],
+)
+def test_text_in_parquet_means_the_same_however_it_is_stored(tmp_path, kind, options):
+    towns, prices = ["Ayr"] * 150 + [None] * 50 + ["Bath", " Ayr"] * 50, ["1,5", "2,25", "10"] * 100
+    rows = pa.table({"town": pa.array(towns, kind), "price": pa.array(prices, kind), "y": np.arange(300.0)})
+    pq.write_table(rows, tmp_path / "rows.parquet", **options)
+    found = load(tmp_path / "rows.parquet").frame
+    assert found.price.tolist() == [1.5, 2.25, 10] * 100
+    assert found.town.tolist() == [(town or "(missing)").strip() for town in towns]
+
+
+@pytest.mark.parametrize("cell", ["2026-01-31", "2026-01-31 14", "2026-01-31T14:05:09.25", "2026-01-31 14:05+02:00"])
+@pytest.mark.parametrize("others", [[], ["2026/02/01"]])
+def test_a_time_is_read_alike_beside_any_other_spelling(cell, others):
+    days = to_days(pa.array([cell, *others]), ())[0].as_py()
+    assert days == pytest.approx(pd.Timestamp(cell).timestamp() / 86_400, rel=1e-14)
+
+
+@pytest.mark.parametrize(("other", "value"), [("7", 7), ("NA", None), ("1.200", 1200), ("1 200,5", 1200.5)])
+def test_a_decimal_comma_is_read_alike_beside_any_other_spelling(other, value):
+    found = to_numbers(pa.array(["-1,25", "1,234", ",5e3", other]), Notation.named(","), ())
+    assert found.to_pylist() == [-1.25, 1.234, 500, value]

@@ -11,7 +11,7 @@ from linfold.core.types import Array, Floats, Ints
 
 Compressed = tuple[Ints, Ints, Floats]
 
-TRANSPOSED_ROWS = 128
+TRANSPOSED_ROWS = 32
 ROWS_AHEAD, LINE_BYTES, LINES_AHEAD = 6, 64, 8
 
 
@@ -32,7 +32,10 @@ def gather(source: Array, rows: Ints, shifts: Floats, groups: Ints, out: Floats)
         return
     # Column-major: read each column in runs, while the rows being written stay in the nearest cache.
     for start in range(0, len(rows), TRANSPOSED_ROWS):
+        ahead = np.int64(source.ctypes.data) + rows[min(start + 2 * TRANSPOSED_ROWS, len(rows) - 1)] * source.strides[0]
         for j in range(columns):
+            for line in range(TRANSPOSED_ROWS * 8 // LINE_BYTES):  # the processor follows only a few columns by itself
+                prefetch(ahead + j * source.strides[1] + line * LINE_BYTES)
             column, at = source[:, j], np.uint64(lead + j)
             for k in range(np.uint64(start), np.uint64(min(start + TRANSPOSED_ROWS, len(rows)))):
                 out[k, at] = column[np.uint64(rows[k])] - shifts[np.uint32(groups[k]), j]

@@ -46,10 +46,10 @@ class Bins(Value):
 
     def count(self, values: Array, unseen: int, weights: Floats | None) -> Floats:
         if self.levels is None:
-            places = np.where(np.isnan(values), self.size - 1, np.searchsorted(self.edges, values))
+            places = np.where(np.isnan(values), self.size - 1, _ranks(values, np.array(self.edges)))
         else:
-            kept = np.array([*self.levels, unseen + 1])
-            places = np.searchsorted(kept, values)
+            kept = np.array([*self.levels, unseen + 1], values.dtype)
+            places = _ranks(values, kept)
             places = np.where(kept[places] == values, places, len(self.levels) + (values == unseen))
         return np.bincount(places, weights, self.size).astype(np.float64)
 
@@ -57,6 +57,11 @@ class Bins(Value):
         """Σ (new − old) × log(new / old), over the bins' shares."""
         new, old = np.array([counts / counts.sum(), self.weights if is_weighted else self.rows]).clip(LEAST_SHARE)
         return float((new - old) @ np.log(new / old))
+
+
+def _ranks(values: Array, edges: Array) -> Array:
+    """How many of a few edges each value exceeds. A binary search would mispredict most of its branches."""
+    return (np.ascontiguousarray(values) > edges[:, None]).sum(axis=0, dtype=np.uint8)  # type: ignore[no-any-return]
 
 
 def sampling_rates(rows: Rows, includes_test: bool = False) -> Floats:

@@ -10,26 +10,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from linfold.datasets.cells.notation import ANY_NUMBER, THOUSAND_OR_FRACTION, Notation, quantities, unit_key
-from linfold.datasets.cells.text import BOOLEAN, INFINITY, NUMBER_MARKERS, BadCell, is_text, matches, tidy
+from linfold.datasets.cells.text import (
+    BOOLEAN,
+    INFINITY,
+    NUMBER_MARKERS,
+    BadCell,
+    decoded,
+    is_text,
+    matches,
+    parsed,
+    tidy,
+)
 
 _AS_LEVELS = "name the column in --categorical if it holds levels"
 
 
 def are_numbers(text: pa.Array) -> bool:
-    """Whether all are plain numbers, which is far quicker to learn than any pattern."""
-    with suppress(pa.ArrowInvalid):
-        text[:16].cast(pa.float64())  # Arrow goes on to the end after a failure, and slowly
-        text.cast(pa.float64())
-        return True
-    return False
+    return parsed(text, pa.float64()) is not None
 
 
 def to_numbers(
     cells: pa.Array, notation: Notation, na_values: Sequence[str], unit: str = "", needs_unit: bool = False
 ) -> pa.Array:
     """As float64, where a missing value is null or NaN. Text has `unit` in every cell or, unless it needs it, none."""
-    if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
+    cells = decoded(cells)
     codes = missing_codes(na_values, cells.type)
     if is_text(cells.type) or pa.types.is_temporal(cells.type):
         cells = cells.cast(pa.string())
@@ -91,13 +95,11 @@ def _parse(text: pa.Array, notation: Notation, na_values: Sequence[str]) -> pa.A
     if notation.is_ambiguous and (ambiguous := matches(tidy(text, na_values), THOUSAND_OR_FRACTION)).any():
         remedy = "Name the decimal mark with --decimal . or --decimal ,"
         raise BadCell(int(ambiguous.argmax()), f"could be a fraction or in the thousands. {remedy}")
-    if notation.decimal == ".":
-        with suppress(pa.ArrowInvalid):
-            return text.cast(pa.float64())
+    if (numbers := _ungrouped(text, notation)) is not None:
+        return numbers
     text = tidy(text, (*NUMBER_MARKERS, *na_values))
-    if notation.decimal == ".":
-        with suppress(pa.ArrowInvalid):
-            return text.cast(pa.float64())
+    if (numbers := _ungrouped(text, notation)) is not None:
+        return numbers
     is_good = matches(text, f"{replace(notation, grouped=True).pattern}|{BOOLEAN}|{INFINITY}")
     if not notation.grouped:  # 1,234.5 and 1 234 can be nothing else, but 1,234 can
         is_good &= ~matches(text, THOUSAND_OR_FRACTION.replace("[.,]", "," if notation.decimal == "." else r"\."))
@@ -107,6 +109,15 @@ def _parse(text: pa.Array, notation: Notation, na_values: Sequence[str]) -> pa.A
     for old, new in ((notation.decimal, "."), ("−", "-"), ("true", "1"), ("false", "0")):
         text = pc.replace_substring(text, old, new)
     return text.cast(pa.float64())
+
+
+def _ungrouped(text: pa.Array, notation: Notation) -> pa.Array | None:
+    """The numbers, if they have nothing but digits, a sign, the decimal mark and an exponent."""
+    if notation.decimal == ".":
+        return parsed(text, pa.float64())
+    if pc.any(pc.match_substring(text, ".")).as_py():
+        return None
+    return parsed(pc.replace_substring(text, ",", "."), pa.float64())
 
 
 def _why_not_a_number(cell: pa.Array, notation: Notation) -> str:

@@ -42,3 +42,16 @@ def tidy(cells: pa.Array, markers: Sequence[str]) -> pa.Array:
     """As text without padding, where blanks and `markers` are null."""
     text = pc.utf8_trim_whitespace(cells.cast(pa.string()))
     return pc.if_else(pc.is_in(text, pa.array(["", *markers])), None, text)
+
+
+def decoded(cells: pa.Array) -> pa.Array:
+    return cells.dictionary_decode() if pa.types.is_dictionary(cells.type) else cells
+
+
+def parsed(text: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """The cells as `kind` if Arrow can read them all as they are, which is far quicker to learn than any pattern."""
+    try:
+        text[:16].cast(kind)  # Arrow goes on to the end after a failure, and slowly
+        return text.cast(kind)
+    except pa.ArrowInvalid:
+        return None

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from linfold.datasets.cells.text import NUMBER_MARKERS, BadCell, matches, tidy
+from linfold.datasets.cells.text import NUMBER_MARKERS, BadCell, matches, parsed, tidy
 
 MICROSECONDS_A_DAY = 86_400e6
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
@@ -76,15 +76,19 @@ def _parse_clocks(text: pa.Array) -> pa.Array:
 
 
 def _parse_dates(text: pa.Array) -> pa.Array:
+    """Most columns are in ISO 8601 throughout, and respelling a cell takes many times as long as reading it."""
+    kind = pa.timestamp("us", "UTC")
+    for plain in (pa.timestamp("us"), kind):
+        if (moments := parsed(text, plain)) is not None:
+            return moments
     for pattern, replacement in (
         (r"^(\d{4})/(\d\d)/", r"\1-\2-"),
         (r"^(\d{4}-\d\d)$", r"\1-01"),
         (r"^(\d{4}-\d\d-\d\d)$", r"\1T00:00"),
         (r"(\.\d{6})\d+", r"\1"),
-        (r"([T ]\d\d:[\d:.]+)(?: ?UTC)?$", r"\1Z"),
+        (r"([T ]\d\d[\d:.]*)(?: ?UTC)?$", r"\1Z"),
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)
-    kind = pa.timestamp("us", "UTC")
     with suppress(pa.ArrowInvalid):
         return text.cast(kind)
     for row, cell in enumerate(text):

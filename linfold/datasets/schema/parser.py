@@ -21,7 +21,7 @@ from linfold.core.types import Array, Floats, Ints, Mask
 from linfold.datasets.cells.levels import to_levels
 from linfold.datasets.cells.notation import Notation, notation_of
 from linfold.datasets.cells.numbers import are_numbers, to_numbers
-from linfold.datasets.cells.text import DOT_MARKERS, MARKERS, BadCell, is_text, tidy
+from linfold.datasets.cells.text import DOT_MARKERS, MARKERS, BadCell, decoded, is_text, tidy
 from linfold.datasets.cells.times import to_days
 from linfold.datasets.io.source import Batch, matrix_names
 from linfold.errors import InputError
@@ -304,9 +304,10 @@ class Parser:
         """Text in a format with types has only its own column for evidence."""
         trained, notation = self.encoder.dialect, batch.notation
         if notation is None:
-            if not is_text(cells.type) or (trained.decimal != "," and are_numbers(cells[:EVIDENCE_CELLS])):
+            first = decoded(cells[:EVIDENCE_CELLS])
+            if not is_text(first.type) or (trained.decimal != "," and are_numbers(first)):
                 return Notation(grouped=trained.grouped and trained.decimal == ".")
-            notation = notation_of(cells[:EVIDENCE_CELLS])
+            notation = notation_of(first)
         return notation.or_else(trained)
 
     def _levels(self, batch: Batch, column: LevelColumn) -> Coded:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from linfold.core.types import Mask
+from linfold.datasets.cells.text import is_text
 from linfold.datasets.io.files import File
 from linfold.datasets.io.source import (
     BOUNDED_BYTES,
@@ -48,7 +49,7 @@ class Parquet(FileSource):
         groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         self.rows = [group.num_rows for group in groups]
-        self.with_nulls = {c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count}
+        self.with_nulls = {c.path_in_schema for c in chunks if (found := c.statistics) is not None and found.null_count}
         self.skipped: frozenset[int] = frozenset()
 
     def incomplete(self) -> set[str]:
@@ -94,10 +95,12 @@ class Parquet(FileSource):
             yield from map(Batch, batches_of(no_columns(rows)))
             return
         is_bounded = 8 * rows * len(columns) <= BOUNDED_BYTES
+        footer = _footer(self.file)
         with self.file.open() as raw:
             reader = _reader(
                 raw,
-                metadata=_footer(self.file),
+                metadata=footer,
+                read_dictionary=self._repetitive(footer, columns, span),
                 pre_buffer=is_bounded and not self.file.is_local,  # few requests, where each is slow
                 buffer_size=BUFFER_BYTES,
             )
@@ -105,7 +108,26 @@ class Parquet(FileSource):
             threads = not is_bounded and self.file.is_local
             fewest = min(FEWEST_ROWS, 2 * batch_rows(len(columns)))
             most = max(batch_rows(BATCHES_PER_BLOCK * len(columns)), fewest)
-            # Runs of row groups are cut evenly, since a batch that straddles two is put together by copying.
             for run, length in grouped_spans(self.rows[span.start : span.stop], most):
-                step = max(ceil(length / max(round(length / most), 1)), 1)
-                yield from map(Batch, reader.iter_batches(step, span[run.start : run.stop], columns, threads))
+                groups, batches = span[run.start : run.stop], max(round(length / most), 1)
+                step = max(ceil(length / batches), 1)
+                if batches > BATCHES_PER_BLOCK:
+                    yield from map(Batch, reader.iter_batches(step, groups, columns, threads))
+                else:  # a stream would hold a page of every column as well
+                    whole = reader.read_row_groups(groups, columns, threads).combine_chunks()
+                    yield from map(Batch, whole.to_batches(step))
+                    del whole
+
+    def _repetitive(self, footer: pq.FileMetaData, columns: Sequence[str], span: range) -> list[str]:
+        """The columns of text that are stored as codes of few values. Left so, they are neither spelled nor hashed."""
+        if not (texts := {name for name in columns if is_text(self.schema.field(name).type)}):
+            return []
+        leaves = {path: at for at in range(footer.num_columns) if (path := footer.schema.column(at).path) in texts}
+        groups = [footer.row_group(group) for group in span]
+        return [name for name, leaf in leaves.items() if all(_is_coded(group.column(leaf)) for group in groups)]
+
+
+def _is_coded(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Plain text takes four bytes for each cell's length alone. Arrow cannot read the delta encodings as codes."""
+    is_small = chunk.total_uncompressed_size < 4 * chunk.num_values
+    return is_small and chunk.physical_type == "BYTE_ARRAY" and not any("DELTA" in name for name in chunk.encodings)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from linfold.datasets.cells.levels import to_levels
 from linfold.datasets.cells.notation import QUANTITY, Notation, quantities
 from linfold.datasets.cells.numbers import to_numbers
-from linfold.datasets.cells.text import BOOLEAN, MARKERS, NUMBER_MARKERS, is_text, matches, tidy
+from linfold.datasets.cells.text import BOOLEAN, MARKERS, NUMBER_MARKERS, decoded, is_text, matches, tidy
 from linfold.datasets.cells.times import ANY_TIME, to_moments
 from linfold.errors import InputError
 
@@ -74,8 +74,7 @@ class CellReader:
 
     def __call__(self, cells: pa.Array, kind: OperandKind | None, notation: Notation | None) -> pa.Array:
         """Cells with a `notation` come from a format without types."""
-        if pa.types.is_dictionary(cells.type):
-            cells = cells.dictionary_decode()
+        cells = decoded(cells)
         if pa.types.is_float16(cells.type):
             cells = cells.cast(pa.float32())
         if kind == "boolean" and pa.types.is_integer(cells.type):  # SQLite has no other booleans
