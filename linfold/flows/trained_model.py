@@ -14,6 +14,7 @@ from linfold.core.prediction.model import Model
 from linfold.core.prediction.rules import Regression
 from linfold.core.types import Array, Floats
 from linfold.datasets.predictions import predict_frame
+from linfold.datasets.reading import Reading
 from linfold.errors import InputError
 from linfold.export.files import export
 from linfold.export.single_row import SingleRows
@@ -114,6 +115,8 @@ class TrainedModel:
         return np.asarray(frame.loc[:, frame.columns.str.startswith(prefix)])
 
     def _as_frame(self, rows: Any) -> Any:
+        if isinstance(rows, Reading):
+            return rows.table
         if isinstance(rows, np.ndarray):
             return pd.DataFrame(rows).add_prefix("x")
         if isinstance(rows, pd.Series):

@@ -187,3 +187,11 @@ def test_output_wider_than_its_input_is_never_held_whole(tmp_path, monkeypatch, 
     predict(model, tmp_path / name, tmp_path / "out.parquet")
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet"), expected)
     assert max(held) < 250
+
+
+def test_a_loaded_model_predicts_from_files(tmp_path):
+    rows = linfold.read(linfold.write_synthetic(tmp_path / "rows.parquet", 50, 3), "y")
+    (fitted := linfold.LinearRegression().fit(rows)).save(tmp_path / "model")
+    loaded, expected = linfold.load(tmp_path / "model"), fitted.predict(rows).compute()
+    np.testing.assert_allclose(loaded.predict(rows), expected)
+    np.testing.assert_allclose(loaded.predict_frame(rows).prediction, expected)

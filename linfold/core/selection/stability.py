@@ -61,7 +61,7 @@ class Bins(Value):
 
 def _ranks(values: Array, edges: Array) -> Array:
     """How many of a few edges each value exceeds. A binary search would mispredict most of its branches."""
-    return (np.ascontiguousarray(values) > edges[:, None]).sum(axis=0, dtype=np.uint8)  # type: ignore[no-any-return]
+    return (np.ascontiguousarray(values) > edges[:, None]).sum(axis=0, dtype=np.uint8)
 
 
 def sampling_rates(rows: Rows, includes_test: bool = False) -> Floats:
