@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+import linfold
 from linfold import InputError
 from linfold.core import engine
 from linfold.core.recipe import Penalty
