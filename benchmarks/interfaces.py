@@ -139,7 +139,7 @@ def features() -> Iterator[Task]:
     in_patsy = "y ~ x0 * x1 + np.log(price) + region:x3 + brand + C(placed.dt.weekday)"
     yield Task(
         "fit a formula with a date",
-        f"{train} --formula '{formula}' {LOGISTIC} --alpha 0",
+        f"{train} --formula '{formula}' --model logistic --alpha 0 --test-size 0",
         lambda: logistic(rows(formula=formula), C=np.inf),
         [lambda: smf.logit(in_patsy, read()).fit(disp=False).predict(head)],
     )
