@@ -56,7 +56,9 @@ def start_compiling() -> None:
         processes = min(CPU_COUNT - 1, MOST_PROCESSES)
         with (home() / "compiler.log").open("w") as log:
             for share in range(processes):
-                Thread(target=start_module(__name__, share, processes, log=log).wait, daemon=True).start()
+                # Linux weighs priorities only within a session. Ctrl-C spares a process group too.
+                process = start_module(__name__, share, processes, log=log, start_new_session=False, process_group=0)
+                Thread(target=process.wait, daemon=True).start()
 
 
 def _compile(share: int, processes: int) -> None:

@@ -10,6 +10,7 @@ from scipy.linalg import lapack, solve_triangular
 from scipy.special import expit
 
 from linfold.core.block import Block
+from linfold.core.engine import one_blas_thread
 from linfold.core.linalg.tile import Grams, symmetric, tiles
 from linfold.core.optimize.objective import Objective
 from linfold.core.prediction.intervals import WIDEST_STORED
@@ -42,6 +43,7 @@ def ridge_variances(fit: Fit, sample: Block) -> Callable[[Floats], Floats] | Non
 
     def variances(contrasts: Floats) -> Floats:
         rows = np.pad(contrasts, ((0, 0), (1, 0)))[:, free]
-        return np.asarray(np.sum(solve_triangular(lower, rows.T, lower=True) ** 2, axis=0)[None])
+        with one_blas_thread():  # waking the others takes longer than so small a solve
+            return np.asarray(np.sum(solve_triangular(lower, rows.T, lower=True) ** 2, axis=0)[None])
 
     return None if failed else variances

@@ -46,7 +46,7 @@ def main() -> None:
     create_tables()
     with loading():
         from prefect.server.api.server import create_app
-
+    with loading():  # `create_app` collects garbage, and so would scan all that is not frozen yet
         config = uvicorn.Config(create_app(final=True), log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     held = ExitStack()
