@@ -29,7 +29,8 @@ def home(subfolder: str = "") -> Path:
 def start_module(module: str, *arguments: object, log: IO[str], **settings: Any) -> Popen[bytes]:
     """In a session of its own: Ctrl-C must not reach it, or the interrupted run is never marked."""
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    return Popen(command, stdin=DEVNULL, stdout=log, stderr=log, **{"start_new_session": True} | settings)
+    settings.setdefault("start_new_session", True)
+    return Popen(command, stdin=DEVNULL, stdout=log, stderr=log, **settings)
 
 
 @contextmanager

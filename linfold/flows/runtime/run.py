@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 import httpx
-from prefect import flow, get_client, get_run_logger, task
+from prefect import Flow, get_client, get_run_logger, task
 from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
@@ -75,7 +75,7 @@ def tracked[R](
             raise Abort  # which Prefect lets pass without calling its server
         return as_state(final)
 
-    as_flow = flow(name=f"linfold-{command}", version=__version__, **UNSTORED)(perform)
+    as_flow = _JsonFlow(perform, name=f"linfold-{command}", version=__version__, **UNSTORED)
     with prefect_server(), explaining():
         try:
             as_flow({name: _abridged(value) for name, value in params.items()}, return_state=True)
@@ -88,6 +88,12 @@ def tracked[R](
     if errors:
         raise errors[0]
     return results[0]
+
+
+class _JsonFlow(Flow[..., State[None]]):
+    def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        """Ours are JSON already. Prefect would import FastAPI to encode them."""
+        return parameters
 
 
 def _abridged(value: Any) -> Any:
