@@ -270,7 +270,10 @@ def _in_order[T](predict: _Predict, table: Table, finish: Callable[[_Predicted],
     finished = partial(_finished, predict, finish)
     report, done = begin_pass("predict", len(pieces)), 0
     for is_held, run in groupby(pieces, lambda piece: piece.nbytes <= 2 * held_rows * piece.source.row_bytes):
-        waiting, wave = list(run), engine.parallelism() if is_held else 1
+        waiting = list(run)
+        longest = max(piece.nbytes / piece.source.row_bytes for piece in waiting)
+        # Each wave waits for its slowest task, so small files go many to a wave.
+        wave = engine.parallelism() * max(int(held_rows / max(longest, 1)), 1) if is_held else 1
         for start in range(0, len(waiting), wave):
             now = waiting[start : start + wave]
             if is_held:

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import resource
+import shutil
 import signal
 
 import numpy as np
@@ -196,3 +197,13 @@ def test_a_loaded_model_predicts_from_files(tmp_path):
     loaded, expected = linfold.load(tmp_path / "model"), fitted.predict(rows).compute()
     np.testing.assert_allclose(loaded.predict(rows), expected)
     np.testing.assert_allclose(loaded.predict_frame(rows).prediction, expected)
+
+
+def test_many_small_files_are_read_once_for_a_fit_and_predicted_in_order(tmp_path):
+    path = linfold.write_synthetic(tmp_path / "rows.parquet", 400, 3, files=40)
+    frame, found = pd.read_parquet(path), load(path)
+    written = write_predictions(found.model(), linfold.read(path).table, tmp_path / "out.parquet", ["y"])
+    assert written.rows == 400 and pd.read_parquet(tmp_path / "out.parquet").y.equals(frame.y)
+    shutil.rmtree(path)
+    expected = linfold.LinearRegression().fit(frame.drop(columns="y"), frame.y).coef_
+    np.testing.assert_allclose(found.model().predictor.coef[:, 0], expected)

@@ -15,6 +15,7 @@ from linfold.datasets.schema.parser import ParsedRows, Parser
 from linfold.datasets.schema.profile import Profile, profile_partition
 from linfold.errors import InputError
 
+MANY_FILES, SMALL_FILE_BYTES = 32, 1 << 20
 _CODEC = Codec("profile", Profile.pack, Profile.unpack)
 
 
@@ -56,7 +57,8 @@ def profile_table(
     cache = cache or SummaryCache()
     spans = partial(_file_spans, table, cache, term_options)
     numbers = frozenset(column.name for column in parser.encoder.numbers)
-    if any(source.is_costly for source in table.sources):
+    # Incremental state is keyed by the way of reading, which must not change as a folder grows.
+    if any(source.is_costly for source in table.sources) or (_has_small_files(table) and not cache.is_incremental):
         partitions, sources = _kept(table, parser, cache, spans)
         kept: tuple[Partition[ParsedRows], ...] | None = partitions
     else:
@@ -76,6 +78,12 @@ def profile_table(
         raise (NoTargetError if is_unlabelled else InputError)(_why_no_rows(table, profile))
     parser = replace(parser, identifiers=())
     return ProfiledTable(table, parser, profile, tuple(sources), kept, cache, spans(parser, sources))
+
+
+def _has_small_files(table: Table) -> bool:
+    """So many and so small that opening them takes longer than decoding them."""
+    count = len(table.sources)
+    return count >= MANY_FILES and sum(source.nbytes for source in table.sources) < count * SMALL_FILE_BYTES
 
 
 def _file_spans(
