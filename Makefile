@@ -39,7 +39,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.command
-	$(BIN)/python -m benchmarks.cluster speed
+	$(BIN)/python -m benchmarks.cluster shares
 
 docs: .venv/.runtime
 	$(BIN)/python -m linfold.cli.reference > docs/job.md

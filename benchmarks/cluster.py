@@ -1,29 +1,35 @@
-"""Prints how fits scale on a Dask cluster, and what a pass sends over its network."""
+"""Prints what bounds a fit's scaling on a Dask cluster, and what a pass sends over its network."""
 
 import argparse
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import dask
 import numpy as np
-from distributed import Client, LocalCluster
+from distributed import Client
 from distributed.comm.tcp import TCP
 
 import linfold
-from benchmarks.harness import measured, relative_error
-from linfold.core.engine import Meter
+from benchmarks.harness import once, relative_error
+from linfold.core.engine import Meter, Partition
 from linfold.core.engine.execute import FAN_IN
+from linfold.core.engine.placement import bundle_size
+from linfold.flows import predict as predicting
 
+TALL, MANY_CLASSES = (8_000_000, 50, "classes"), (2_000_000, 50, "classes", 26)
 FITS = {
-    "Least squares, 2M × 100": (linfold.LinearRegression, (2_000_000, 100)),
-    "Logistic, 2M × 100": (linfold.LogisticRegression, (2_000_000, 100, "classes")),
-    "Softmax, 500k × 50, 26 classes": (linfold.LogisticRegression, (500_000, 50, "classes", 26)),
+    "LDA, 8M × 50": (linfold.LinearDiscriminantAnalysis(), TALL),
+    "Logistic, 8M × 50": (linfold.LogisticRegression(), TALL),
+    "OvO logistic, 2M × 50, 26 classes": (linfold.OneVsOneClassifier(linfold.LogisticRegression()), MANY_CLASSES),
+    "Softmax, the same data": (linfold.LogisticRegression(), MANY_CLASSES),
 }
-SCALING_TARGET = 1.7
-OVERHEAD_TARGET = 1.3
+FILES = 16
 
 WIDTHS = (10, 100, 400)
 WORKERS = (1, 2, 4)
@@ -33,40 +39,61 @@ TRAFFIC_FILES = 32
 
 @contextmanager
 def workers(count: int) -> Iterator[Client]:
-    cluster = LocalCluster(
-        n_workers=count,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address=None,
-        scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-    )
-    with cluster, Client(cluster) as client:
-        yield client
+    """The scheduler and each one-thread worker is a process of its own."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        file = str(Path(folder, "scheduler.json"))
+        shared = "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard", "--scheduler-file", file
+        worker = "worker", "--nthreads", "1", "--no-nanny", "--memory-limit", "0"
+        for role in [("scheduler", "--port", "0"), *[worker] * count]:
+            process = subprocess.Popen([sys.executable, "-m", "dask", *role, *shared], stderr=subprocess.DEVNULL)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        with Client(scheduler_file=file) as client:
+            client.wait_for_workers(count)
+            yield client
 
 
-def fit(estimator: type, data: Path) -> np.ndarray:
-    return estimator().fit(linfold.read(data, target="y")).coef_
+def fit(estimator, data: Path) -> np.ndarray:
+    return estimator.fit(linfold.read(data, target="y")).model_.predictor.coef
 
 
-def speed(folder: Path) -> None:
-    print("| From Parquet | 2 threads (s) | 1 worker (s) | 2 workers (s) | 1 worker / 2 | 2 workers / threads |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for index, (name, (estimator, shape)) in enumerate(FITS.items()):
-        data = linfold.write_synthetic(folder / f"fit-{index}.parquet", *shape, files=8)
-        with dask.config.set(num_workers=2):
-            threads, expected = measured(partial(fit, estimator, data))
-        seconds = []
-        for count in (1, 2):
-            with workers(count):
-                taken, answer = measured(partial(fit, estimator, data))
-            assert relative_error(answer, expected) < 2e-6
-            seconds.append(taken)
-        scaling, overhead = seconds[0] / seconds[1], seconds[1] / threads
-        verdicts = (
-            f"{scaling:.2f}×{' missed' * (scaling < SCALING_TARGET)}",
-            f"{overhead:.2f}×{' missed' * (overhead > OVERHEAD_TARGET)}",
+def spent(run: Callable[[], object], client: Client) -> np.ndarray:
+    """The seconds on the clock, and the processor seconds of the driver, the scheduler and all the workers."""
+
+    def clocks() -> np.ndarray:
+        on_workers = sum(client.run(time.process_time).values())
+        return np.array(
+            [time.perf_counter(), time.process_time(), client.run_on_scheduler(time.process_time), on_workers]
         )
-        print(f"| {name} | {threads:.3g} | {seconds[0]:.3g} | {seconds[1]:.3g} | {' | '.join(verdicts)} |", flush=True)
+
+    run()
+    before = clocks()
+    run()
+    return clocks() - before
+
+
+def shares(folder: Path) -> None:
+    print("| From Parquet | Threads (s) | Two workers (s) | Driver | Scheduler | Both |\n|---|--:|--:|--:|--:|--:|")
+
+    @cache
+    def data(shape: tuple) -> Path:
+        return linfold.write_synthetic(folder / f"{shape[0]}.parquet", *shape, files=FILES)
+
+    def predict() -> int:
+        FITS["Logistic, 8M × 50"][0].save(model := folder / "logistic.model")
+        return predicting.predict(str(model), linfold.Job(data=data(TALL)), f"{folder}/out/", (), False).rows
+
+    runs = {name: partial(fit, estimator, data(shape)) for name, (estimator, shape) in FITS.items()}
+    with workers(2) as client:
+        for name, run in (runs | {"`predict` into a folder, 8M × 50": predict}).items():
+            with dask.config.set(scheduler="threads", num_workers=2):
+                expected, (threads, _) = run(), once(run)
+            answers = []
+            seconds, *processors = spent(lambda run=run, answers=answers: answers.append(run()), client)
+            assert relative_error(answers[-1], expected) < 2e-6
+            driver, scheduler, _ = processors / np.sum(processors)
+            percentages = " | ".join(f"{share:.1%}" for share in (driver, scheduler, driver + scheduler))
+            print(f"| {name} | {threads:.3g} | {seconds:.3g} | {percentages} |", flush=True)
 
 
 def bytes_sent() -> int:
@@ -92,7 +119,7 @@ def last_pass(client: Client, data: Path) -> tuple[int, int, int, int]:
         readings.append(np.array([done, sum(tasks.values()), sum(client.run(bytes_sent).values()), bytes_sent()]))
 
     with Meter(read).running():
-        fit(linfold.LinearRegression, data)
+        fit(linfold.LinearRegression(), data)
     return tuple(readings[-1] - readings[-2])
 
 
@@ -108,9 +135,10 @@ def traffic(folder: Path) -> None:
         with workers(count) as client:
             rows += [(width, count, *last_pass(client, files[width])) for width in WIDTHS]
     for width, count, partitions, tasks, summaries, orders in sorted(rows):
-        expected_tasks = 1 + partitions + (partitions - 1) / (FAN_IN - 1)
-        expected_bytes = 8 * (width + 1) ** 2 * (1 + partitions * (1 - 1 / count)) + 2_000 * expected_tasks
-        expected_orders = partitions * (4_000 + 300 * width)
+        bundles = partitions / bundle_size([Partition(list)] * partitions, count)
+        expected_tasks = 1 + bundles + (bundles - 1) / (FAN_IN - 1)
+        expected_bytes = 8 * (width + 1) ** 2 * (1 + bundles * (1 - 1 / count)) + 2_000 * expected_tasks
+        expected_orders = bundles * (4_000 + 300 * width)
         print(
             f"| {width} | {count} | {partitions} | {tasks} | {expected_tasks:.0f} "
             f"| {summaries / 1e6:.2f} | {expected_bytes / 1e6:.2f} | {orders / 1e6:.2f} | {expected_orders / 1e6:.2f} |"
@@ -118,7 +146,7 @@ def traffic(folder: Path) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (speed, traffic)}
+    tables = {table.__name__: table for table in (shares, traffic)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cluster", description=__doc__)
     parser.add_argument("table", nargs="?", choices=tables, help="(default: both)")
     chosen = parser.parse_args().table

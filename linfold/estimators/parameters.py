@@ -1,6 +1,8 @@
 """What each constructor parameter may be. A name means the same in every class, so one table serves them all."""
 
 from collections.abc import Callable
+from functools import cache
+from inspect import signature
 from numbers import Integral, Real
 from typing import Any, get_args
 
@@ -85,10 +87,18 @@ RULES: dict[str, Constraint] = {
 def check_parameters(estimator: Any) -> None:
     """A class's `_choices` lists those of parameters that differ between classes, such as `solver`."""
     choices = getattr(estimator, "_choices", {})
-    for name, value in estimator.get_params(deep=False).items():
+    kind: type = type(estimator)
+    for name in _parameter_names(kind):
+        value = getattr(estimator, name)
         allows, words = _one_of(*choices[name]) if name in choices else RULES.get(name, (lambda _: True, ""))
         if not allows(value):
             raise InputError(f"The {name!r} parameter of {type(estimator).__name__} is {value!r}: it must be {words}.")
+
+
+@cache
+def _parameter_names(kind: type) -> list[str]:
+    """`get_params` would inspect the signature at each fit."""
+    return sorted(signature(kind).parameters)
 
 
 def one_ratio(l1_ratio: Any) -> float:

@@ -13,9 +13,10 @@ from linfold.core.design.encoder import Encoder
 from linfold.core.engine import Meter, Partition
 from linfold.core.prediction.model import Model
 from linfold.core.recipe import Rebalance, Recipe
+from linfold.core.summaries.derivatives import Differentiator
 from linfold.core.training import train
 from linfold.errors import InputError, ScratchError
-from tests.core.building import UNIT_RIDGE, classification, error, rows_of, theta, whole
+from tests.core.building import UNIT_RIDGE, classification, counted, error, rows_of, theta, whole
 
 RECIPES = {
     "linear": Recipe(),
@@ -103,6 +104,40 @@ def test_a_cluster_bundles_partitions_and_rounds_as_threads_do(client):
     assert engine.each(held, lambda items: next(iter(items))[0], None) == [(i + 1) / 3 for i in range(count)]
     spilled = pickle.loads(pickle.dumps(held[2].inputs[0].compute()))
     np.testing.assert_equal(list(held[2].read(spilled)), thirds(2))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 37, 70])
+def test_a_sum_rounds_alike_however_partitions_are_grouped(count, client):
+    partitions = [Partition(partial(thirds, index) if index % 5 != 3 else list) for index in range(count)]
+    with dask.config.set(scheduler="sync"):
+        wanted = engine.fold(partitions, np.sum, None)
+    assert wanted == pytest.approx(sum(np.sum(thirds(index)) for index in range(count) if index % 5 != 3), rel=1e-14)
+    assert engine.fold(partitions, np.sum, None) == engine.fold(engine.cache(partitions), np.sum, None) == wanted
+
+
+def test_a_worker_that_joins_late_takes_its_share_of_the_cached_rows(client):
+    early, late = client.nthreads()
+    with dask.annotate(workers=[early]):
+        held = engine.cache([Partition(partial(thirds, index)) for index in range(32)])
+        wanted = engine.fold(held, np.sum, None)
+    for _ in range(3):
+        with get_task_stream() as stream:
+            assert engine.fold(held, np.sum, "sum") == wanted
+        workers = [task["worker"] for task in stream.data if task["key"][0].startswith("summarize")]
+        assert 0.3 < workers.count(late) / len(workers) < 0.7
+
+
+@pytest.mark.parametrize(("classes", "multiclass"), [(2, None), (3, None), (9, "ovo")])
+def test_a_cluster_fits_the_samples_on_its_workers(classes, multiclass, client, monkeypatch):
+    x, y = classification(250_000, 4, classes)
+    rows = rows_of(x, y, 20_000, classes=True, weight=1 + np.arange(len(y)) % 3.0)
+    recipe = Recipe("logistic", UNIT_RIDGE, **({"multiclass": multiclass} if multiclass else {}))
+    with dask.config.set(scheduler="threads"):
+        wanted, passes = counted(rows, recipe)
+    monkeypatch.setattr(Differentiator, "_add", None)  # in the driver alone
+    found, cluster_passes = counted(rows, recipe)
+    assert error(theta(found), theta(wanted)) < 1e-7
+    assert cluster_passes == passes
 
 
 def refusing(index):

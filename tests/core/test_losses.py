@@ -41,7 +41,7 @@ def test_softmax_gradient_and_hessian_are_the_derivatives():
     point, direction = np.random.default_rng(0).normal(size=(2, 1, 5, 6))
     direction -= direction.mean(axis=1)
     below, at, above = (
-        Differentiator(structure, problems, point + step * direction, np.array([HessianPrecision.DOUBLE]))(block)
+        Differentiator(structure, problems).at(point + step * direction, np.array([HessianPrecision.DOUBLE]))(block)
         for step in (-1e-6, 0, 1e-6)
     )
     hessian = _assemble_softmax(at.hessian, structure, has_l1=False).columns[0]

@@ -61,7 +61,7 @@ def moments(block):
 
 def derivatives(block):
     structure = HessianStructure(INFO, Logistic(), CENTRE, 1 + INFO.width, False, with_roots=True)
-    return Differentiator(structure, PROBLEMS, COEF[None], np.array([HessianPrecision.DOUBLE]))(block)
+    return Differentiator(structure, PROBLEMS).at(COEF[None], np.array([HessianPrecision.DOUBLE]))(block)
 
 
 def likelihood(block):

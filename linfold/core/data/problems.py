@@ -41,6 +41,7 @@ class Problems:
         return len(self.weights)
 
     def __getitem__(self, which: slice | Array | list[int]) -> Problems:
+        which = np.array(which, np.int64) if isinstance(which, list) else which
         return Problems(self.weights[which], self.outcomes[which], self.targets[which], self.draws[which])
 
     @property

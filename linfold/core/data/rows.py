@@ -30,7 +30,7 @@ class Rows:
     """(partitions, parts, classes): exactly how many rows each partition has in each cell."""
     split: Split = field(default_factory=Split)
     is_sample: bool = False
-    """These rows are a small copy on the driver, so reading them is no pass over the data."""
+    """These rows are a small copy, so reading them is no pass over the data. It is read where it lies."""
     cache: SummaryCache = field(default_factory=SummaryCache)
     files: tuple[FileSpan, ...] = ()
     """The partitions of each file, where the cache keeps summaries file by file."""
@@ -75,7 +75,8 @@ class Rows:
     def fold[S](self, summarize: Callable[[Block], S], purpose: str) -> S:
         """One pass: the sum of the summaries of all blocks that have rows."""
         partitions = self._for_pass(purpose)
-        return engine.fold(partitions, summarize, None if self.is_sample else purpose, local=self.is_sample)
+        local = self.is_sample and not any(partition.inputs for partition in partitions)
+        return engine.fold(partitions, summarize, None if self.is_sample else purpose, local)
 
     def fold_in_waves[S](
         self, summarize: Callable[[Block], S], purpose: str, size_of: Callable[[S], int], most_bytes: int
@@ -94,7 +95,8 @@ class Rows:
 
     def holding(self, cells: Mask) -> Rows:
         """Only the partitions with rows in any of the (parts, classes) `cells`."""
-        return self.picking(np.any(self.cell_counts * cells, axis=(1, 2)))
+        keep = (self.cell_counts * cells).any(axis=(1, 2))
+        return self if keep.all() and not self.files else self.picking(keep)
 
     def picking(self, keep: Mask) -> Rows:
         """Only the partitions to `keep`."""
@@ -123,7 +125,7 @@ class Rows:
         groups = (np.cumsum(sizes) - sizes / 2) * count // max(int(sizes.sum()), 1)
         starts = np.flatnonzero(np.diff(groups, prepend=-1))
         joined = (self.partitions[start:end] for start, end in pairwise([*starts, len(sizes)]))
-        partitions = tuple(some[0] if len(some) == 1 else Partition.joined(some).then(_stacked) for some in joined)
+        partitions = tuple(some[0] if len(some) == 1 else Partition.joined(some).then(stacked) for some in joined)
         return replace(self, partitions=partitions, cell_counts=np.add.reduceat(self.cell_counts, starts), files=())
 
     def cached(self) -> Rows:
@@ -141,7 +143,7 @@ def _in_cells(cells: Mask, block: Block) -> Block:
     return block[np.flatnonzero(cells.ravel().take(block.cells(cells.shape[1])))]
 
 
-def _stacked(blocks: Iterable[Block]) -> Iterator[Block]:
+def stacked(blocks: Iterable[Block]) -> Iterator[Block]:
     return (Block.stack(list(alike)) for _, alike in groupby(blocks, lambda block: block.fields))
 
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import batched
 from operator import call, methodcaller
 from threading import Lock, RLock
 from typing import IO, Any, ClassVar, Protocol
@@ -18,9 +19,10 @@ from dask.base import compute, persist
 from dask.delayed import delayed
 from dask.sizeof import sizeof
 
-from linfold.core.engine.execute import FEWEST_QUICK_TASKS, bundles, each
+from linfold.core.engine.execute import each
 from linfold.core.engine.partition import Partition
-from linfold.core.engine.resources import cluster, has_limits, memory_limit, scratch_directory
+from linfold.core.engine.placement import bundle_size, share_inputs
+from linfold.core.engine.resources import cluster, has_limits, memory_limit, parallelism, scratch_directory
 from linfold.errors import InputError, ScratchError
 
 CACHE_SHARE = 0.5
@@ -40,6 +42,8 @@ def cache[T: Sized](partitions: Sequence[Partition[T]]) -> list[Partition[T]]:
     """
     if cluster() is not None:
         return _hold(partitions, _Room.on_workers())
+    if all(partition.in_memory for partition in partitions):
+        return list(partitions)
     store = _Store(_Room.here())
     kept = {p: _Kept(p, store) for p in partitions if not p.in_memory}
     # In one graph, or each partition would compute again what they share, such as a join.
@@ -60,7 +64,8 @@ def keep[T: Sized](items: Iterable[T]) -> list[Partition[T]]:
 def _hold[T: Sized](partitions: Sequence[Partition[T]], room: _Room) -> list[Partition[T]]:
     """The partitions of a bundle are held as one value, so that later passes find them on one worker."""
     loose = [p for p in partitions if not (p.in_memory and p.inputs)]
-    groups = [loose[bundle.start : bundle.stop] for tasks in bundles(loose, FEWEST_QUICK_TASKS) for bundle in tasks]
+    runs = batched(loose, bundle_size(loose, parallelism(), will_be_cached=True), strict=False)
+    groups = [group for run in runs for group in ([run] if share_inputs(run) else zip(run))]
     loads = [(partial(_load, [p.read for p in group], room), group[0].inputs) for group in groups]
     loaders = (delayed(load, name=f"hold-{uuid4().hex}")(*inputs) for load, inputs in loads)
     held = {

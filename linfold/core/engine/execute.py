@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import count, takewhile
 from threading import Event
 from typing import Any
@@ -16,10 +16,12 @@ from uuid import uuid4
 
 import dask
 import dask.threaded
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from linfold.core.engine.meter import begin_pass
 from linfold.core.engine.partition import Partition
+from linfold.core.engine.placement import bundle_size, moves, share_inputs
 from linfold.core.engine.resources import (
     active_scheduler,
     cluster,
@@ -35,10 +37,8 @@ from linfold.errors import InputError
 logging.getLogger("distributed.worker").addFilter(
     lambda record: not (str(record.msg).startswith("Compute Failed") and os.path.dirname(__file__) in str(record.args))
 )
-FAN_IN = 4
-"""How many neighbours are merged at once. A bundle is one such merge, so bundling changes no rounding."""
-FEWEST_QUICK_TASKS, FEWEST_SLOW_TASKS = 4, 16
-"""For each thread. Threads end a task or two apart, which matters more where tasks are slow."""
+FAN_IN = 8
+"""How many tasks' summaries a cluster merges at once. Threads merge half as many, to hold fewer."""
 
 
 def fold[T, R](
@@ -92,34 +92,43 @@ def stream[T](partitions: Sequence[Partition[T]], purpose: str | None) -> Iterat
 
 
 def _summarize_all[T](summarize: Callable[[T], Any], items: Iterable[T]) -> Any:
-    return _add_all(map(summarize, items))
+    return reduce(_add, map(summarize, items), None)
 
 
 def _as_list[T, R](consume: Callable[[Iterable[T]], R], items: Iterable[T]) -> list[R]:
     return [consume(items)]
 
 
-def _add_all(summaries: Iterable[Any]) -> Any:
-    """The sum, where None stands for a partition without items."""
-    total = None
-    for summary in summaries:
-        if summary is not None:
-            total = summary if total is None else total + summary
-    return total
+def _add(first: Any, second: Any) -> Any:
+    """None stands for a partition without items."""
+    return second if first is None else first if second is None else first + second
+
+
+def _pairwise_sum(summaries: Iterable[Any]) -> Any:
+    """Runs of 2ᵏ may be summed apart and then together, and round just the same."""
+    stack: list[Any] = []
+    for number, summary in enumerate(summaries, 1):
+        for _ in range((number & -number).bit_length() - 1):
+            summary = _add(stack.pop(), summary)
+        stack.append(summary)
+    return reduce(lambda later, earlier: _add(earlier, later), reversed(stack))
 
 
 def _run[T](
     partitions: Sequence[Partition[T]], consume: Callable[[Iterable[T]], Any], purpose: str | None, local: bool
 ) -> Any:
     report = begin_pass(purpose, len(partitions))
-    scheduler = dask.threaded.get if local else active_scheduler() or dask.threaded.get
-    watch = _Watch(report) if scheduler is dask.threaded.get else None
-    work, is_remote = _Work(consume, watch), not local and cluster() is not None
+    client = None if local else cluster()
+    is_one_task = client is None and len(partitions) == 1 and not partitions[0].inputs
+    scheduler = dask.threaded.get if local or is_one_task else active_scheduler() or dask.threaded.get
+    watch = _Watch(report) if scheduler is dask.threaded.get and not is_one_task else None
+    work = _Work(consume, watch)
     try:
-        if len(partitions) == 1 and not partitions[0].inputs and not is_remote:
-            return work({0: partitions[0].read})  # a graph would cost more than a small fit
-        with one_blas_thread():
-            total = scheduler(*_tree(partitions, work, is_remote)) if partitions else None
+        if is_one_task:
+            total = work({0: partitions[0].read})  # a graph would cost more than a small fit
+        else:
+            with one_blas_thread():
+                total = scheduler(*_graph(partitions, work, client, purpose is not None)) if partitions else None
     except InputError as error:
         # Tasks fail in any order, but the message should cite the first bad row.
         _run(partitions[: getattr(error, "partition", 0)], consume, None, local)
@@ -131,7 +140,7 @@ def _run[T](
     return total
 
 
-def _tree[T](partitions: Sequence[Partition[T]], work: _Work[T], is_remote: bool) -> tuple[dict[Any, Any], Any]:
+def _graph[T](partitions: Sequence[Partition[T]], work: _Work[T], client: Any, may_move: bool) -> tuple[Any, Any]:
     """A Dask graph that consumes each partition and merges neighbours, and the key of its root."""
     token = uuid4().hex
     # The tasks that compute the partitions' delayed inputs. Chunks of one collection share a graph.
@@ -139,25 +148,35 @@ def _tree[T](partitions: Sequence[Partition[T]], work: _Work[T], is_remote: bool
     graph = {key: task for tasks in graphs.values() for key, task in tasks.items()}
     shared = f"work-{token}"
     graph[shared] = DataNode(shared, work)
+    threads = {} if client is None else client.nthreads()
+    size = bundle_size(partitions, sum(threads.values())) if threads else 1
+    moved = moves(partitions, threads, client) if threads and may_move else {}
+    workers = {}
 
     def add(name: str, *call: Any) -> Any:
         key = (f"{name}-{token}", len(graph))
         graph[key] = Task(key, *call)
         return key
 
-    def summarized(bundle: range) -> Any:
-        reads = {index: partitions[index].read for index in bundle}
-        inputs = (TaskRef(value.key) for value in partitions[bundle.start].inputs)
-        return add("summarize", _Work.__call__, TaskRef(shared), reads, *inputs)
+    def summed(run: range) -> Any:
+        if len(run) > size or not share_inputs(partitions[run.start : run.stop]):
+            step = max(2 ** (len(run) - 1).bit_length() // (FAN_IN if threads else FAN_IN // 2), 1)
+            step = max(step, size) if len(run) > size else step
+            return add(
+                "merge", _pairwise_sum, List(*(TaskRef(summed(run[at:][:step])) for at in range(0, len(run), step)))
+            )
+        inputs = [value.key for value in partitions[run.start].inputs]
+        reads = {index: partitions[index].read for index in run}
+        key = add("summarize", _Work.__call__, TaskRef(shared), reads, *map(TaskRef, inputs))
+        workers[key] = next(filter(None, map(moved.get, inputs)), None)
+        return key
 
-    def merged(keys: list[Any]) -> Any:
-        return keys[0] if len(keys) == 1 else add("merge", _add_all, List(*map(TaskRef, keys)))
-
-    fewest = FEWEST_QUICK_TASKS if all(p.in_memory or p.is_light for p in partitions) else FEWEST_SLOW_TASKS
-    level = [merged(list(map(summarized, tasks))) for tasks in bundles(partitions, fewest if is_remote else None)]
-    while len(level) > 1:
-        level = [merged(level[start : start + FAN_IN]) for start in range(0, len(level), FAN_IN)]
-    return graph, level[0]
+    root = summed(range(len(partitions)))
+    if client is None:
+        return graph, root
+    # Given a plain dictionary, the client would hash all of it, at more cost than sending it.
+    layer = MaterializedLayer(graph, {"workers": workers.get, "allow_other_workers": True} if moved else None)
+    return HighLevelGraph({token: layer}, {token: set()}), root
 
 
 @dataclass
@@ -176,7 +195,7 @@ class _Work[T]:
 
     def __call__(self, reads: dict[int, Callable[..., Iterable[T]]], *inputs: Any) -> Any:
         reuse_freed_memory()
-        return _add_all(self._consume(index, read, inputs) for index, read in reads.items())
+        return _pairwise_sum(self._consume(index, read, inputs) for index, read in reads.items())
 
     def _consume(self, index: int, read: Callable[..., Iterable[T]], inputs: tuple[Any, ...]) -> Any:
         watch = self.watch
@@ -191,20 +210,3 @@ class _Work[T]:
         if not watch.stopped.is_set():
             watch.report(next(watch.finished))
         return result
-
-
-def bundles(partitions: Sequence[Partition[Any]], tasks_per_thread: int | None) -> list[list[range]]:
-    """For each group of neighbours, its tasks: one for all, if that moves no data and leaves enough tasks.
-
-    A cluster's scheduler can take longer over a task than a worker over a partition.
-    Without a number of `tasks_per_thread`, nothing is bundled.
-    """
-    indices = range(len(partitions))
-    threads_fed = len(indices) // (FAN_IN * tasks_per_thread) if tasks_per_thread else 0
-    are_plenty = threads_fed > 0 and threads_fed >= parallelism()
-
-    def tasks(group: range) -> list[range]:
-        needs = {tuple(value.key for value in partitions[index].inputs) for index in group}
-        return [group] if are_plenty and len(needs) == 1 else [range(index, index + 1) for index in group]
-
-    return [tasks(indices[start : start + FAN_IN]) for start in indices[::FAN_IN]]

@@ -1,7 +1,7 @@
 """The unit of work: a recipe for reading some of the data, again and again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ class Partition[T]:
 
     def then[U](self, step: Callable[[Iterable[T]], Iterable[U]]) -> Partition[U]:
         """Pass the stream of items through `step`, which may carry state from one item to the next."""
-        return replace(self, read=partial(_chain, self.read, step))  # type: ignore[arg-type, return-value]
+        return Partition(partial(_chain, self.read, step), self.inputs, self.in_memory, self.is_light)
 
     def map[U](self, function: Callable[[T], U]) -> Partition[U]:
         return self.then(partial(map, function))

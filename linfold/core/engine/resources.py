@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -104,11 +104,8 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
-@contextmanager
-def one_blas_thread(wanted: bool = True) -> Iterator[None]:
+def one_blas_thread(wanted: bool = True) -> AbstractContextManager[object]:
     """OpenBLAS's limit is process-wide, and only the thread that set it can lift it. So others leave it be."""
-    with ExitStack() as stack:
-        with _deciding:
-            if wanted and any(library.num_threads > 1 for library in _blas().lib_controllers):
-                stack.enter_context(_blas().limit(limits=1))
-        yield
+    with _deciding:
+        is_due = wanted and any(library.num_threads > 1 for library in _blas().lib_controllers)
+        return _blas().limit(limits=1) if is_due else nullcontext()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import lapack, qr, solve_triangular
+from scipy.linalg import blas, lapack, qr, solve_triangular
 
 from linfold.core.linalg.tile import stacked_root
 from linfold.core.types import Floats, Ints, Mask
@@ -77,8 +77,8 @@ class Factor:
         """An estimate of the condition of the scaled Gram matrix of the independent columns."""
         if not self.rank:
             return 1.0
-        sizes = np.abs(np.triu(self._triangle))
-        norm = (sizes.sum(axis=1) @ sizes).max()
+        sizes = np.abs(self._triangle)
+        norm = blas.dtrmv(sizes, blas.dtrmv(sizes, np.ones(self.rank)), trans=True).max()
         return 1 / max(float(lapack.dpocon(self._triangle, norm)[0]), EPSILON**4)
 
     def solve(self, right: Floats) -> Floats:

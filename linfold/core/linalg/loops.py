@@ -134,6 +134,42 @@ def scale_rows(dense: Floats, factors: Floats, out: Array) -> None:
 
 
 @kernel
+def transpose(source: Floats, out: Array) -> None:
+    for start in range(0, len(source), 16):
+        for j in range(source.shape[1]):
+            for i in range(np.uint64(start), np.uint64(min(start + 16, len(source)))):
+                out[j, i] = source[i, j]
+
+
+@kernel
+def add_weighted_dots(columns: Array, weights: Array, rows: int, weighted: Array, out: Floats) -> None:
+    """out[k, j × len(weights) + m] += Σᵢ weights[m, i] columns[j, i] columns[k, i], at least for k ≤ j.
+
+    Four weighted columns meet three plain ones at a time, so that twelve sums stay in the processor's registers.
+    Hence `columns` ends with two spare rows, and `out` has as many, and three spare columns.
+    """
+    count = len(weights) * (len(columns) - 2)
+    for first in range(0, count, 4):
+        for at in range(min(4, count - first)):
+            j, m = divmod(first + at, len(weights))
+            for i in range(rows):
+                weighted[at, i] = weights[m, i] * columns[j, i]
+        for k in range(0, j + 1, 3):
+            ax = ay = az = bx = by = bz = cx = cy = cz = dx = dy = dz = columns.dtype.type(0)
+            for i in range(rows):
+                # In this order, only four registers are needed beside the sums.
+                x, y, z = columns[k, i], columns[k + 1, i], columns[k + 2, i]
+                a, b, c, d = weighted[0, i], weighted[1, i], weighted[2, i], weighted[3, i]
+                ax, ay, az = ax + a * x, ay + a * y, az + a * z
+                bx, by, bz = bx + b * x, by + b * y, bz + b * z
+                cx, cy, cz = cx + c * x, cy + c * y, cz + c * z
+                dx, dy, dz = dx + d * x, dy + d * y, dz + d * z
+            for ahead, sums in enumerate(((ax, bx, cx, dx), (ay, by, cy, dy), (az, bz, cz, dz))):
+                for at in range(4):
+                    out[k + ahead, first + at] += sums[at]
+
+
+@kernel
 def outer_products(dense: Array, out: Array) -> None:
     """out[i] = the lower triangle of dense[i] ⊗ dense[i], row by row."""
     for i in range(len(dense)):

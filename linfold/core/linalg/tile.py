@@ -14,8 +14,10 @@ from linfold.core.types import Array, Floats, Ints
 
 TILE_VALUES = 1 << 17
 MOST_TILE_ROWS = 32768
-MANY_GRAMS = 6
-"""From here on, one matrix product with the rows' outer products beats a symmetric update per Gram."""
+SEVERAL_GRAMS, MANY_GRAMS = 4, 100
+"""A symmetric update for each Gram is quickest for few, dot products for several, and one matrix product for many."""
+DOT_BYTES = 3072
+"""Of each column in a dot product, so that seven of them stay in the nearest cache."""
 OUTER_VALUES = 1 << 19
 
 
@@ -64,6 +66,8 @@ class Tile:
             loops.add_squares(dense, filled, out.tail)
         elif len(out.columns) >= MANY_GRAMS and size * size <= OUTER_VALUES // 32:
             loops.add_triangles(_packed_grams(dense, filled, dtype), size, out.columns)
+        elif len(out.columns) >= SEVERAL_GRAMS and size * size <= OUTER_VALUES // 32:
+            out.columns[:, :size, :size] += _dotted_grams(dense, filled, dtype)
         else:
             scaled: Array = np.empty(dense.shape, dtype)
             for columns, root in zip(out.columns, np.sqrt(filled.T, order="C"), strict=True):
@@ -225,3 +229,22 @@ def _packed_grams(dense: Floats, weights: Floats, dtype: type) -> Array:
         loops.outer_products(piece, outer)
         total += factors[start : start + step].T @ outer[: len(piece)]
     return total
+
+
+def _dotted_grams(dense: Floats, weights: Floats, dtype: type) -> Floats:
+    (rows, size), count = dense.shape, weights.shape[1]
+    step = DOT_BYTES // np.dtype(dtype).itemsize
+    lines = _aligned_zeros(size + 2 + count + 4, step, dtype)
+    columns, factors, weighted = lines[: size + 2], lines[size + 2 : -4], lines[-4:]
+    total = np.zeros((size + 2, size * count + 3))
+    for start in range(0, rows, step):
+        loops.transpose(dense[start : start + step], columns)
+        loops.transpose(weights[start : start + step], factors)
+        loops.add_weighted_dots(columns, factors, min(step, rows - start), weighted, total)
+    return total[:size, :-3].reshape(size, size, count).T
+
+
+def _aligned_zeros(rows: int, columns: int, dtype: type) -> Array:
+    """A vector load that straddles two cache lines costs twice as much."""
+    spare: Array = np.zeros(rows * columns + loops.LINE_BYTES, dtype)
+    return spare[-spare.ctypes.data % loops.LINE_BYTES // spare.itemsize :][: rows * columns].reshape(rows, columns)

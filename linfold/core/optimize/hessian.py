@@ -65,6 +65,11 @@ def hessian_cost(structure: HessianStructure) -> float:
     return float(structure.grams * gram / (structure.loss.outputs * gradient))
 
 
+def suits_single_precision(spreads: Floats) -> bool:
+    """Whether the squares of columns with these spreads stay well within its range."""
+    return bool(1e-6 < spreads.min() <= spreads.max() < 1e9)
+
+
 @dataclass(frozen=True, eq=False)
 class _SchurFactor:
     """[[A, Bᵀ], [B, D]] with D diagonal, solved through the Schur complement A − BᵀD⁻¹B."""
@@ -79,6 +84,8 @@ class _SchurFactor:
         head = columns.shape[1]
         corner = columns[:head].copy()
         corner.flat[:: head + 1] += l2[:head]
+        if not len(tail):
+            return _SchurFactor(Factor.of_gram(corner, free), None, tail)
         tail = tail + l2[head:]
         inverse_tail = np.divide(1, tail, out=np.zeros(len(tail)), where=free[head:] & (tail > 0))
         if not eliminate:
@@ -88,6 +95,8 @@ class _SchurFactor:
         return _SchurFactor(factor, cross, inverse_tail)
 
     def solve(self, right: Floats) -> Floats:
+        if not len(self.inverse_tail):
+            return self.factor.solve(right)
         top, rest = right[: self.factor.size], right[self.factor.size :]
         if self.cross is None:
             return np.concatenate([self.factor.solve(top), self.inverse_tail * rest])
@@ -138,7 +147,7 @@ class FactoredHessian:
 
     @cached_property
     def rank(self) -> int:
-        return int(self.independent.sum())
+        return sum(block.factor.rank + int(np.count_nonzero(block.inverse_tail)) for block in self.blocks)
 
     @cached_property
     def condition(self) -> float:
@@ -164,13 +173,16 @@ class FactoredHessian:
         return self.on(contending.ravel())
 
     def solve(self, right: Floats) -> Floats:
+        if len(self.blocks) == 1:
+            return self.blocks[0].solve(right)
         pieces = right.reshape(len(self.blocks), -1)
         return np.concatenate([block.solve(piece) for block, piece in zip(self.blocks, pieces, strict=True)])
 
     @cached_property
     def inverse_diagonal(self) -> Floats:
         """Only where the curvature is one dense block."""
-        return np.asarray(np.sum(self.blocks[0].factor.inverse_root() ** 2, axis=1))
+        root = self.blocks[0].factor.inverse_root()
+        return np.asarray(np.vecdot(root, root))
 
     def null_space(self) -> Floats:
         """Only where the curvature is complete."""
@@ -215,8 +227,9 @@ def centring_error(structure: HessianStructure, objective: Objective, grams: Gra
     if not 0 < first[0] < np.inf:
         return None
     is_off = objective.free[dense] & ((first[dense] / np.sqrt(first[0])) ** 2 > (1 - LEAST_SPREAD) * diagonal[dense])
-    error = np.pad(first[dense] / first[0] * is_off, (0, structure.design.width - len(is_off)))
-    return error if is_off.any() else None
+    if not is_off.any():
+        return None
+    return np.pad(first[dense] / first[0] * is_off, (0, structure.design.width - len(is_off)))
 
 
 class Step(NamedTuple):

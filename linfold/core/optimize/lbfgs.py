@@ -4,6 +4,7 @@ It reports convergence only where that is certain. Otherwise it stops, and `Newt
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf, isfinite, log
 
@@ -12,7 +13,15 @@ import numpy as np
 from linfold.core.linalg.tile import Grams
 from linfold.core.losses.logistic import Logistic
 from linfold.core.optimize.convergence import FirstOrderConvergence, HandoverToNewton, QuasiNewtonConvergence
-from linfold.core.optimize.hessian import FactoredHessian, HessianEstimate, Step, hessian_cost, is_complete, newton_step
+from linfold.core.optimize.hessian import (
+    FactoredHessian,
+    HessianEstimate,
+    Step,
+    hessian_cost,
+    is_complete,
+    newton_step,
+    suits_single_precision,
+)
 from linfold.core.optimize.lockstep import Passes, Point, Progress, Status, backtracking_factor
 from linfold.core.optimize.objective import Objective
 from linfold.core.recipe import Recipe
@@ -98,7 +107,7 @@ class HessianRefresh:
         is_free = recipe.solver == "newton" or (objective.has_l1 and progress.rows < 10 * len(objective.free))
         self.cost = 0 if is_free else hessian_cost(progress.structure)
         self.is_costly = self.cost >= COSTLY
-        self.may_use_single = self.cost > 0.5 and 1e-6 < objective.spread.min() <= objective.spread.max() < 1e9
+        self.may_use_single = self.cost > 0.5 and suits_single_precision(objective.spread)
 
     def is_due(self, step: Step, estimate: HessianEstimate) -> bool:
         """Whether new curvature at the end of this step is the quicker way to the optimum."""
@@ -129,6 +138,13 @@ class Start:
     grams: Grams | None = None
     """Curvature near `theta`, estimated from a `share` of the rows."""
     share: float = 1.0
+    values: Sequence[float] = ()
+    """The objective at each pass over all the rows that was made on the way here."""
+
+
+def first_logistic_length(mean_decrement: Floats | float) -> Floats:
+    """From the null model, Newton's step is LDA's answer times 1 − R², and R² is the mean decrement."""
+    return np.asarray(1 / np.maximum(1 - mean_decrement, 0.2))
 
 
 class QuasiNewton:
@@ -248,8 +264,7 @@ class QuasiNewton:
     def _first_length(self, here: Point, step: Step) -> float:
         is_first = isinstance(self.structure.loss, Logistic) and here.theta is self.start.null
         if is_first and self.estimate.hessian.is_complete and not self.objective.has_l1:
-            # From the null model, Newton's step is LDA's answer times 1 − R², and R² is the mean decrement.
-            return 1 / max(1 - step.decrement / self.objective.columns.weight, 0.2)
+            return float(first_logistic_length(step.decrement / self.objective.columns.weight))
         is_far = self.is_newton and step.decrement > self.progress.null_loss / self.progress.rows
         return min(MOST_LENGTH_GROWTH * self.length, 1.0) if is_far else 1.0
 

@@ -17,7 +17,9 @@ from linfold.core.data.problems import Problems
 from linfold.core.data.rows import Rows
 from linfold.core.losses.glm import GLMLoss
 from linfold.core.losses.loss import Loss
+from linfold.core.optimize.checkpoint import Checkpoint
 from linfold.core.optimize.diagnostics import conclude
+from linfold.core.optimize.first_pass import first_pass
 from linfold.core.optimize.hessian import WIDEST_HESSIAN, choose_structure, is_complete
 from linfold.core.optimize.lbfgs import QuasiNewton, Start
 from linfold.core.optimize.lockstep import Passes, Progress, Query, Status, differentiate, run_in_lockstep
@@ -26,7 +28,7 @@ from linfold.core.optimize.newton import Newton, exact_structure, solve_on_worki
 from linfold.core.optimize.objective import Objective
 from linfold.core.optimize.smoothing import Smoothing, smoothing_structure
 from linfold.core.optimize.solution import Request, Solution, automatic_alphas, require_rows
-from linfold.core.optimize.warm_start import Checkpoint, first_pass, warm_starts
+from linfold.core.optimize.warm_start import Descents
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.derivatives import HessianPrecision, HessianStructure
 from linfold.core.summaries.design_effect import design_effects
@@ -216,9 +218,9 @@ class Likelihood:
             objectives.append(objective)
             starts.append(Start(path.null if known is None else structure.centred(known) * objective.free, path.null))
         if any(path.checkpoint.recalled is None for path, _ in places) and not self.needs_barrier:
-            starts = warm_starts(self.stages, structure, recipe, problems, objectives, starts)
+            starts = Descents(structure, recipe, problems, objectives, starts).warm_starts(self.stages)
         fits = [
-            Progress(structure, objective, size, start.theta)
+            Progress(structure, objective, size, start.theta, values=list(start.values))
             for objective, size, start in zip(objectives, problems.sizes(self.rows), starts, strict=True)
         ]
 

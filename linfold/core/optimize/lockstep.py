@@ -149,8 +149,8 @@ def differentiate(rows: Rows, problems: Problems, queries: Sequence[Query]) -> l
         groups.setdefault(query.structure, []).append(index)
     precisions, differentiators = np.array([query.precision for query in queries]), []
     for structure, group in groups.items():
-        thetas = np.array([queries[index].theta for index in group]).reshape(len(group), -1, structure.width)
-        differentiators.append(Differentiator(structure, problems[group], thetas, precisions[group]))
+        thetas = np.array([queries[index].theta for index in group])
+        differentiators.append(Differentiator(structure, problems[group]).at(thetas, precisions[group]))
     purpose = "hessian" if precisions.any() else "gradient"
     summary = rows.holding(problems.used).fold(partial(_summarize, differentiators), purpose)
     evaluations: dict[int, Evaluation] = {}
@@ -159,7 +159,7 @@ def differentiate(rows: Rows, problems: Problems, queries: Sequence[Query]) -> l
     return [evaluations[index] for index in range(len(queries))]
 
 
-def _summarize(differentiators: list[Differentiator], block: Block) -> Keyed[int, Derivatives]:
+def _summarize(differentiators: list[Callable[[Block], Derivatives]], block: Block) -> Keyed[int, Derivatives]:
     return Keyed(enumerate(differentiator(block) for differentiator in differentiators))
 
 

@@ -52,7 +52,7 @@ class Objective:
         return self.has_l1 or bool(self.l2.any())
 
     def penalty(self, theta: Floats) -> float:
-        return float(self.l1 @ np.abs(theta) + self.l2 @ theta**2 / 2)
+        return float((self.l1 @ np.abs(theta) if self.has_l1 else 0) + self.l2 @ theta**2 / 2)
 
     def slope(self, theta: Floats, gradient: Floats, target: Floats) -> float:
         """The change on the way to `target`, were the smooth part as straight as its `gradient` at θ."""

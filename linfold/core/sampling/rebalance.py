@@ -72,7 +72,7 @@ def rebalance(rows: Rows, recipe: Recipe, warn: Callable[[str], None] = _termina
     """Only SMOTE reads the features, and it will `warn` before a long search. The other methods are weights."""
     settings, split, counts = recipe.rebalance, rows.split, rows.counts
     trained = [folds for folds, _ in split.validations] + [tuple(range(split.folds))]
-    sets: Mask = np.array([np.isin(np.arange(len(counts)), folds) for folds in trained])
+    sets: Mask = np.array([[part in folds for part in range(len(counts))] for folds in trained])
     weights = np.repeat(sets[:, :, None], counts.shape[1], axis=2).astype(np.float64)
     sizes = counts[sets[-1]].sum(axis=0)
     untouched = Rebalanced(rows, weights, [None], np.ones((len(sets), len(sizes))), sizes, sizes)

@@ -1,8 +1,11 @@
 """The loss, gradient and Hessian of many problems, from one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
@@ -105,6 +108,11 @@ class _ProblemGroup:
     outcomes: Floats
     targets: Ints
     draws: Ints
+
+
+class _Point(NamedTuple):
+    """Where a group's problems are evaluated."""
+
     coef: Floats
     """(width, problems × outputs)"""
     requests: Sequence[tuple[HessianPrecision, Ints, Ints]]
@@ -112,72 +120,78 @@ class _ProblemGroup:
 
 
 class Differentiator:
-    """Summarises blocks at one point per problem; `thetas` is (problems, outputs, width)."""
+    """Works out which rows each problem takes, once for any number of passes."""
 
-    def __init__(self, structure: HessianStructure, problems: Problems, thetas: Floats, precisions: Array) -> None:
-        self.structure, self.shape, self.asking = structure, thetas.shape, int(np.count_nonzero(precisions))
-        members = problems.by_draw()
+    def __init__(self, structure: HessianStructure, problems: Problems) -> None:
+        self.structure, self.count = structure, len(problems)
+        members, by_cell = problems.by_draw(), problems.by_cell
         self.draws, draw_of = list(members), np.zeros(len(problems), np.int64)
         for number, indices in enumerate(members.values()):
             draw_of[indices] = number
-        first_gram = (np.cumsum(precisions > 0) - 1) * structure.grams
-        self.group_of_cell, cell_groups = alike(problems.by_cell > 0)
+        self.group_of_cell, cell_groups = alike(by_cell > 0)
         self.place_of_cell = np.zeros(len(self.group_of_cell), np.int64)
         self.groups = []
         for cells in cell_groups:
             self.place_of_cell[cells] = np.arange(len(cells))
-            taking_part = np.flatnonzero(problems.by_cell[cells[0]])
-            requests = [
-                (precision, asking, (first_gram[taking_part[asking], None] + np.arange(structure.grams)).ravel())
-                for precision in (HessianPrecision.SINGLE, HessianPrecision.DOUBLE)
-                if len(asking := np.flatnonzero(precisions[taking_part] == precision))
-            ]
-            outcomes = problems.outcomes[np.ix_(taking_part, cells % structure.design.strata)].T.astype(
-                np.float64, order="C"
-            )
-            weights = np.ascontiguousarray(problems.by_cell[np.ix_(cells, taking_part)])
-            coef = thetas[taking_part].reshape(-1, structure.width).T.copy()
-            self.groups.append(
-                _ProblemGroup(
-                    taking_part, weights, outcomes, problems.targets[taking_part], draw_of[taking_part], coef, requests
-                )
-            )
+            (some,) = by_cell[cells[0]].nonzero()
+            outcomes = problems.outcomes[some, cells[:, None] % structure.design.strata].astype(np.float64, order="C")
+            weights = np.ascontiguousarray(by_cell[cells[:, None], some])
+            self.groups.append(_ProblemGroup(some, weights, outcomes, problems.targets[some], draw_of[some]))
 
-    def __call__(self, block: Block) -> Derivatives:
+    def at(self, thetas: Floats, precisions: Array) -> Callable[[Block], Derivatives]:
+        """What summarises a block at one of `thetas` for each problem."""
+        structure, points = self.structure, []
+        asking = precisions.nonzero()[0]
+        places = np.zeros((self.count, structure.grams), np.int64)
+        places[asking] = np.arange(len(asking) * structure.grams).reshape(len(asking), structure.grams)
+        for group in self.groups:
+            asked = precisions[group.problems]
+            which = [(HessianPrecision(kind), (asked == kind).nonzero()[0]) for kind in sorted({*asked.tolist()} - {0})]
+            requests = [(precision, some, places[group.problems[some]].ravel()) for precision, some in which]
+            points.append(_Point(thetas[group.problems].reshape(-1, structure.width).T.copy(), requests))
+        return partial(self._summarize, points, len(asking))
+
+    def _summarize(self, points: list[_Point], asking: int, block: Block) -> Derivatives:
         structure = self.structure
         if structure.taken_from is not None:
             block = _some_columns(block, *structure.taken_from)
-        total = Derivatives(
-            np.zeros(self.shape[0]), np.zeros(self.shape), structure.zero_grams(self.asking * structure.grams)
-        )
+        gradient = np.zeros((self.count, structure.loss.outputs, structure.width))
+        total = Derivatives(np.zeros(self.count), gradient, structure.zero_grams(asking * structure.grams))
         cells = block.cells(structure.design.strata)
         drawn = [drawn_weights(block, cells, draw) for draw in self.draws]
         row_weights = None
         if any(weights is not None for weights in drawn):
             row_weights = np.column_stack([np.ones(len(block)) if w is None else w for w in drawn])
         order, starts = sort_by_group(cells, self.group_of_cell, len(self.groups))
-        for group, start, end in zip(self.groups, starts[:-1], starts[1:], strict=True):
+        for group, point, (start, end) in zip(self.groups, points, pairwise(starts.tolist()), strict=True):
             rows = order[start:end]
             if row_weights is not None:
                 rows = rows[row_weights[rows].any(axis=1)]
             if len(rows):
                 with np.errstate(over="ignore", invalid="ignore"):  # the line search rejects such points
-                    self._add(block, cells, rows, row_weights, group, total)
+                    self._add(block, cells, rows, row_weights, group, point, total)
         return total
 
     def _add(
-        self, block: Block, cells: Ints, rows: Ints, drawn: Floats | None, group: _ProblemGroup, total: Derivatives
+        self,
+        block: Block,
+        cells: Ints,
+        rows: Ints,
+        drawn: Floats | None,
+        group: _ProblemGroup,
+        point: _Point,
+        total: Derivatives,
     ) -> None:
         structure, loss, count = self.structure, self.structure.loss, len(group.problems)
-        total_loss, gradient = np.zeros(count), np.zeros(group.coef.shape)
+        total_loss, gradient = np.zeros(count), np.zeros(point.coef.shape)
         # A wide Hessian is costly to copy, so a group that has all of it adds to it in place.
-        is_whole = len(group.requests) == 1 and len(group.requests[0][2]) == len(total.hessian.tail)
-        grams = [total.hessian] if is_whole else [structure.zero_grams(len(at)) for *_, at in group.requests]
+        is_whole = len(point.requests) == 1 and len(point.requests[0][2]) == len(total.hessian.tail)
+        grams = [total.hessian] if is_whole else [structure.zero_grams(len(at)) for *_, at in point.requests]
         widest = max([3 * count * loss.outputs, *(len(gram.tail) // 4 for gram in grams)])
         # Without curvature to form, and where centring would save no digits, the rows are used as they lie.
         plain = not grams and not structure.needs_centring
-        lead, shifts, coef = (0, None, group.coef[1:]) if plain else (1, structure.centre[None], group.coef)
-        intercepts = group.coef[0] - structure.centre @ group.coef[1:]
+        lead, shifts, coef = (0, None, point.coef[1:]) if plain else (1, structure.centre[None], point.coef)
+        intercepts = point.coef[0] - structure.centre @ point.coef[1:] if plain else 0
         for tile in tiles(block, structure.design, rows, lead, shifts, outputs=widest):
             if not plain:
                 tile.dense[:, 0] = 1
@@ -202,7 +216,7 @@ class Differentiator:
                 gradient[0] += _ONES[: len(weight)] @ derivatives.gradient
             if grams and structure.hessian_places is not None:
                 tile = tile.among(structure.hessian_places)
-            for (precision, asking, _), into in zip(group.requests, grams, strict=True):
+            for (precision, asking, _), into in zip(point.requests, grams, strict=True):
                 if structure.coupled and isinstance(loss, Softmax):
                     weights = loss.couplings(_of(predictor, asking, count), _of(weight, asking, count))
                 else:
@@ -210,14 +224,14 @@ class Differentiator:
                 if structure.signed:
                     weights = np.maximum(weights[..., None] * [1, -1], 0).reshape(len(weights), -1)
                 if precision is HessianPrecision.SINGLE:
-                    tile.add_grams(np.where(weights < NEGLIGIBLE_CURVATURE, 0, weights), into, np.float32)
+                    tile.add_grams(weights * (weights >= NEGLIGIBLE_CURVATURE), into, np.float32)
                 else:
                     tile.add_grams(weights, into)
         if plain:
             gradient[1:] -= np.outer(structure.centre, gradient[0])
         total.loss[group.problems] += total_loss
         total.gradient[group.problems] += gradient.T.reshape(count, loss.outputs, -1)
-        for (_, _, where), gram in () if is_whole else zip(group.requests, grams, strict=True):
+        for (_, _, where), gram in () if is_whole else zip(point.requests, grams, strict=True):
             total.hessian.add_at(where, gram)
 
 

@@ -103,7 +103,7 @@ class Pools:
         cells, summary = block.cells(self.design.strata), PoolMoments()
         for number, pooling in enumerate(self.poolings):
             weights = drawn_weights(block, cells, pooling.draw)
-            if not np.isin(pooling.cell_weight, (0, 1)).all():
+            if not {*pooling.cell_weight.tolist()} <= {0, 1}:
                 weights = pooling.cell_weight[cells] * (1 if weights is None else weights)
             order, starts = sort_by_group(cells, pooling.pool_of_cell, len(pooling.classes))
             groups = pooling.group_of_cell.take(cells)

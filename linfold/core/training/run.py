@@ -101,7 +101,8 @@ def fit_moments(rows: Rows, recipe: Recipe, moments: Moments) -> Fit:
 def _fit_together(plans: list[Plan]) -> list[Fit]:
     rows, loss = plans[0].rows, plans[0].loss
     # Small factorisations between passes gain nothing from threads, which would then spin against the tasks.
-    with engine.one_blas_thread(rows.design.width * (loss.outputs if loss else 1) < 1000):
+    widest = 1000 if loss is None or rows.design.is_smooth else 2000
+    with engine.one_blas_thread(rows.design.width * (loss.outputs if loss else 1) < widest):
         if loss is None:
             solutions = _solve_directly(rows, plans)
         else:
