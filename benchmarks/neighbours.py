@@ -46,27 +46,30 @@ def row(name: str, search: Callable[[np.ndarray], np.ndarray], x: np.ndarray, ba
     start, processor = time.perf_counter(), time.process_time()
     found = search(x)
     seconds, processor = time.perf_counter() - start, time.process_time() - processor
-    figures = f"{seconds:.1f} | {processor:.1f} | {seconds / (base or seconds):.1f}× | {recall(x, found):.1%}"
-    print(f"| {name} | {len(x):,} | {figures} |", flush=True)
+    ratio = f"{seconds / base:.1f}×" if base else ""
+    print(f"| {name} | {len(x):,} | {seconds:.1f} | {processor:.1f} | {ratio} | {recall(x, found):.1%} |", flush=True)
     return seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.neighbours", description=__doc__)
     parser.add_argument("--rows", type=int, default=400_000, help="(default: 400000)")
-    parser.add_argument("--memory-limit", default="512MB", help="for the last run (default: 512MB)")
+    parser.add_argument("--growth-from", type=int, default=200_000, help="rows (default: 200000)")
+    parser.add_argument("--memory-limit", default="512MB", help="for the growth (default: 512MB)")
     parser.add_argument("--alone", action="store_true", help="time linfold only")
     options = parser.parse_args()
-    x, _ = synthetic(options.rows * GROWTH, COLUMNS)
+    x, _ = synthetic(max(options.rows, options.growth_from * GROWTH), COLUMNS)
     ours(x[:40_000])  # compiles
 
     print(f"The {NEIGHBOURS} neighbours of every row, in {COLUMNS} columns. Recall is on {CHECKED_ROWS:,} rows.\n")
-    print("| Search | Rows | Wall (s) | Processor (s) | Wall over the first | Recall |\n|---|--:|--:|--:|--:|--:|")
+    print("| Search | Rows | Wall (s) | Processor (s) | Ratio to the row above | Recall |\n|---|--:|--:|--:|--:|--:|")
     base = row("linfold", ours, x[: options.rows])
     if not options.alone:
         row("faiss HNSW, 32 links", hnsw, x[: options.rows], base)
     with engine.limits(options.memory_limit):
-        row(f"linfold, within {options.memory_limit}", ours, x, base)
+        name = f"linfold, within {options.memory_limit}"
+        base = row(name, ours, x[: options.growth_from])
+        row(name, ours, x[: options.growth_from * GROWTH], base)
 
 
 if __name__ == "__main__":

@@ -195,3 +195,11 @@ def test_synthetic_rows_and_read_ones_share_a_starting_sample():
     rows, smote = rows_of(x, y, classes=True), Rebalance("smote")
     fits = (train(rows, Recipe("logistic", UNIT_RIDGE, solver=s, rebalance=smote)) for s in ("auto", "newton"))
     assert error(*map(theta, fits)) < 1e-6
+
+
+def test_neighbourhoods_in_pieces_give_the_same_rows(monkeypatch):
+    rows = rows_of(*classification(shares=[0.7, 0.3]), classes=True)
+    expected = synthetic(rows).dense
+    monkeypatch.setattr("linfold.core.sampling.smote.BLOCK_BYTES", 4000)
+    with engine.limits("700kB"):
+        assert (synthetic(rows).dense == expected).all()

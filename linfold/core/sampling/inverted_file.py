@@ -277,7 +277,7 @@ def _nearest_centroids(centroids: Array, points: Array) -> tuple[Ints, Array]:
 
 def _distances(centroids: Array, points: Array, rows: Ints) -> Iterator[tuple[Ints, Array]]:
     """A tile of the `rows` at a time, with its (centroids, tile) squared distances."""
-    axes = np.empty((points.shape[1], 256), np.float32)
+    axes = np.empty((points.shape[1], 224), np.float32)  # a power of two would put every axis in the same cache sets
     for start in range(0, len(rows), TILE_ROWS):
         tile = rows[start : start + TILE_ROWS]
         distances = np.zeros((len(centroids), len(tile)), np.float32)

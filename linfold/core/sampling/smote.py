@@ -49,6 +49,26 @@ class Neighbourhood:
     def nbytes(self) -> int:
         return self.rows.nbytes + self.seeds.nbytes + self.neighbours.nbytes
 
+    def in_pieces(self) -> Iterator[Neighbourhood]:
+        """Of about a block each, since making any row loads its whole neighbourhood.
+
+        Where most neighbours are seeds too, pieces would repeat them many times over.
+        """
+        if self.nbytes <= BLOCK_BYTES or len(self.rows) < 2 * len(self.seeds):
+            yield self
+            return
+        table = np.column_stack([self.seeds, self.neighbours])
+        step = max(BLOCK_BYTES * len(self.rows) // (self.rows.nbytes * table.shape[1]), 1)
+        for start in range(0, len(table), step):
+            used, places = np.unique(table[start : start + step], return_inverse=True)
+            yield Neighbourhood(self.rows[used], places[:, 0].copy(), places[:, 1:].copy())
+
+    @property
+    def size(self) -> tuple[int, float]:
+        """The copies and the weight of the seeds."""
+        weight = len(self.seeds) if self.rows.weight is None else self.rows.weight[self.seeds].sum()
+        return int(copies_of(self.rows)[self.seeds].sum()), weight
+
 
 @dataclass(frozen=True)
 class _Batch:
@@ -219,24 +239,27 @@ def _neighbourhoods(
     sizes: list[tuple[int, float]],
     is_seed: Callable[[Block], Mask] | None = None,
 ) -> Iterator[Neighbourhood]:
-    """One for each chunk, noting the copies and the weight of its seeds in `sizes`."""
+    """Those of each chunk in turn, noting their `sizes`."""
     for index, chunk in enumerate(chunks):
         assert chunk.ordinal is not None
         seeds, neighbours = chunk.ordinal, nearest(index, chunk)
         if is_seed is not None:
             chosen = is_seed(chunk)
             seeds, neighbours = seeds[chosen], neighbours[chosen]
-        if len(seeds):
-            ids = np.union1d(seeds, neighbours)
-            rows, seeds, neighbours = chunks.fetch(ids, chunk), *(np.searchsorted(ids, n) for n in (seeds, neighbours))
-            if rows.weight is None:
-                sizes.append((len(seeds), len(seeds)))
-            else:
-                copies = copies_of(rows)
-                sizes.append((int(copies[seeds].sum()), rows.weight[seeds].sum()))
-                counts = np.column_stack([copies[seeds] - 1, copies[neighbours]])
-                neighbours = _first_copies(np.column_stack([seeds, neighbours]), counts, k)
-            yield Neighbourhood(rows, seeds, neighbours)
+        for piece in _fetched(chunks, chunk, seeds, neighbours, k).in_pieces() if len(seeds) else ():
+            sizes.append(piece.size)
+            yield piece
+
+
+def _fetched(chunks: Chunks, chunk: Block, seeds: Ints, neighbours: Ints, k: int) -> Neighbourhood:
+    """From the ids of some of a chunk's rows, and of their neighbours."""
+    ids, places = np.unique(np.column_stack([seeds, neighbours]), return_inverse=True)
+    rows = chunks.fetch(ids, chunk)
+    if rows.weight is None:
+        return Neighbourhood(rows, places[:, 0].copy(), places[:, 1:].copy())
+    counts = copies_of(rows)[places]
+    counts[:, 0] -= 1  # a seed's other copies are its nearest neighbours
+    return Neighbourhood(rows, places[:, 0].copy(), _first_copies(places, counts, k))
 
 
 def _first_copies(values: Ints, counts: Ints, k: int) -> Ints:
