@@ -127,3 +127,10 @@ def test_long_exact_search_is_announced_before_it_starts(monkeypatch, caplog):
     with pytest.raises(ZeroDivisionError):
         rebalance(rows_of(x, y, classes=True), Recipe("lda", rebalance=Rebalance("smote")))
     assert "--neighbor-search approximate" in caplog.text
+
+
+def test_long_exact_search_in_place_of_an_approximate_one_is_announced(monkeypatch):
+    monkeypatch.setattr(search, "SECONDS_PER_VALUE", 1e-4)
+    x, y = np.random.default_rng(0).normal(size=(3300, 100)), np.arange(3300) < 1500
+    with pytest.warns(UserWarning, match="would be no quicker"):
+        lf.SMOTE(neighbor_search="approximate").fit_resample(x, y)

@@ -1,5 +1,6 @@
 """Chooses between the exact and the approximate search for neighbours, and foresees how long the exact one takes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from linfold.core import engine
@@ -50,9 +51,12 @@ def exact_seconds(queries: int, references: int, metric: Distance) -> float:
     return queries * compared * (metric.dimensions + 10) * SECONDS_PER_VALUE / engine.parallelism()
 
 
-def warning_of(seconds: float) -> str:
+def announce(seconds: float, settings: Rebalance, warn: Callable[[str], None]) -> None:
+    """Before an exact search, if it will be long."""
     duration = f"{seconds / 60:,.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
-    return (
-        f"SMOTE's exact search for neighbours may take about {duration}, since its time grows with the square of the "
-        "rows. With --neighbor-search approximate it finds 95% of them, usually many times faster."
-    )
+    advice = {
+        "exact": "With --neighbor-search approximate it finds over 95% of them, usually many times faster.",
+        "approximate": "The approximate search would be no quicker, since the columns are too many and too unrelated.",
+    }[settings.neighbor_search]
+    if seconds > LONG_SECONDS:
+        warn(f"SMOTE's exact search for neighbours may take about {duration}. {advice}")

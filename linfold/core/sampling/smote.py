@@ -24,7 +24,7 @@ from linfold.core.recipe import Rebalance, Recipe
 from linfold.core.sampling.comparison import Distance
 from linfold.core.sampling.frequencies import Frequencies
 from linfold.core.sampling.neighbours import Chunks, with_positions
-from linfold.core.sampling.search import LONG_SECONDS, Search, chunk_share, exact_seconds, warning_of
+from linfold.core.sampling.search import Search, announce, chunk_share, exact_seconds
 from linfold.core.storage.cache import SummaryCache
 from linfold.core.summaries.columns import ColumnStats
 from linfold.core.summaries.pools import diagonal_totals
@@ -158,13 +158,19 @@ def synthesize(
     minority = positioned.only(cells).cached()
     batches: list[tuple[Partition[Block], int, int, int]] = []
     metrics, columns = _metrics(rows, sets, wanted, settings)
-    set_sizes = sets @ positioned.counts
-    seconds = sum(
-        exact_seconds(set_sizes[at], set_sizes[at] + is_borderline * set_sizes[at[0]].sum(), metric)
-        for at, metric in metrics.items()
-    )
-    if settings.neighbor_search == "exact" and seconds > LONG_SECONDS:
-        warn(warning_of(seconds))
+    if settings.neighbor_search == "exact":
+        own = sets @ positioned.counts
+        searched = own + is_borderline * own.sum(axis=1, keepdims=True)
+        announce(sum(exact_seconds(own[at], searched[at], metric) for at, metric in metrics.items()), settings, warn)
+
+    def search_of(queries: Chunks, references: Chunks, label: int, metric: Distance, k: int) -> Search:
+        search = Search.of(queries, references, metric, min(k, references.rows - 1), settings, seed)
+        if search.index is not None:
+            recalls[label] = min(search.recall, recalls.get(label, 1.0))
+        elif settings.neighbor_search == "approximate":
+            announce(exact_seconds(queries.rows, references.rows, metric), settings, warn)
+        return search
+
     for (number, label), metric in metrics.items():
         class_cells = sets[number][:, None] & (np.arange(design.strata) == label)
         count, name = int(found.copies[class_cells].sum()), repr(design.classes[label])
@@ -176,20 +182,17 @@ def synthesize(
         share = chunk_share(settings, max(k, is_borderline * BORDER_NEIGHBOURS))
         chunks = Chunks.of(minority, class_cells, share).cached()
         sizes: list[tuple[int, float]] = []
-        searches = [Search.of(chunks, chunks, metric, min(k, chunks.rows - 1), settings, seed)]
-        nearest = partial(_nearest, rows.cache, (number, label, seed, rows.lineage), searches[0])
+        search = search_of(chunks, chunks, label, metric, k)
+        nearest = partial(_nearest, rows.cache, (number, label, seed, rows.lineage), search)
         held = []
         if is_borderline:
             everyone = Chunks.of(positioned, sets[number][:, None] & np.ones_like(class_cells), share)
             judges = min(BORDER_NEIGHBOURS, int(found.copies[sets[number]].sum()) - 1)
-            searches.append(Search.of(chunks, everyone, metric, min(judges, everyone.rows - 1), settings, seed))
-            held = engine.keep(_neighbourhoods(chunks, nearest, k, sizes, partial(_on_border, searches[1], judges)))
+            is_seed = partial(_on_border, search_of(chunks, everyone, label, metric, judges), judges)
+            held = engine.keep(_neighbourhoods(chunks, nearest, k, sizes, is_seed))
             if not held:
                 notes[-1 - label] = f"No row of class {name} is on a border, so SMOTE starts from all of them."
         held = held or engine.keep(_neighbourhoods(chunks, nearest, k, sizes))
-        for recall in (search.recall for search in searches if search.index):
-            recalls[label] = min(recall, recalls.get(label, 1.0))
-        del searches, nearest  # frees the indexes before the next are built
         key, part = key_of("smote", seed, label), parts + number
         for at, batch in _batches(sizes, int(wanted[number, label]), weights[number, label], key, part, design):
             batches.append((held[at].map(batch.make), len(batch.numbers), part, label))
