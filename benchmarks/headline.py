@@ -21,6 +21,8 @@ from linfold.core.sampling.comparison import Distance
 from linfold.core.sampling.neighbours import Chunks, with_positions
 
 TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
+WITH_MANY_CLASSES = 1e-7
+"""The first of scikit-learn's tolerances to try there. 1e-6 leaves its coefficients off by 4e-6 or more."""
 
 
 def least_squares() -> Iterator[Benchmark]:
@@ -105,11 +107,15 @@ def fan_out() -> Iterator[Benchmark]:
     def one_vs_one(model):
         return columns_theta(outside.set_params(estimator=model).fit(x, y))
 
-    yield Benchmark("OvO logistic, same data", lambda: columns_theta(ours.fit(x, y)), peers.logistic_peers(one_vs_one))
     yield Benchmark(
-        "OvO predict, same data",
-        lambda: ours.predict(x),
-        [Peer("scikit-learn", [lambda: outside.predict(x)])],
+        "OvO logistic, same data",
+        lambda: columns_theta(ours.fit(x, y)),
+        peers.logistic_peers(one_vs_one, loosest=WITH_MANY_CLASSES),
+    )
+    yield Benchmark(
+        "OvO predict, 100k of its rows",
+        lambda: ours.predict(x[:100_000]),
+        [Peer("scikit-learn", [lambda: outside.predict(x[:100_000])])],
         1e-4,
         share_differing,
     )
@@ -120,7 +126,9 @@ def fan_out() -> Iterator[Benchmark]:
         return np.vstack([theta(model.fit(x, column[y])) for column in coded.code_book_.T])
 
     yield Benchmark(
-        "ECOC logistic, 39 columns, same data", lambda: columns_theta(coded.fit(x, y)), peers.logistic_peers(by_column)
+        "ECOC logistic, 39 columns, same data",
+        lambda: columns_theta(coded.fit(x, y)),
+        peers.logistic_peers(by_column, loosest=WITH_MANY_CLASSES),
     )
 
 
@@ -129,7 +137,7 @@ def softmax() -> Iterator[Benchmark]:
     yield Benchmark(
         "Softmax, 500k × 50, 26 classes",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
-        peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"]),
+        peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"], WITH_MANY_CLASSES),
     )
 
 
@@ -141,18 +149,13 @@ def neighbours(rows: int = 100_000, columns: int = 30) -> Iterator[Benchmark]:
         chunks, metric = Chunks.of(table, np.ones((2, 1), bool)), Distance(x.mean(axis=0), np.ones(columns), 1, ())
         return np.vstack([chunks.nearest(chunk, metric, 5, index).rows for index, chunk in enumerate(chunks)])
 
-    def search(kind):
-        return kind(n_neighbors=6).fit(x).kneighbors(x, return_distance=False)[:, 1:]
-
-    def intel():
-        from sklearnex.neighbors import NearestNeighbors
-
-        return search(NearestNeighbors)
+    def search():
+        return NearestNeighbors(n_neighbors=6).fit(x).kneighbors(x, return_distance=False)[:, 1:]
 
     yield Benchmark(
         f"SMOTE's exact neighbours, {rows // 1000}k × {columns}",
         ours,
-        [Peer("imbalanced-learn's search", [lambda: search(NearestNeighbors)]), Peer("Intel extension", [intel])],
+        [Peer("imbalanced-learn's search", [search])],
         1e-5,
         share_differing,
     )

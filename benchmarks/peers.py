@@ -30,10 +30,12 @@ def logistic(solver: str, tolerance: float, **options):
     return linear_model.LogisticRegression(solver=solver, tol=tolerance, max_iter=5000, **options)
 
 
-def logistic_peers(fit: Callable, solvers=("newton-cholesky",)) -> list[Peer]:
+def logistic_peers(fit: Callable, solvers=("newton-cholesky",), loosest: float = 1e-6) -> list[Peer]:
     """`fit` takes an unfitted model. L-BFGS is left out: it stops on the loss's rounding before 1e-6."""
     return [
-        Peer(f"scikit-learn {solver}", ladder(lambda tol, s=solver: fit(logistic(s, tol)), 1e-6, 1e-8, 1e-10))
+        Peer(
+            f"scikit-learn {solver}", ladder(lambda tol, s=solver: fit(logistic(s, tol)), loosest, loosest / 100, 1e-10)
+        )
         for solver in solvers
     ]
 
@@ -44,7 +46,7 @@ def intel_logistic(x, y) -> Peer:
 
         return theta(LogisticRegression(solver="newton-cg", tol=tolerance, max_iter=5000).fit(x, y))
 
-    return Peer("Intel extension", ladder(run, 1e-6, 1e-8, 1e-10))
+    return Peer("Intel extension", ladder(run, 1e-8, 1e-10))  # 1e-6 leaves it off by 1e-5
 
 
 def glum(x, y, fit_options: dict | None = None, **options) -> Peer:
