@@ -1,8 +1,11 @@
 """Huge values in rows that they predict for certain leave the fit of the other rows as it was."""
 
+import warnings
+
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from scipy import sparse
 from sklearn import linear_model
 from sklearn.exceptions import ConvergenceWarning
 
@@ -64,3 +67,17 @@ def test_what_float64_cannot_tell_apart_is_named():
         lf.LogisticRegression().fit(x, y)
     x[:40, 1] = 1e20
     assert "'x0', 'x1' are lost in rounding" in lf.LogisticRegression().fit(x, y == 2).notes_[-1]
+
+
+@pytest.mark.parametrize("model", [lf.LogisticRegression(), lf.Ridge()], ids=repr)
+def test_a_fit_too_wide_for_a_hessian_fails_by_name_where_two_columns_share_a_huge_code(model):
+    random = np.random.default_rng(0)
+    x, words = random.normal(size=(2000, 4)), sparse.random_array((2000, 3200), density=0.003, rng=random)
+    y = x @ [1.5, -1, 0.5, 0] + random.logistic(size=2000) > 0
+    x[:60, :2] = 1e20
+    with pytest.warns(ConvergenceWarning, match="'x0', 'x1' are lost in rounding"):
+        model.fit(sparse.hstack([x, words]), y)
+    x[:60, :2] = 0
+    x[:, 2] = x[:, 3] = 1e7 * random.lognormal(size=2000)  # large amounts that merely repeat
+    with warnings.catch_warnings(action="error"):
+        assert np.ravel(model.fit(sparse.hstack([x, words]), y).coef_)[0] > 0.1

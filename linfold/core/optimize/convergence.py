@@ -126,11 +126,19 @@ class FirstOrderConvergence(ConvergenceTest):
                 self._hold_saturated(here, estimate)
         is_still = step.size < 1e-14 or abs(step.decrement) <= 1e-30 * progress.null_loss
         if (is_still or self._has_settled(step)) and self._is_stationary(here, estimate):
-            return Status.CONVERGED
+            return self._converged()
         return Status.STALLED if is_still else None
 
     def after_failed_search(self, here: Point, estimate: HessianEstimate) -> Status:
-        return Status.CONVERGED if self._is_stationary(here, estimate) else Status.STALLED
+        return self._converged() if self._is_stationary(here, estimate) else Status.STALLED
+
+    def _converged(self) -> Status:
+        """Where the same rows are huge in two columns, their gradients say nothing of the other rows."""
+        objective = self.progress.objective
+        if not (hidden := objective.columns.shares_a_huge_code()).any():
+            return Status.CONVERGED
+        self.progress.imprecise = np.tile(np.r_[False, hidden], objective.outputs)
+        return Status.IMPRECISE
 
     def _has_settled(self, step: Step) -> bool:
         """Convergence is linear, so what remains is less than a long stretch moved."""

@@ -266,7 +266,7 @@ class Likelihood:
             return
         most_passes = FIRST_ORDER_PASSES if progress.objective.has_l1 else inf
         yield from QuasiNewton(progress, self.recipe, start, has_successor=False).run(most_passes)
-        if progress.objective.has_l1 and progress.status in (Status.UNFINISHED, Status.STALLED):
+        if progress.objective.has_l1 and progress.status in (Status.UNFINISHED, Status.STALLED, Status.IMPRECISE):
             yield from solve_on_working_sets(
                 progress, start.null, lambda part: newton(part, part.structure, 0 * part.theta)
             )

@@ -370,6 +370,7 @@ def solve_on_working_sets(progress: Progress, null: Floats, solve: Callable[[Pro
         if not is_complete(narrow, has_l1=True):
             return
         part = replace(progress, structure=narrow, objective=_narrow(objective, slots, places), theta=theta[places])
+        part.imprecise = None
         yield from solve(part)
         if part.status is not Status.CONVERGED:
             return
@@ -380,6 +381,9 @@ def solve_on_working_sets(progress: Progress, null: Floats, solve: Callable[[Pro
         kkt_ratio[slots] = 0
         if not len(violators := np.flatnonzero(kkt_ratio > 1 + KKT_SLACK)):
             progress.theta, progress.loss, progress.status = theta, here.loss, Status.CONVERGED
+            progress.imprecise = None
+            if part.imprecise is not None:
+                progress.imprecise = np.isin(np.arange(len(theta)), places[part.imprecise])
             return
         if not (room := min(max(len(support) // 2, FEWEST_JOINING), most - len(support))):
             return

@@ -39,6 +39,19 @@ class ColumnStats:
         is_shifted[: len(design.dense)] = True
         return self.mean * is_shifted
 
+    def shares_a_huge_code(self) -> Mask:
+        """Columns that seem to hold a value such as 999999999 or 1e20 in the same rows as another does.
+
+        Such a value dwarfs the others, so the mean and variance give it, and the share of the rows that have it.
+        """
+        with np.errstate(all="ignore"):
+            code = self.mean + self.variance / self.mean
+            digits, share = np.log10(np.abs(code)), self.mean / code
+            (coded,) = np.nonzero((digits > 7.9) & (np.abs(digits - digits.round()) < 1e-5) & (self.variance > 1e10))
+        coded = coded[np.argsort(share[coded])]
+        is_same = np.diff(share[coded]) < 1e-4 * share[coded[1:]]
+        return np.isin(np.arange(len(code)), [coded[:-1][is_same], coded[1:][is_same]])
+
     def penalty_scale(self, design: DesignInfo, standardize: bool) -> Floats:
         """Coefficients are multiplied by this before they are penalised."""
         return np.where(design.is_numeric & standardize & (self.variance > 0), np.sqrt(self.variance), 1.0)
