@@ -184,10 +184,10 @@ def features() -> Iterator[Task]:
 INPUTS: list[Callable[[], Iterator[Task]]] = [small, text, parquet, features]
 
 
-def warm(run: Run) -> tuple[float, Any]:
-    """A short run is timed when it is made again."""
-    seconds, answer = once(run)
-    return (seconds, answer) if seconds > SECONDS_FOR_REPEAT else once(run)
+def second(run: Run) -> tuple[float, Any]:
+    """The first run imports and compiles."""
+    run()
+    return once(run)
 
 
 def process(module: str, words: str) -> float:
@@ -196,9 +196,9 @@ def process(module: str, words: str) -> float:
 
 def peer_seconds(task: Task, expected: Any) -> float | None:
     for run in task.peer:
-        seconds, answer = warm(run)
+        seconds, answer = once(run)
         if relative_error(answer, expected) <= AGREEMENT:
-            return seconds
+            return seconds if seconds > SECONDS_FOR_REPEAT else once(run)[0]
     assert not task.peer, f"The peer's answer for {task.name} is off by {relative_error(answer, expected):.0e}."
     return None
 
@@ -209,12 +209,9 @@ def shown(seconds: float | None, peer: float | None = None) -> str:
 
 def compare(tasks: Sequence[Task], with_peers: bool) -> None:
     runs = {at: task.estimator for at, task in enumerate(tasks) if task.estimator}
-    on_threads = {}
-    for at, run in runs.items():
-        run()  # compiles
-        on_threads[at] = once(run)
+    on_threads = {at: second(run) for at, run in runs.items()}
     with workers(2):
-        on_cluster = {at: warm(run) for at, run in runs.items()}
+        on_cluster = {at: second(run) for at, run in runs.items()}
     for at, task in enumerate(tasks):
         (threads, expected), (cluster, answer) = (found.get(at, (None, None)) for found in (on_threads, on_cluster))
         assert threads is None or relative_error(answer, expected) <= AGREEMENT, task.name
