@@ -20,7 +20,8 @@ from linfold.core.design.design_info import DesignInfo, number_terms
 from linfold.core.sampling.comparison import Distance
 from linfold.core.sampling.neighbours import Chunks, with_positions
 
-TALL, MANY_CLASSES = (2_000_000, 100), (500_000, 50)
+TALL, MANY_CLASSES = (2_000_000, 100), (450_000, 56, "classes", 24)
+SMALL_FITS = 2000
 WITH_MANY_CLASSES = 1e-7
 """The first of scikit-learn's tolerances to try there. 1e-6 leaves its coefficients off by 4e-6 or more."""
 
@@ -49,9 +50,9 @@ def least_squares() -> Iterator[Benchmark]:
 
 
 def logistic() -> Iterator[Benchmark]:
-    x, y = synthetic(*TALL, "classes")
+    x, y = synthetic(1_800_000, 110, "classes")
     yield Benchmark(
-        "Logistic, 2M × 100",
+        "Logistic, 1.8M × 110",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         [*peers.logistic_peers(lambda model: theta(model.fit(x, y))), peers.intel_logistic(x, y)],
     )
@@ -94,10 +95,10 @@ def _padded(values: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def fan_out() -> Iterator[Benchmark]:
-    x, y = synthetic(*MANY_CLASSES, "classes", 26)
+    x, y = synthetic(*MANY_CLASSES)
     outside = multiclass.OneVsOneClassifier(discriminant_analysis.LinearDiscriminantAnalysis(solver="lsqr"))
     yield Benchmark(
-        "OvO LDA, 500k × 50, 26 classes",
+        "OvO LDA, 450k × 56, 24 classes",
         lambda: columns_theta(linfold.OneVsOneClassifier(linfold.LinearDiscriminantAnalysis()).fit(x, y)),
         [Peer("scikit-learn", [lambda: columns_theta(outside.fit(x, y))])],
         1e-10,
@@ -126,16 +127,16 @@ def fan_out() -> Iterator[Benchmark]:
         return np.vstack([theta(model.fit(x, column[y])) for column in coded.code_book_.T])
 
     yield Benchmark(
-        "ECOC logistic, 39 columns, same data",
+        "ECOC logistic, 36 columns, same data",
         lambda: columns_theta(coded.fit(x, y)),
         peers.logistic_peers(by_column, loosest=WITH_MANY_CLASSES),
     )
 
 
 def softmax() -> Iterator[Benchmark]:
-    x, y = synthetic(*MANY_CLASSES, "classes", 26)
+    x, y = synthetic(*MANY_CLASSES)
     yield Benchmark(
-        "Softmax, 500k × 50, 26 classes",
+        "Softmax, 450k × 56, 24 classes",
         lambda: theta(linfold.LogisticRegression().fit(x, y)),
         peers.logistic_peers(lambda model: theta(model.fit(x, y)), ["newton-cg"], WITH_MANY_CLASSES),
     )
@@ -189,6 +190,14 @@ def small() -> Iterator[Benchmark]:
             lambda name=name, target=target: theta(getattr(linfold, name)().fit(x, target)),
             [Peer("scikit-learn", [lambda outside=outside, target=target: theta(outside.fit(x, target))])],
         )
+    x, labels = synthetic(1000 * SMALL_FITS, 20, "classes")
+    groups = list(zip(np.split(x, SMALL_FITS), np.split(labels, SMALL_FITS), strict=True))
+
+    def fit_each(model):
+        return np.vstack([theta(model.fit(*group)) for group in groups])
+
+    name = f"{SMALL_FITS:,} logistic fits of 1,000 × 20"
+    yield Benchmark(name, partial(fit_each, linfold.LogisticRegression()), peers.logistic_peers(fit_each, loosest=1e-7))
 
 
 WORKLOADS = [least_squares, logistic, lda, poisson, fan_out, softmax, neighbours, parquet, small]
