@@ -35,6 +35,7 @@ bench: .venv/.bench
 	$(BIN)/python -m benchmarks.terms
 	$(BIN)/python -m benchmarks.levels
 	$(BIN)/python -m benchmarks.distinct
+	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.lake
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.serving
