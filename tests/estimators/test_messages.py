@@ -87,3 +87,12 @@ def test_no_message_of_the_lower_layers_keeps_a_flag():
     ]
     assert any("--na-values" in text for text in texts)
     assert not [text for text in texts if re.search("--[a-z]", respelled(text))]
+
+
+@pytest.mark.parametrize("base", [lf.LogisticRegression(), lf.Ridge()])
+def test_a_fan_out_names_once_the_columns_that_are_constant_in_all_its_rows(base):
+    y = np.arange(120) % 4
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 3)), columns=["varies", "in_0", "in_1"])
+    X = X.assign(in_0=X.in_0 * (y == 0), in_1=X.in_1 * (y == 1), never=7.0)
+    notes = lf.OneVsOneClassifier(base).fit(X, y).notes_
+    assert notes == ["Constant in the training rows, so given a coefficient of 0: 'never'."]

@@ -53,7 +53,8 @@ def _describe(progress: Progress, solution: Solution) -> None:
     if not objective.is_penalised and is_complete(structure, has_l1=False):
         rank = int(free.sum()) - aliases.shape[1] // max(objective.outputs - 1, 1)
     solution.rank, solution.centre = rank, structure.centre
-    notes = describe_rank(design, objective.columns, free, _terms(progress, np.asarray(aliases.any(axis=1)))[1:], rank)
+    aliased = _terms(progress, np.asarray(aliases.any(axis=1)))[1:]
+    notes = describe_rank(design, solution.is_constant, free, aliased, rank)
     solution.separated = _unbounded(progress)
     if _terms(progress, progress.separated).any():
         notes.append(

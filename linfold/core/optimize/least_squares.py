@@ -169,7 +169,7 @@ def solve_least_squares(
                     best[:], factor = refine(rows, request.problems[[problem]], chosen, factor, best)
             aliased = np.asarray(factor.null_space().any(axis=1))
             solution.rank, solution.factor = factor.rank, factor
-            solution.notes = describe_rank(design, chosen.columns, chosen.free[1:], aliased, factor.rank)
+            solution.notes = describe_rank(design, solution.is_constant, chosen.free[1:], aliased, factor.rank)
         chosen.columns.fill_unseen(design, best[:, 1:])
     solution.train_loss[:] = [system.mean_loss(by_alpha) for system, by_alpha in zip(systems, coef, strict=True)]
     return solution

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -101,6 +101,11 @@ class Solution:
     failure: LinfoldError | None = None
 
     @cached_property
+    def is_constant(self) -> Mask:
+        """(width,): in the rows of every problem, and not just those of one pair of classes."""
+        return reduce(np.logical_and, (totals.columns.variance == 0 for totals in self.totals))
+
+    @cached_property
     def best(self) -> int:
         """The penalty with the least validation loss, once that is known."""
         return 0 if self.validation_loss is None else int(np.nanargmin(self.validation_loss.mean(axis=0)))
@@ -147,10 +152,10 @@ def lost_in_rounding(design: DesignInfo, which: Mask) -> list[str]:
     return [note.format(name_terms(design, which))] if which.any() else []
 
 
-def describe_rank(design: DesignInfo, columns: ColumnStats, free: Mask, aliased: Mask, rank: int | None) -> list[str]:
+def describe_rank(design: DesignInfo, is_constant: Mask, free: Mask, aliased: Mask, rank: int | None) -> list[str]:
     """Notes on the slopes that the data cannot determine."""
     notes = []
-    constant = ~free & (columns.variance == 0)
+    constant = ~free & is_constant
     constant[design.level_starts[0] :] = False
     if constant.any():
         notes.append(f"Constant in the training rows, so given a coefficient of 0: {name_terms(design, constant)}.")
