@@ -214,7 +214,7 @@ class Job(BaseModel):
     )
     neighbors: Count | None = option(IMBALANCE, "K", "SMOTE's neighbours", "5")
     neighbor_search: NeighborSearch | None = option(
-        IMBALANCE, "", "approximate finds 95% of SMOTE's neighbours, sooner", "exact"
+        IMBALANCE, "", "approximate is quicker on a large class, but misses a few of SMOTE's neighbours", "exact"
     )
     members: Count | None = option(IMBALANCE, "N", "the size of an easy-ensemble", "10")
     class_weight: PerClass | None = option(IMBALANCE, "LABEL=W,...", "weights of the named classes", "1")
