@@ -159,5 +159,5 @@ def test_a_clustered_job_logs_its_covariance_and_predicts_intervals(train, comma
     with pytest.raises(InputError, match=r"--cluster.*--alpha 0"):
         train(first, **options)
     penalised = train(first, target="default", hash="branch=4")
-    assert "There are no standard errors, since the fit has a penalty, not --alpha 0." in penalised.notes
+    assert "There are no standard errors, since the fit has a penalty (--alpha 0 removes it)." in penalised.notes
     assert "branch=#3" in penalised.coefficients

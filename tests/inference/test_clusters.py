@@ -135,7 +135,7 @@ def test_what_cannot_be_given_is_explained(panel):
     assert "'firm' has only one cluster" in one.notes_[-1]
     assert "no joint test of 'firm', since the clusters are too few" in fitted("y ~ firm", "g").notes_[-1]
     penalised = fitted("chosen ~ x", "firm", lf.LogisticRegression())
-    assert "the fit has a penalty, not C=np.inf" in penalised.notes_[-1]
+    assert "the fit has a penalty (C=np.inf removes it)" in penalised.notes_[-1]
     for model, reason in (
         (penalised, "has a penalty"),
         (fitted("g ~ x", None, lf.LogisticRegression(C=np.inf)), "4 classes"),

@@ -103,7 +103,7 @@ class Solution:
     @cached_property
     def is_constant(self) -> Mask:
         """(width,): in the rows of every problem, and not just those of one pair of classes."""
-        return reduce(np.logical_and, (totals.columns.variance == 0 for totals in self.totals))
+        return np.asarray(reduce(np.logical_and, (totals.columns.variance == 0 for totals in self.totals)))
 
     @cached_property
     def best(self) -> int:

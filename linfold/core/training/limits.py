@@ -51,7 +51,7 @@ def why_no_inference(recipe: Recipe, design: DesignInfo, alpha: float = 0) -> st
         f"the target has {design.strata:,} classes, not two": design.strata > 2,
         f"there are {len(design.targets):,} targets, not one": len(design.targets) > 1,
         "smooth terms are penalised": design.is_smooth or recipe.terms not in (None, "linear"),
-        "the fit has a penalty, not --alpha 0": alpha > 0,
+        "the fit has a penalty (--alpha 0 removes it)": alpha > 0,
         "--resample changes the rows": recipe.rebalance.method != "none",
         "--priors moves the intercept": recipe.priors is not None,
         f"the model has {design.is_shown.sum():,} terms, and too many of them are not levels that could be absorbed": (
