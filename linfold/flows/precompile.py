@@ -4,9 +4,11 @@
 with what a training run needs last, so that the run and these processes meet halfway.
 """
 
+import fcntl
 import json
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from threading import Thread
@@ -54,7 +56,9 @@ def start_compiling() -> None:
     """Unless that has been done since linfold was installed. The processes may outlive the command by some seconds."""
     if awaits_caching(resolve_name(usual_kernels()[0][0])):
         processes = min(CPU_COUNT - 1, MOST_PROCESSES)
-        with (home() / "compiler.log").open("w") as log:
+        with (home() / "compiler.log").open("a") as log, suppress(BlockingIOError):
+            # The processes inherit this lock with their log, so runs that start meanwhile add no more of them.
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for share in range(processes):
                 # Linux weighs priorities only within a session. Ctrl-C spares a process group too.
                 process = start_module(__name__, share, processes, log=log, start_new_session=False, process_group=0)

@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+from linfold.flows import precompile
 from linfold.flows.precompile import type_of, usual_kernels
 from linfold.flows.servers.daemon import SCHEMA
 
@@ -32,6 +33,26 @@ def test_a_kernel_that_another_process_compiled_ahead_is_not_compiled_again(tmp_
         "print(*count_off(np.zeros(2, np.int32), np.zeros(1, np.int64)), len(count_off.stats.cache_hits))"
     )
     assert python("-c", call).split() == ["0", "1", "1"]
+
+
+def test_first_runs_at_once_share_the_processes_that_compile(tmp_path, monkeypatch):
+    started = []
+
+    def start_module(*_, log, **settings):
+        started.append(subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log))
+        return started[-1]
+
+    monkeypatch.setenv("LINFOLD_HOME", str(tmp_path))
+    monkeypatch.setattr(precompile, "start_module", start_module)
+    monkeypatch.setattr(precompile, "awaits_caching", lambda kernel: True)
+    monkeypatch.setattr(precompile, "CPU_COUNT", 3)
+    for expected in (2, 4):
+        precompile.start_compiling()
+        precompile.start_compiling()
+        for process in started:
+            process.stdin.close()
+            process.wait()
+        assert len(started) == expected
 
 
 def statements(database):
