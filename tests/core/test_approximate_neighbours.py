@@ -59,6 +59,12 @@ def test_recall_is_reached_and_reported(kind):
     assert_recall(POINTS[kind](np.random.default_rng(0)))
 
 
+def test_recall_beside_a_fill_value():
+    x = correlated(4000, 4)
+    x[::9, 0] = 1e30
+    assert_recall(x)
+
+
 def test_recall_with_many_neighbours_and_cells_of_several_lists(monkeypatch):
     monkeypatch.setattr(inverted_file, "MOST_LIST_VALUES", 1000)
     assert_recall(correlated(5000, 5), k=30)

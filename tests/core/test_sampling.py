@@ -55,6 +55,9 @@ POINTS = {
     "gaussian": lambda: correlated(2500, 12),
     "ties": lambda: np.round(correlated(2500, 3)),
     "tight clusters far apart": lambda: correlated(2500, 4) * 1e-4 + 1e4 * (np.arange(2500) % 3)[:, None],
+    "a fill value": lambda: np.where(
+        (np.arange(1000) % 9 == 0)[:, None] & [True, False, False], 1e30, correlated(1000, 3)
+    ),
 }
 
 

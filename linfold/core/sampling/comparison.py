@@ -19,6 +19,8 @@ LEVEL_BUCKETS = 16
 NO_ROW = np.iinfo(np.int64).max
 MOST_COMPARED = 384
 """Rows on each side of one product, which then stays in the processor's cache."""
+LARGEST_COORDINATE = 1e15
+"""So that squared distances stay finite in single precision, even beside a fill value such as 1e30."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,7 @@ class Distance:
         hot = [np.eye(size)[column % size] * height for size, column in zip(sizes, codes.T, strict=True)]
         points = numbers - self.centre
         points /= self.scale
+        points.clip(-LARGEST_COORDINATE, LARGEST_COORDINATE, out=points)
         return np.hstack([points, *hot]) if hot else points
 
 
@@ -113,10 +116,16 @@ class Workspace(NamedTuple):
     @staticmethod
     def of(nearest: Nearest, queries: Points, metric: Distance) -> Workspace:
         """`nearest` is updated in place."""
-        limits = _rounded_up(nearest.distances[:, -1]).astype(np.float32)
+        limits = as_limits(_rounded_up(nearest.distances[:, -1]))
         gathered = np.empty((MOST_COMPARED, queries.screen.shape[1]), np.float32)
         buffers = gathered, np.empty(MOST_COMPARED**2, np.float32)
         return Workspace(nearest.distances, nearest.rows, limits, 1 / metric.scale, float(metric.mismatch), *buffers)
+
+
+def as_limits(distances: Floats) -> Array:
+    """In single precision, where one that is too large becomes infinite, and so rules nothing out."""
+    with np.errstate(over="ignore"):
+        return distances.astype(np.float32)
 
 
 @elementwise

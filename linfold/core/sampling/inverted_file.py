@@ -24,7 +24,16 @@ from linfold.core.block import Block
 from linfold.core.engine import Partition
 from linfold.core.jit import strict_kernel
 from linfold.core.random import Keys, key_of, uniform
-from linfold.core.sampling.comparison import MOST_COMPARED, Distance, Nearest, Points, Workspace, compare, features_of
+from linfold.core.sampling.comparison import (
+    MOST_COMPARED,
+    Distance,
+    Nearest,
+    Points,
+    Workspace,
+    as_limits,
+    compare,
+    features_of,
+)
 from linfold.core.sampling.neighbours import Chunks
 from linfold.core.types import Array, Ints, Mask
 
@@ -131,9 +140,9 @@ class InvertedFile:
         kth = start.nearest.distances[:, -1]
         # Nothing is nearer than a duplicate, and there may be very many.
         margin = np.multiply(self.slack, kth, where=kth > 0, out=np.full_like(kth, -np.inf))
-        reach = (to_cell + CELL_SLACK * margin).astype(np.float32)
+        reach = as_limits(to_cell + CELL_SLACK * margin)
         visits = np.hstack(_by_slices(partial(_visits, self.centroids), queries.coordinates, reach))
-        reach = (start.to_centroid + margin).astype(np.float32)
+        reach = as_limits(start.to_centroid + margin)
         return self._over_lists(partial(_search_within_reach, queries, visits, reach, self.metric, start))
 
     def _over_lists(self, search: Callable[[Iterable[_List]], list[_Found]]) -> _Found:
