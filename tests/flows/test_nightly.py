@@ -37,14 +37,18 @@ def day(seed, cities=("Oslo", "Paris"), with_missing=0.0):
 @pytest.fixture
 def scanned(monkeypatch):
     """The Parquet files whose rows are read. The sample that tells the columns' kinds does not count."""
-    names, original = set(), parquet.ParquetFile.iter_batches
+    names = set()
 
-    def iter_batches(file, *arguments, **options):
-        if not any(frame.f_code is plan_reading.__code__ for frame, _ in walk_stack(None)):
-            names.add(file.schema_arrow.metadata[b"day"].decode())
-        return original(file, *arguments, **options)
+    def spying_on(original):
+        def read(file, *arguments, **options):
+            if not any(frame.f_code is plan_reading.__code__ for frame, _ in walk_stack(None)):
+                names.add(file.schema_arrow.metadata[b"day"].decode())
+            return original(file, *arguments, **options)
 
-    monkeypatch.setattr(parquet.ParquetFile, "iter_batches", iter_batches)
+        return read
+
+    for method in ("iter_batches", "read_row_groups"):
+        monkeypatch.setattr(parquet.ParquetFile, method, spying_on(getattr(parquet.ParquetFile, method)))
     return names
 
 

@@ -46,7 +46,7 @@ def resources(job: Job) -> Iterator[None]:
 @contextmanager
 def watching() -> Iterator[None]:
     """Explains what a cluster does to a step of the work, and vets the workers that joined during it."""
-    if engine.cluster() is None:
+    if (client := engine.cluster()) is None:
         yield
         return
     from distributed import KilledWorker
@@ -59,14 +59,16 @@ def watching() -> Iterator[None]:
         _require_linfold()
     except LinfoldError:
         raise
-    except (CancelledError, ClosedClientError, CommClosedError, NoWorkerError) as error:
-        raise UnavailableError(f"The Dask cluster was lost during the run: {error}") from None
     except KilledWorker as error:
         raise LinfoldError(
             f"{error.allowed_failures + 1} Dask workers died on the same task, most likely for lack of memory. "
             "Give them more, or lower --memory-limit."
         ) from None
-    except Exception:
+    except Exception as error:
+        lost = CancelledError, ClosedClientError, CommClosedError, NoWorkerError
+        # A question to a scheduler that has gone ends in a plain OSError.
+        if isinstance(error, lost) or isinstance(error.__cause__, CommClosedError) or client.status != "running":
+            raise UnavailableError(f"The Dask cluster was lost during the run: {error}") from None
         with suppress(OSError):
             _require_linfold()  # the likelier cause
         raise
