@@ -116,7 +116,8 @@ def last_pass(client: Client, data: Path) -> tuple[int, int, int, int]:
 
     def read(purpose: str, done: int, total: int) -> None:
         tasks = client.run(lambda dask_worker: dask_worker.state.executed_count)
-        readings.append(np.array([done, sum(tasks.values()), sum(client.run(bytes_sent).values()), bytes_sent()]))
+        to_workers = bytes_sent() + client.run_on_scheduler(bytes_sent)
+        readings.append(np.array([done, sum(tasks.values()), sum(client.run(bytes_sent).values()), to_workers]))
 
     with Meter(read).running():
         fit(linfold.LinearRegression(), data)
@@ -138,7 +139,7 @@ def traffic(folder: Path) -> None:
         bundles = partitions / bundle_size([Partition(list)] * partitions, count)
         expected_tasks = 1 + bundles + (bundles - 1) / (FAN_IN - 1)
         expected_bytes = 8 * (width + 1) ** 2 * (1 + bundles * (1 - 1 / count)) + 2_000 * expected_tasks
-        expected_orders = bundles * (4_000 + 300 * width)
+        expected_orders = partitions * (4_000 + 300 * width)
         print(
             f"| {width} | {count} | {partitions} | {tasks} | {expected_tasks:.0f} "
             f"| {summaries / 1e6:.2f} | {expected_bytes / 1e6:.2f} | {orders / 1e6:.2f} | {expected_orders / 1e6:.2f} |"

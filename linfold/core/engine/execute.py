@@ -151,7 +151,7 @@ def _graph[T](partitions: Sequence[Partition[T]], work: _Work[T], client: Any, m
     threads = {} if client is None else client.nthreads()
     size = bundle_size(partitions, sum(threads.values())) if threads else 1
     moved = moves(partitions, threads, client) if threads and may_move else {}
-    workers = {}
+    fan_in, workers = FAN_IN if threads else FAN_IN // 2, {}
 
     def add(name: str, *call: Any) -> Any:
         key = (f"{name}-{token}", len(graph))
@@ -160,11 +160,11 @@ def _graph[T](partitions: Sequence[Partition[T]], work: _Work[T], client: Any, m
 
     def summed(run: range) -> Any:
         if len(run) > size or not share_inputs(partitions[run.start : run.stop]):
-            step = max(2 ** (len(run) - 1).bit_length() // (FAN_IN if threads else FAN_IN // 2), 1)
-            step = max(step, size) if len(run) > size else step
-            return add(
-                "merge", _pairwise_sum, List(*(TaskRef(summed(run[at:][:step])) for at in range(0, len(run), step)))
-            )
+            step = size if len(run) > size else 1
+            while step * fan_in < len(run):
+                step *= fan_in
+            parts = [summed(run[at : at + step]) for at in range(0, len(run), step)]
+            return add("merge", _pairwise_sum, List(*map(TaskRef, parts)))
         inputs = [value.key for value in partitions[run.start].inputs]
         reads = {index: partitions[index].read for index in run}
         key = add("summarize", _Work.__call__, TaskRef(shared), reads, *map(TaskRef, inputs))
